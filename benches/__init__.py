@@ -1,0 +1,1 @@
+"""Benchmarks of serrate beside its peers. Run `python -m benches --help`."""

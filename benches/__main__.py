@@ -1,0 +1,113 @@
+"""Checks serrate's answers, then times it beside each installed peer, PyTorch and the copy floor."""
+
+import argparse
+import json
+import platform
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import serrate
+from benches import embedding, features, fp8, jagged, peers, timing
+from benches.case import OURS, PLAIN, Case
+
+FAMILIES = (jagged, fp8, features, embedding)
+
+
+def measure(case: Case, device: torch.device, copy_rate: float) -> dict[str, Any]:
+    answer = case.contenders[OURS](*case.batches[0])
+    for name, function in case.contenders.items():
+        try:
+            case.check(answer, function(*case.batches[0]))
+        except AssertionError as difference:
+            raise SystemExit(f"{OURS} and {name} disagree: {difference}") from difference
+    del answer
+
+    wall = timing.wall_times(case.contenders, case.batches)
+    times = {name: {"wall_us": wall[name]._asdict()} for name in case.contenders}
+    if device.type == "cuda":
+        for name, function in case.contenders.items():
+            # Plain PyTorch launches so much that reading its profile is slow.
+            device_time = timing.device_time(function, case.batches, 2 if name == PLAIN else 9)
+            times[name]["device_us"] = device_time._asdict()
+    return {
+        "floor_bytes": case.floor_bytes,
+        "floor_us": case.floor_bytes / copy_rate,
+        "batches": len(case.batches),
+        "times": times,
+    }
+
+
+def table_rows(name: str, result: dict[str, Any]) -> Iterator[str]:
+    """The floor and the speed-up are on the device's clock, or the wall's where there is none."""
+    clock = "device_us" if "device_us" in result["times"][OURS] else "wall_us"
+    ours = result["times"][OURS][clock]["median"]
+    for contender, times in result["times"].items():
+        median, low, high = times[clock].values()
+        cells = (
+            f"{name if contender == OURS else '':40}",
+            f"{contender:16}",
+            f"{median:9.1f}" if clock == "device_us" else " " * 9,
+            f"{times['wall_us']['median']:9.1f}",
+            f"{(high - low) / median:6.1%}",
+            f"{result['floor_bytes'] / median / 1e3:6.0f}",
+            f"{result['floor_us'] / median:8.1%}",
+            f"{median / ours:7.2f}x",
+        )
+        yield f"| {' | '.join(cells)} |"
+
+
+def describe_run(device: torch.device, copy_rate: float) -> dict[str, Any]:
+    return {
+        "device": torch.cuda.get_device_name() if device.type == "cuda" else platform.machine(),
+        "threads": torch.get_num_threads(),
+        "copy_gb_per_s": round(copy_rate / 1e3),
+        "serrate": serrate.__version__,
+        "torch": torch.__version__,
+        "fbgemm": sys.modules["fbgemm_gpu"].__version__ if peers.is_available("fbgemm") else None,
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benches", description=__doc__)
+    default_device = "cuda" if torch.cuda.is_available() else "cpu"
+    parser.add_argument("pattern", nargs="?", default="^(?!sweep)", help="a regex for case names")
+    parser.add_argument("--device", choices=("cpu", "cuda"), default=default_device)
+    parser.add_argument("--require", type=peers.required, help="peers that must be there")
+    parser.add_argument("--out", type=Path, default=Path("results"), help="for the table and JSON")
+    options = parser.parse_args()
+    device = torch.device(options.device)
+
+    cases = dict(named for family in FAMILIES for named in family.cases(device))
+    chosen = [name for name in cases if re.search(options.pattern, name)]
+    if not chosen:
+        parser.error(f"no case matches {options.pattern!r}. The cases: {'; '.join(cases)}")
+
+    copy_rate = timing.copy_rate(device)
+    run = describe_run(device, copy_rate)
+    lines = [
+        ", ".join(f"{key}: {value}" for key, value in run.items()),
+        "",
+        f"| {'Case':40} | {'':16} | Device us |   Wall us | Spread |   GB/s | Of floor | Speed-up |",
+        "| --- | --- |" + " ---: |" * 6,
+    ]
+    print(*lines, sep="\n")
+    results = {}
+    for name in chosen:
+        torch.manual_seed(0)
+        results[name] = measure(cases[name](), device, copy_rate)
+        rows = list(table_rows(name, results[name]))
+        print(*rows, sep="\n", flush=True)
+        lines += rows
+
+    options.out.mkdir(parents=True, exist_ok=True)
+    (options.out / "benchmarks.md").write_text("\n".join(lines) + "\n")
+    (options.out / "benchmarks.json").write_text(json.dumps({**run, "cases": results}, indent=1))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,64 @@
+// Loads and stores of 1 to 16 bytes, each a single instruction with a cache policy.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+namespace serrate {
+
+constexpr int kMaxAccessBytes = 16;
+
+template <class T, int N>
+struct alignas(sizeof(T) * N) Vector {
+  T at[N];
+};
+
+// The built-in type of that size.
+template <int Bytes>
+using Word = std::conditional_t<
+    Bytes == 1, uint8_t,
+    std::conditional_t<
+        Bytes == 2, uint16_t,
+        std::conditional_t<Bytes == 4, uint32_t, std::conditional_t<Bytes == 8, uint2, uint4>>>>;
+
+template <class To, class From>
+__device__ To bit_cast(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof(To));
+  return to;
+}
+
+// For memory that no thread of the kernel writes.
+template <class T>
+__device__ T load(const void* address) {
+  return bit_cast<T>(__ldg(static_cast<const Word<sizeof(T)>*>(address)));
+}
+
+// For memory that is read once: its cache lines are the first to go.
+template <class T>
+__device__ T load_streaming(const void* address) {
+  return bit_cast<T>(__ldcs(static_cast<const Word<sizeof(T)>*>(address)));
+}
+
+// For output, which should not push data that will be read again out of the cache.
+template <class T>
+__device__ void store_streaming(void* address, const T& value) {
+  __stcs(static_cast<Word<sizeof(T)>*>(address), bit_cast<Word<sizeof(T)>>(value));
+}
+
+// Calls `function` with the largest of Width, Width / 2, .., 1 that divides `multiple`, as a
+// compile-time constant.
+#pragma nv_exec_check_disable
+template <int Width, class Function>
+__host__ __device__ auto with_width(uint32_t multiple, Function&& function) {
+  if constexpr (Width > 1) {
+    if (multiple % Width != 0) return with_width<Width / 2>(multiple, function);
+  }
+  return function(std::integral_constant<int, Width>{});
+}
+
+}  // namespace serrate

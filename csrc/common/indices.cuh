@@ -1,0 +1,24 @@
+#pragma once
+
+#include <cstdint>
+
+namespace serrate {
+
+// Ids or offsets, int32 or int64, at any stride. The width is a flag, not a template parameter:
+// it costs one predicated load, and halves the number of kernels.
+struct Indices {
+  const char* data;
+  int64_t stride_bytes;
+  int64_t size;
+  bool is_int64;
+
+  __device__ int64_t operator[](int64_t position) const {
+    const char* address = data + position * stride_bytes;
+    return is_int64 ? __ldg(reinterpret_cast<const int64_t*>(address))
+                    : __ldg(reinterpret_cast<const int32_t*>(address));
+  }
+};
+
+static_assert(sizeof(Indices) == 32);
+
+}  // namespace serrate

@@ -1,0 +1,26 @@
+// What every launcher needs. A launcher takes one struct of arguments and a stream, queues its
+// kernels and returns their status. It neither allocates nor waits.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstdint>
+
+namespace serrate {
+
+constexpr int kWarpSize = 32;
+constexpr unsigned kWholeWarp = 0xffffffff;
+
+__host__ __device__ constexpr int64_t ceil_div(int64_t dividend, int64_t divisor) {
+  return (dividend + divisor - 1) / divisor;
+}
+
+template <class... Parameters>
+cudaError_t launch(void (*kernel)(Parameters...), int64_t num_blocks, int threads_per_block,
+                   cudaStream_t stream, const Parameters&... arguments) {
+  if (num_blocks > INT32_MAX) return cudaErrorInvalidConfiguration;
+  kernel<<<static_cast<unsigned>(num_blocks), threads_per_block, 0, stream>>>(arguments...);
+  return cudaGetLastError();
+}
+
+}  // namespace serrate

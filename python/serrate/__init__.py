@@ -1,0 +1,14 @@
+"""Fast PyTorch ops for sparse and jagged data.
+
+Importing this package registers every op as `torch.ops.serrate.<name>`. After `install()`, the
+same kernels also answer to FBGEMM's, TensorRT-LLM's and RecIS's names.
+"""
+
+from serrate import _torch_version  # noqa: F401  Refuses an old torch before anything uses it.
+
+# isort: split
+from serrate import _native, _ops, features, fp8  # noqa: F401
+from serrate._switch import install
+
+__all__ = ["features", "fp8", "install"]
+__version__: str = _native.VERSION

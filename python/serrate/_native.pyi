@@ -1,0 +1,6 @@
+VERSION: str
+CUDA_VERSION: str
+CUDA_ARCHITECTURES: str
+
+def schemas() -> dict[str, str]: ...
+def implement(namespace: str, name: str) -> None: ...

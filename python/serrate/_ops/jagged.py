@@ -1,0 +1,119 @@
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from serrate._autograd import differentiable
+from serrate._registry import composite_op, native_op
+
+# Jagged to dense. Each direction is the other's gradient, so gradients of any order work.
+
+
+def _fake_to_dense(
+    values: Tensor, offsets: list[Tensor], max_lengths: list[int], padding_value: float
+) -> Tensor:
+    return values.new_empty(offsets[0].numel() - 1, *max_lengths, *values.shape[1:])
+
+
+def _save_for_to_dense(ctx: Any, values: Tensor, offsets: list[Tensor], *_: object) -> None:
+    ctx.save_for_backward(*offsets)
+    ctx.values_shape = values.shape
+
+
+def _to_dense_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+    num_rows = ctx.values_shape[0]
+    return jagged_to_padded_dense_backward(grad, ctx.saved_tensors, num_rows), None, None, None
+
+
+_to_dense = differentiable(
+    "JaggedToPaddedDense",
+    native_op("_jagged_to_padded_dense", _fake_to_dense),
+    _save_for_to_dense,
+    _to_dense_backward,
+)
+
+
+@composite_op(
+    "jagged_to_padded_dense(Tensor values, Tensor[] offsets, SymInt[] max_lengths, "
+    "float padding_value=0) -> Tensor"
+)
+@composite_op(
+    "jagged_to_padded_dense_forward(Tensor values, Tensor[] offsets, SymInt[] max_lengths, "
+    "float padding_value=0) -> Tensor"
+)
+def jagged_to_padded_dense(
+    values: Tensor, offsets: list[Tensor], max_lengths: list[int], padding_value: float = 0.0
+) -> Tensor:
+    return _to_dense(values, offsets, max_lengths, padding_value)
+
+
+@composite_op(
+    "jagged_to_padded_dense_backward(Tensor grad_output, Tensor[] offsets, SymInt total_L) "
+    "-> Tensor"
+)
+def jagged_to_padded_dense_backward(
+    grad_output: Tensor, offsets: list[Tensor], total_L: int
+) -> Tensor:
+    if grad_output.dim() == len(offsets) + 1:  # The values were 1-D.
+        return _to_jagged(grad_output.unsqueeze(-1), offsets, total_L).squeeze(-1)
+    return _to_jagged(grad_output, offsets, total_L)
+
+
+# Dense to jagged.
+
+
+def _fake_to_jagged(dense: Tensor, x_offsets: list[Tensor], total_L: int | None) -> Tensor:
+    num_rows = torch.library.get_ctx().new_dynamic_size() if total_L is None else total_L
+    return dense.new_empty(num_rows, dense.shape[-1])
+
+
+def _save_for_to_jagged(ctx: Any, dense: Tensor, offsets: list[Tensor], *_: object) -> None:
+    ctx.save_for_backward(*offsets)
+    ctx.dense_shape = dense.shape
+
+
+def _to_jagged_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+    return _to_dense(grad, ctx.saved_tensors, ctx.dense_shape[1:-1], 0.0), None, None
+
+
+_to_jagged = differentiable(
+    "DenseToJagged",
+    native_op("_dense_to_jagged", _fake_to_jagged),
+    _save_for_to_jagged,
+    _to_jagged_backward,
+)
+
+
+@composite_op(
+    "dense_to_jagged(Tensor dense, Tensor[] x_offsets, SymInt? total_L=None) -> (Tensor, Tensor[])"
+)
+def dense_to_jagged(
+    dense: Tensor, x_offsets: list[Tensor], total_L: int | None = None
+) -> tuple[Tensor, list[Tensor]]:
+    # The offsets come back as the same objects, which a kernel may not do.
+    return _to_jagged(dense, x_offsets, total_L), x_offsets
+
+
+@composite_op(
+    "dense_to_jagged_forward(Tensor dense, Tensor[] x_offsets, SymInt? total_L=None) -> Tensor"
+)
+def dense_to_jagged_forward(
+    dense: Tensor, x_offsets: list[Tensor], total_L: int | None = None
+) -> Tensor:
+    return _to_jagged(dense, x_offsets, total_L)
+
+
+# Prefix sums.
+
+
+def _fake_cumsum(t_in: Tensor) -> Tensor:
+    return t_in.new_empty(t_in.shape)
+
+
+def _fake_complete_cumsum(t_in: Tensor) -> Tensor:
+    return t_in.new_empty(*t_in.shape[:-1], t_in.shape[-1] + 1)
+
+
+native_op("asynchronous_inclusive_cumsum", _fake_cumsum)
+native_op("asynchronous_exclusive_cumsum", _fake_cumsum)
+native_op("asynchronous_complete_cumsum", _fake_complete_cumsum)

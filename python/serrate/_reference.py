@@ -1,0 +1,80 @@
+"""Each op in plain PyTorch, for `python -m serrate`, the tests and the benchmarks to check against.
+
+These trust their inputs, and share no code with the kernels.
+"""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+
+def _dense_rows(offsets: Sequence[Tensor], max_lengths: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """For each dense position, its row of the values, and whether it has one."""
+    device = offsets[0].device
+    items = torch.arange(offsets[0].numel() - 1, device=device)
+    is_real = torch.ones_like(items, dtype=torch.bool)
+    for level, max_length in zip(offsets, max_lengths, strict=True):
+        level = torch.cat([level, level[-1:]]).long()  # So that item 0 exists, for padding to use.
+        starts, ends = level[items].unsqueeze(-1), level[items + 1].unsqueeze(-1)
+        items = starts + torch.arange(max_length, device=device)
+        is_real = is_real.unsqueeze(-1) & (items < ends)
+        items = items * is_real
+    return items, is_real
+
+
+def jagged_to_padded_dense(
+    values: Tensor, offsets: Sequence[Tensor], max_lengths: Sequence[int], padding_value: float = 0
+) -> Tensor:
+    rows, is_real = _dense_rows(offsets, max_lengths)
+    dense = values.new_full((*rows.shape, *values.shape[1:]), padding_value)
+    dense[is_real] = values[rows[is_real]]
+    return dense
+
+
+def dense_to_jagged(dense: Tensor, offsets: Sequence[Tensor], num_rows: int) -> Tensor:
+    rows, is_real = _dense_rows(offsets, dense.shape[1:-1])
+    is_real &= rows < num_rows
+    values = dense.new_zeros(num_rows, dense.shape[-1])
+    values[rows[is_real]] = dense[is_real]
+    return values
+
+
+def complete_cumsum(lengths: Tensor) -> Tensor:
+    return torch.nn.functional.pad(lengths, (1, 0)).cumsum(-1, dtype=lengths.dtype)
+
+
+def fused_cat_fp8(pe: Tensor, nope: Tensor, use_ue8m0: bool = False) -> tuple[Tensor, Tensor]:
+    """With an exact reciprocal. Without `use_ue8m0`, a GPU's may round a tie the other way."""
+    rows = torch.cat([pe.flatten(0, -2), nope.flatten(0, -2)], dim=1).float()
+    maximum = rows.abs().nan_to_num(nan=0, posinf=torch.inf).amax(1, keepdim=True)
+    scale = maximum.clamp(min=1e-12) * (1 / 448)
+    if use_ue8m0:
+        scale = ((scale.view(torch.int32) + 0x007FFFFF) & 0x7F800000).view(torch.float32)
+    return (rows * scale.reciprocal()).to(torch.float8_e4m3fn), scale
+
+
+def fused_bucketized(values: Sequence[Tensor], boundaries: Sequence[Tensor]) -> list[Tensor]:
+    pairs = zip(values, boundaries, strict=True)
+    return [torch.bucketize(v.flatten().contiguous(), b.contiguous(), right=True) for v, b in pairs]
+
+
+def fused_uint64_mod(values: Sequence[Tensor], mods: Sequence[int]) -> list[Tensor]:
+    """For moduli from 1 to 2^62. A negative id stands for itself plus 2^64."""
+    pairs = zip(values, mods, strict=True)
+    return [(ids % mod + (ids < 0) * (2**64 % mod)) % mod for ids, mod in pairs]
+
+
+def pooled_lookup(
+    tables: Sequence[Tensor], ids: Tensor, offsets: Tensor, mode: str = "sum"
+) -> Tensor:
+    """Takes one `[rows, dim]` table per feature, and computes in the tables' dtype."""
+    batch_size = (offsets.numel() - 1) // len(tables)
+    first_ids = offsets[torch.arange(len(tables) + 1) * batch_size].tolist()
+    pooled = []
+    for feature, (start, end) in enumerate(pairwise(first_ids)):
+        bag_starts = offsets[feature * batch_size :][:batch_size].long() - start
+        bag_ids = ids[start:end].long()
+        pooled.append(torch.nn.functional.embedding_bag(bag_ids, tables[feature], bag_starts, mode=mode))
+    return torch.cat(pooled, dim=1)

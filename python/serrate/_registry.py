@@ -1,0 +1,118 @@
+"""The three shapes that an op can have, and how each is registered with PyTorch.
+
+An op is kept as data, so that `install()` can register the very same kernels under another name.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch.library import Library, fallthrough_kernel
+
+from serrate import _native
+
+Kernel = Callable[..., Any]
+KernelT = TypeVar("KernelT", bound=Kernel)
+
+COMPOSITE = "CompositeImplicitAutograd"
+AUTOGRAD_KEYS = ("Autograd", "AutogradCPU", "AutogradCUDA")
+
+
+@dataclass(frozen=True)
+class Op:
+    schema: str
+    #: By dispatch key.
+    python_kernels: Mapping[str, Kernel]
+    #: Whether the Rust op of this name is the CPU and CUDA kernel.
+    is_native: bool
+
+    @property
+    def name(self) -> str:
+        return self.schema.partition("(")[0]
+
+    def define(self, library: Library) -> None:
+        library.define(self.schema, tags=(torch.Tag.pt2_compliant_tag,))
+        self._implement(library, self.python_kernels)
+
+    def override(self, library: Library) -> None:
+        """Takes over another library's op, for which `fits` holds."""
+        if self.is_native:
+            kernels = dict.fromkeys(AUTOGRAD_KEYS, fallthrough_kernel)
+        else:
+            kernels = dict.fromkeys(("CPU", "CUDA", *AUTOGRAD_KEYS), self.python_kernels[COMPOSITE])
+        # Each of these keys would win over ours if the other library had a kernel on it.
+        has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+        taken = {key: f for key, f in kernels.items() if has_kernel(f"{library.ns}::{self.name}", key)}
+        self._implement(library, {**taken, **self.python_kernels})
+
+    def fits(self, schema: torch.FunctionSchema) -> bool:
+        """Whether our kernels can serve that schema. Names may differ, and int stands for SymInt."""
+
+        def outline(schema: torch.FunctionSchema) -> list[object]:
+            arguments = [(a.type, a.default_value, a.kwarg_only) for a in schema.arguments]
+            return [arguments, [result.type for result in schema.returns]]
+
+        return outline(schema) == outline(torch._C.parse_schema(self.schema))
+
+    def _implement(self, library: Library, python_kernels: Mapping[str, Kernel]) -> None:
+        for key, kernel in python_kernels.items():
+            library.impl(self.name, kernel, key, allow_override=True)
+        if self.is_native:
+            _native.implement(library.ns, self.name)
+
+
+OPS: dict[str, Op] = {}
+
+_LIBRARY = Library("serrate", "DEF")
+_RUST_SCHEMAS = _native.schemas()
+
+
+def _add(op: Op) -> Kernel:
+    op.define(_LIBRARY)
+    OPS[op.name] = op
+    # The overload's handle, which spares each call two Python frames.
+    return getattr(torch.ops.serrate, op.name).default._op
+
+
+def native_op(name: str, fake: Kernel, *, warn_on_backward: bool = False) -> Kernel:
+    """Registers a Rust op without a gradient, and returns its cheapest callable.
+
+    Its results are detached, unless `warn_on_backward` keeps PyTorch's warning for results through
+    which a user might expect to train.
+    """
+    kernels: dict[str, Kernel] = {} if warn_on_backward else {"Autograd": fallthrough_kernel}
+    if not name.startswith("_"):
+        return _add(Op(_RUST_SCHEMAS[name], {**kernels, "Meta": fake}, is_native=True))
+    # Only this form lets a fake kernel return a size that depends on the data. It cannot be used on
+    # upstream's ops, which name the one module that may call it.
+    kernel = _add(Op(_RUST_SCHEMAS[name], kernels, is_native=True))
+    torch.library.register_fake(f"serrate::{name}", fake, lib=_LIBRARY)
+    return kernel
+
+
+def composite_op(schema: str) -> Callable[[KernelT], KernelT]:
+    """Registers a Python function of other ops. Gradients and tracing see through it."""
+
+    def register(function: KernelT) -> KernelT:
+        _add(Op(schema, {COMPOSITE: function}, is_native=False))
+        return function
+
+    return register
+
+
+def many_outputs_op(name: str, fake: Kernel) -> None:
+    """Registers a Rust op whose outputs are parts of one allocation, and `_name` beside it.
+
+    Tracing assumes that outputs share no storage. Every tracer works through the Python dispatch
+    key, so there the op becomes `_name`, which allocates each output on its own. A plain eager call
+    goes straight to Rust.
+    """
+    traced = native_op(f"_{name}", fake)
+
+    def decompose(*args: Any) -> Any:
+        # The dispatcher finds no kernel for a call without tensors.
+        return traced(*args) if any(isinstance(a, torch.Tensor) or a for a in args) else []
+
+    kernels = {"Autograd": fallthrough_kernel, "Python": decompose, COMPOSITE: decompose}
+    _add(Op(_RUST_SCHEMAS[name], kernels, is_native=True))

@@ -1,0 +1,136 @@
+"""The drop-in switch.
+
+PyTorch refuses to define an op twice, and upstream's C++ aborts the process when it is refused. So
+a library that is installed always loads first, and we define only what it then lacks.
+"""
+
+import importlib
+import importlib.util
+import sys
+import threading
+import warnings
+from collections.abc import Mapping
+from functools import cache, partial
+from types import ModuleType
+
+import torch
+from torch.library import Library
+
+from serrate import _native
+from serrate._registry import OPS
+from serrate._switch import imports
+from serrate._switch.upstreams import UPSTREAMS, Upstream
+
+_lock = threading.RLock()
+_switched: set[str] = set()
+# By namespace. A library's registrations last only as long as it does.
+_libraries: dict[str, Library] = {}
+
+
+def install() -> None:
+    """Makes FBGEMM's, TensorRT-LLM's and RecIS's names reach serrate's kernels.
+
+    That covers `torch.ops.fbgemm`, `torch.ops.trtllm`, `torch.ops.recis` and the libraries' import
+    paths, whether each library is installed, absent or broken. Calling it again does nothing.
+    """
+    with _lock:
+        # Graphs that were compiled without the switch must not be reused with it.
+        tag = f"+serrate-{_native.VERSION}"
+        if tag not in torch.compiler.config.cache_key_tag:
+            torch.compiler.config.cache_key_tag += tag
+        for upstream in UPSTREAMS:
+            if upstream.package not in _switched:
+                _switch(upstream)
+                _switched.add(upstream.package)
+
+
+def _switch(upstream: Upstream) -> None:
+    if not _is_installed(upstream.package):
+        return _replace(upstream)
+    imports.after_import(
+        upstream.package, lambda _: _join(upstream), partial(_replace_broken, upstream)
+    )
+    if not upstream.is_heavy:
+        importlib.import_module(upstream.package)
+
+
+def _is_installed(package: str) -> bool:
+    if package in sys.modules:
+        return sys.modules[package] is not None
+    # A folder that merely has the name, such as a source checkout, is found without an origin.
+    spec = importlib.util.find_spec(package)
+    return spec is not None and spec.origin is not None
+
+
+def _join(upstream: Upstream) -> None:
+    """Takes our names from a library that has loaded, and leaves it the rest."""
+    _take_ops(upstream)
+    for path, attributes in upstream.modules.items():
+        imports.after_import(path, partial(_bind, attributes))
+
+
+def _replace(upstream: Upstream) -> None:
+    _take_ops(upstream)
+    imports.forget(upstream.package)
+    imports.stand_in(upstream.package)
+    for path, attributes in upstream.modules.items():
+        _bind(attributes, imports.stand_in(path))
+
+
+def _replace_broken(upstream: Upstream, error: Exception) -> None:
+    problem = f"{upstream.package} is installed but cannot be imported ({error!r})"
+    advice = f"pip uninstall {upstream.distribution}"
+    if misfits := _misfits(upstream):
+        raise ImportError(
+            f"{problem}, and has registered {', '.join(misfits)} in a form that serrate cannot "
+            f"take over. Run: {advice}"
+        ) from error
+    # The stand-in also keeps the rest of the library from loading, and from defining our names.
+    _replace(upstream)
+    warnings.warn(f"{problem}, so serrate stands in for it. To silence: {advice}", stacklevel=1)
+
+
+def _bind(attributes: Mapping[str, object], module: ModuleType) -> None:
+    vars(module).update(attributes)
+
+
+def _take_ops(upstream: Upstream) -> None:
+    if upstream.namespace in _libraries:
+        return
+    library = _libraries[upstream.namespace] = Library(upstream.namespace, "FRAGMENT")
+    misfits = _misfits(upstream)
+    for name in upstream.ops:
+        if _schema_of(upstream, name) is None:
+            OPS[name].define(library)
+        elif name not in misfits:
+            _spend_override_warning()
+            OPS[name].override(library)
+    if misfits:
+        warnings.warn(
+            f"this version of {upstream.package} has other arguments for {', '.join(misfits)} "
+            "than serrate, so it keeps them",
+            stacklevel=1,
+        )
+
+
+def _misfits(upstream: Upstream) -> list[str]:
+    """The ops that upstream has defined with a schema that our kernels do not serve."""
+    schemas = {name: _schema_of(upstream, name) for name in upstream.ops}
+    return [name for name, schema in schemas.items() if schema and not OPS[name].fits(schema)]
+
+
+def _schema_of(upstream: Upstream, name: str) -> torch.FunctionSchema | None:
+    schemas = torch._C._jit_get_schemas_for_operator(f"{upstream.namespace}::{name}")
+    return next((schema for schema in schemas if not schema.overload_name), None)
+
+
+@cache
+def _spend_override_warning() -> None:
+    """PyTorch warns of a process's first override, and if Rust makes it, straight to stderr."""
+    library = Library("serrate", "FRAGMENT")
+    library.define("_overridden() -> ()")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for _ in range(2):
+            library.impl("_overridden", lambda: None, "CPU", allow_override=True)
+    library._destroy()

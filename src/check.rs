@@ -1,0 +1,41 @@
+//! Argument checks that every family words the same way.
+
+use std::fmt::{self, Display};
+
+use crate::error::{Result, ensure, invalid};
+use crate::torch::{DType, Device, Tensor};
+
+/// The name of a list argument's item, as in `offsets[1]`. Costs nothing until it is shown.
+#[derive(Clone, Copy)]
+pub struct Item<'a>(pub &'a str, pub usize);
+
+impl Display for Item<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}[{}]", self.0, self.1)
+    }
+}
+
+pub fn device(name: impl Display, tensor: &Tensor, expected: Device) -> Result<()> {
+    let actual = tensor.device();
+    ensure!(actual == expected, "{name} must be on {expected}, got {actual}");
+    Ok(())
+}
+
+pub fn dtype(name: impl Display, tensor: &Tensor, allowed: &[DType]) -> Result<()> {
+    let actual = tensor.dtype();
+    let names = || allowed.iter().map(DType::to_string).collect::<Vec<_>>().join(" or ");
+    ensure!(allowed.contains(&actual), "{name} must be {}, got {actual}", names());
+    Ok(())
+}
+
+/// Ids or offsets: a 1-D tensor of int32 or int64 on `on`.
+pub fn indices(name: impl Display, tensor: &Tensor, on: Device) -> Result<()> {
+    device(&name, tensor, on)?;
+    dtype(&name, tensor, DType::INDICES)?;
+    ensure!(tensor.rank() == 1, "{name} must be 1-D, got shape {:?}", tensor.sizes());
+    Ok(())
+}
+
+pub fn size(name: impl Display, value: i64) -> Result<usize> {
+    usize::try_from(value).map_err(|_| invalid!("{name} must not be negative, got {value}"))
+}

@@ -1,0 +1,64 @@
+//! Prefix sums that turn lengths into offsets. They keep their dtype, and wrap on overflow.
+
+mod cpu;
+mod cuda;
+
+use crate::check;
+use crate::error::{Result, invalid};
+use crate::layout::Dim;
+use crate::torch::{DType, Device, Op, Tensor, op};
+
+pub const INCLUSIVE: Op = op!("asynchronous_inclusive_cumsum(Tensor t_in) -> Tensor", inclusive);
+
+fn inclusive(input: &Tensor) -> Result<Tensor> {
+    scan_flattened(input, 0)
+}
+
+pub const EXCLUSIVE: Op = op!("asynchronous_exclusive_cumsum(Tensor t_in) -> Tensor", exclusive);
+
+fn exclusive(input: &Tensor) -> Result<Tensor> {
+    scan_flattened(input, 1)
+}
+
+pub const COMPLETE: Op = op!("asynchronous_complete_cumsum(Tensor t_in) -> Tensor", complete);
+
+fn complete(input: &Tensor) -> Result<Tensor> {
+    check::dtype("t_in", input, DType::INDICES)?;
+    let (rows, len) = match *input.sizes() {
+        [len] => (ONE_ROW, len),
+        [size, len] => (Dim { size, stride: input.strides()[0] }, len),
+        ref sizes => return Err(invalid!("t_in must be 1-D or 2-D, got shape {sizes:?}")),
+    };
+    let sizes = &[rows.size, len + 1][2 - input.rank()..];
+    let columns = Dim { size: len + 1, stride: input.strides()[input.rank() - 1] };
+    Scan { input, rows, columns, shift: 1 }.run(sizes)
+}
+
+const ONE_ROW: Dim = Dim { size: 1, stride: 0 };
+
+fn scan_flattened(input: &Tensor, shift: usize) -> Result<Tensor> {
+    check::dtype("t_in", input, DType::INDICES)?;
+    let (flat, columns) = input.flattened()?;
+    Scan { input: &flat, rows: ONE_ROW, columns, shift }.run(input.sizes())
+}
+
+/// The inclusive sums of each input row with `shift` zeros in front. The sizes of `rows` and
+/// `columns` are the output's, and their strides the input's.
+struct Scan<'a> {
+    input: &'a Tensor,
+    rows: Dim,
+    columns: Dim,
+    shift: usize,
+}
+
+impl Scan<'_> {
+    fn run(&self, sizes: &[usize]) -> Result<Tensor> {
+        let mut output = Tensor::empty(sizes, self.input.dtype(), self.input.device())?;
+        match output.device() {
+            _ if output.is_empty() => {}
+            Device::Cpu => cpu::scan(self, &mut output),
+            Device::Cuda(gpu) => cuda::scan(gpu, self, &mut output)?,
+        }
+        Ok(output)
+    }
+}

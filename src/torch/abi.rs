@@ -1,0 +1,160 @@
+//! The functions of `torch/csrc/stable/c/shim.h` and `torch/csrc/inductor/aoti_torch/c/shim.h`.
+//!
+//! They are looked up in the libraries that `import torch` has loaded, so that one build serves
+//! every torch version and needs none at build time.
+
+#![expect(non_snake_case, reason = "the names are PyTorch's")]
+
+use std::ffi::{c_char, c_int, c_void};
+use std::mem::MaybeUninit;
+use std::sync::OnceLock;
+
+use libloading::os::unix::{Library, RTLD_LAZY};
+
+use super::DType;
+use crate::error::{Error, Result};
+
+/// Torch 2.11, whose conventions for boxed values we follow.
+pub const VERSION: u64 = 2 << 56 | 11 << 48;
+
+/// A pointer to an object of PyTorch's.
+pub type Handle = *mut c_void;
+/// Takes its arguments from a stack of boxed values, and leaves its results there.
+pub type Kernel = unsafe extern "C-unwind" fn(stack: *mut u64, num_inputs: u64, num_outputs: u64);
+type RangeCallback = unsafe extern "C" fn(begin: i64, end: i64, context: *mut c_void);
+
+/// Declares a table of C functions that return a status, and a wrapper for each that returns a
+/// `Result`. A function with `-> T` writes that `T` through one more, last, argument.
+macro_rules! functions {
+    ($Table:ident, found by $table:expr;
+     $(fn $name:ident($($argument:ident: $Type:ty),*) $(-> $Output:ty)?;)*) => {
+        struct $Table {
+            $($name: unsafe extern "C" fn($($Type,)* $(*mut $Output)?) -> i32,)*
+        }
+
+        impl $Table {
+            fn resolve(library: &Library) -> Result<Self> {
+                // SAFETY: the declarations follow PyTorch's headers.
+                Ok(unsafe { Self { $($name: *library.get(stringify!($name))?,)* } })
+            }
+        }
+
+        $(
+            #[allow(unused_parens, unused_mut)]
+            #[inline]
+            pub unsafe fn $name($($argument: $Type),*) -> Result<($($Output)?)> {
+                let mut output = MaybeUninit::<($($Output)?)>::uninit();
+                let function = $table.$name;
+                // SAFETY: the caller vouches for the arguments, and success writes the output.
+                unsafe {
+                    match function($($argument,)* $(output.as_mut_ptr() as *mut $Output)?) {
+                        0 => Ok(output.assume_init()),
+                        _ => Err(Error::Torch(stringify!($name))),
+                    }
+                }
+            }
+        )*
+    };
+}
+
+functions! {
+    Core, found by abi().core;
+
+    fn aoti_torch_is_defined(tensor: Handle) -> bool;
+    fn aoti_torch_get_dim(tensor: Handle) -> i64;
+    fn aoti_torch_get_sizes(tensor: Handle) -> *const i64;
+    fn aoti_torch_get_strides(tensor: Handle) -> *const i64;
+    fn aoti_torch_get_dtype(tensor: Handle) -> i32;
+    fn aoti_torch_get_device_type(tensor: Handle) -> i32;
+    fn aoti_torch_get_device_index(tensor: Handle) -> i32;
+    fn aoti_torch_get_storage_offset(tensor: Handle) -> i64;
+    fn aoti_torch_get_storage_size(tensor: Handle) -> i64;
+    fn torch_get_const_data_ptr(tensor: Handle) -> *const c_void;
+    fn aoti_torch_empty_strided(
+        rank: i64, sizes: *const i64, strides: *const i64,
+        dtype: i32, device_type: i32, device_index: i32
+    ) -> Handle;
+    fn aoti_torch__reinterpret_tensor(
+        tensor: Handle, rank: i64, sizes: *const i64, strides: *const i64, added_offset: i64
+    ) -> Handle;
+    fn aoti_torch_item_int64(tensor: Handle) -> i64;
+    fn aoti_torch_copy_(target: Handle, source: Handle, non_blocking: i32);
+    fn aoti_torch_zero_(tensor: Handle);
+    fn aoti_torch_delete_tensor_object(tensor: Handle);
+
+    fn torch_new_list_reserve_size(capacity: usize) -> Handle;
+    fn torch_list_size(list: Handle) -> usize;
+    fn torch_list_get_item(list: Handle, index: usize) -> u64;
+    fn torch_list_push_back(list: Handle, item: u64);
+    fn torch_delete_list(list: Handle);
+
+    fn torch_get_num_threads() -> u32;
+    fn torch_parallel_for(
+        begin: i64, end: i64, grain: i64, callback: RangeCallback, context: *mut c_void
+    );
+
+    fn aoti_torch_library_init_impl(
+        namespace: *const c_char, key: *const c_char, file: *const c_char, line: u32
+    ) -> Handle;
+    fn torch_library_impl(library: Handle, name: *const c_char, kernel: Kernel, version: u64);
+}
+
+functions! {
+    Cuda, found by abi().cuda.as_ref().ok_or_else(|| Error::NoCuda)?;
+
+    fn aoti_torch_create_cuda_guard(device_index: i32) -> Handle;
+    fn aoti_torch_delete_cuda_guard(guard: Handle);
+    fn aoti_torch_get_current_cuda_stream(device_index: i32) -> *mut c_void;
+}
+
+/// The numbers by which this PyTorch knows devices and dtypes.
+pub struct Codes {
+    pub cpu: i32,
+    pub cuda: i32,
+    /// In the order of [`DType::ALL`].
+    pub dtypes: Vec<i32>,
+}
+
+impl Codes {
+    fn resolve(library: &Library) -> Result<Self> {
+        // SAFETY: every symbol passed in below is an `int32_t f()`.
+        let code = |name: &str| Ok(unsafe { library.get::<extern "C" fn() -> i32>(name) }?());
+        Ok(Self {
+            cpu: code("aoti_torch_device_type_cpu")?,
+            cuda: code("aoti_torch_device_type_cuda")?,
+            dtypes: DType::ALL.iter().map(|dtype| code(dtype.symbol())).collect::<Result<_>>()?,
+        })
+    }
+}
+
+struct Abi {
+    core: Core,
+    cuda: Option<Cuda>,
+    codes: Codes,
+}
+
+static ABI: OnceLock<Abi> = OnceLock::new();
+
+fn abi() -> &'static Abi {
+    ABI.get().expect("`load` runs before any kernel is registered")
+}
+
+pub fn codes() -> &'static Codes {
+    &abi().codes
+}
+
+/// Resolves the ABI. PyTorch must be in the process already, and it never leaves.
+pub fn load() -> Result<()> {
+    const RTLD_NOLOAD: c_int = 4;
+    // SAFETY: a library that is loaded already runs no initialiser.
+    let loaded = |name: &str| unsafe { Library::open(Some(name), RTLD_LAZY | RTLD_NOLOAD) };
+    let core = loaded("libtorch_cpu.so")?;
+    let cuda = loaded("libtorch_cuda.so").ok();
+    let abi = Abi {
+        core: Core::resolve(&core)?,
+        cuda: cuda.as_ref().map(Cuda::resolve).transpose()?,
+        codes: Codes::resolve(&core)?,
+    };
+    ABI.get_or_init(|| abi);
+    Ok(())
+}

@@ -1,0 +1,183 @@
+//! Conversions between Rust values and the 64-bit words on a kernel's stack.
+//!
+//! A word owns what it points to. Taking it therefore always consumes it, even when it fails.
+
+use super::abi::{self, Handle};
+use super::Tensor;
+use crate::error::Result;
+
+unsafe extern "C" {
+    fn serrate_take_optional(boxed: *mut u64) -> u64;
+}
+
+/// A Rust type that stands for one type of the schema language.
+pub trait SchemaType {
+    fn name() -> String;
+}
+
+pub trait FromWord: SchemaType + Sized + 'static {
+    /// # Safety
+    /// `word` holds a value of this schema type, and is not used again.
+    unsafe fn take(word: u64) -> Result<Self>;
+}
+
+pub trait IntoWord: SchemaType {
+    fn into_word(self) -> u64;
+}
+
+/// A parameter of an op's function, which borrows from a value that lasts for the call.
+pub trait Argument {
+    type Owner: FromWord;
+    type Lent<'a>;
+
+    fn lend(owner: &Self::Owner) -> Self::Lent<'_>;
+}
+
+/// What an op's function returns: one value, or a tuple of several.
+pub trait Results {
+    fn types() -> Vec<String>;
+    fn store(self, stack: &mut [u64]);
+}
+
+macro_rules! scalars {
+    ($($Type:ty: $name:literal, $from_word:expr;)*) => {$(
+        impl SchemaType for $Type {
+            fn name() -> String {
+                $name.into()
+            }
+        }
+
+        impl FromWord for $Type {
+            unsafe fn take(word: u64) -> Result<Self> {
+                Ok($from_word(word))
+            }
+        }
+
+        impl Argument for $Type {
+            type Owner = Self;
+            type Lent<'a> = Self;
+
+            fn lend(owner: &Self) -> Self {
+                *owner
+            }
+        }
+    )*};
+}
+
+scalars! {
+    bool: "bool", |word| word as u8 != 0;
+    i64: "int", u64::cast_signed;
+    f64: "float", f64::from_bits;
+}
+
+impl SchemaType for Tensor {
+    fn name() -> String {
+        "Tensor".into()
+    }
+}
+
+impl FromWord for Tensor {
+    unsafe fn take(word: u64) -> Result<Self> {
+        // SAFETY: the word is an owned tensor handle.
+        unsafe { Self::from_handle(word as Handle) }?.aligned()
+    }
+}
+
+impl IntoWord for Tensor {
+    fn into_word(self) -> u64 {
+        self.into_handle() as u64
+    }
+}
+
+impl Argument for &Tensor {
+    type Owner = Tensor;
+    type Lent<'a> = &'a Tensor;
+
+    fn lend(owner: &Tensor) -> &Tensor {
+        owner
+    }
+}
+
+impl<T: SchemaType> SchemaType for Vec<T> {
+    fn name() -> String {
+        T::name() + "[]"
+    }
+}
+
+impl<T: FromWord> FromWord for Vec<T> {
+    unsafe fn take(word: u64) -> Result<Self> {
+        let list = word as Handle;
+        // SAFETY: the word is an owned list of words of `T`, and deleting it leaves those alone.
+        unsafe {
+            let take_item = |index| T::take(abi::torch_list_get_item(list, index)?);
+            // Every item is taken before the first failure may return.
+            let items: Vec<_> = (0..abi::torch_list_size(list)?).map(take_item).collect();
+            abi::torch_delete_list(list)?;
+            items.into_iter().collect()
+        }
+    }
+}
+
+impl<T: IntoWord> IntoWord for Vec<T> {
+    fn into_word(self) -> u64 {
+        // SAFETY: the list is new, and takes over each word.
+        let list = unsafe {
+            abi::torch_new_list_reserve_size(self.len()).and_then(|list| {
+                let push = |item: T| abi::torch_list_push_back(list, item.into_word());
+                self.into_iter().try_for_each(push).map(|()| list)
+            })
+        };
+        list.expect("the host has room for a list of handles") as u64
+    }
+}
+
+impl<T: FromWord> Argument for &[T] {
+    type Owner = Vec<T>;
+    type Lent<'a> = &'a [T];
+
+    fn lend(owner: &Vec<T>) -> &[T] {
+        owner
+    }
+}
+
+impl<T: SchemaType> SchemaType for Option<T> {
+    fn name() -> String {
+        T::name() + "?"
+    }
+}
+
+impl<T: FromWord> FromWord for Option<T> {
+    unsafe fn take(word: u64) -> Result<Self> {
+        // SAFETY: the word is null, or an owned box around a word of `T`.
+        (word != 0).then(|| unsafe { T::take(serrate_take_optional(word as *mut u64)) }).transpose()
+    }
+}
+
+impl<A: Argument> Argument for Option<A> {
+    type Owner = Option<A::Owner>;
+    type Lent<'a> = Option<A::Lent<'a>>;
+
+    fn lend(owner: &Self::Owner) -> Self::Lent<'_> {
+        owner.as_ref().map(A::lend)
+    }
+}
+
+impl<T: IntoWord> Results for T {
+    fn types() -> Vec<String> {
+        vec![T::name()]
+    }
+
+    fn store(self, stack: &mut [u64]) {
+        stack[0] = self.into_word();
+    }
+}
+
+impl<A: IntoWord, B: IntoWord> Results for (A, B) {
+    fn types() -> Vec<String> {
+        vec![A::name(), B::name()]
+    }
+
+    fn store(self, stack: &mut [u64]) {
+        stack[..2].copy_from_slice(&[self.0.into_word(), self.1.into_word()]);
+    }
+}

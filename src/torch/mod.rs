@@ -1,0 +1,23 @@
+//! A safe layer over PyTorch's stable C ABI. No other module speaks that ABI.
+
+mod abi;
+mod boxed;
+mod device;
+mod dtype;
+mod op;
+pub mod parallel;
+mod schema;
+mod tensor;
+
+pub use abi::load;
+pub use device::{CudaGuard, Device};
+pub use dtype::{DType, Element};
+pub use op::Op;
+pub(crate) use op::op;
+pub use tensor::{MaybeCopied, Tensor};
+
+/// What the expansion of [`op!`] refers to.
+pub mod expansion {
+    pub use super::op::{call, signature_of};
+    pub use super::schema::Schema;
+}

@@ -1,0 +1,178 @@
+//! Turns a schema and a typed function into a kernel that PyTorch's dispatcher can call.
+
+use std::any::Any;
+use std::ffi::CString;
+use std::panic::{self, AssertUnwindSafe};
+use std::slice;
+
+use super::abi;
+use super::boxed::{Argument, FromWord, Results, SchemaType};
+use super::schema::{Schema, Signature};
+use crate::error::{Error, Result, invalid};
+
+unsafe extern "C-unwind" {
+    fn serrate_throw(message: *const u8, length: usize) -> !;
+}
+
+/// Declares an [`Op`].
+///
+/// ```ignore
+/// pub const REPEAT: Op = op!("repeat(Tensor input, SymInt times) -> Tensor", repeat);
+///
+/// fn repeat(input: &Tensor, times: i64) -> Result<Tensor> { ... }
+/// ```
+macro_rules! op {
+    ($schema:literal, $function:expr $(,)?) => {{
+        use $crate::torch::expansion::{Schema, call, signature_of};
+
+        // A kernel gets no context pointer, so each op needs an entry point of its own.
+        unsafe extern "C-unwind" fn kernel(stack: *mut u64, num_inputs: u64, num_outputs: u64) {
+            let depth = num_inputs.max(num_outputs) as usize;
+            // SAFETY: `Op::implement` registers this kernel only where the types match.
+            unsafe { call(Schema($schema), $function, stack, depth) }
+        }
+        $crate::torch::Op {
+            schema: Schema($schema),
+            kernel,
+            signature: || signature_of($function),
+        }
+    }};
+}
+
+pub(crate) use op;
+
+pub struct Op {
+    pub schema: Schema,
+    pub kernel: abi::Kernel,
+    pub signature: fn() -> Signature,
+}
+
+impl Op {
+    /// Whether the function takes and returns what the schema says.
+    pub fn check_signature(&self) -> Result<()> {
+        let function = (self.signature)();
+        if function == self.schema.signature() {
+            return Ok(());
+        }
+        Err(Error::Bug(format!("the function of `{}` has {function:?}", self.schema.0)))
+    }
+
+    /// Becomes the CPU and CUDA kernel of the op of the same name in `namespace`, for good.
+    ///
+    /// # Safety
+    /// That op's schema has the types of ours.
+    pub unsafe fn implement(&self, namespace: &str) -> Result<()> {
+        self.check_signature()?;
+        let c_string = |text| CString::new(text).map_err(|error| invalid!("{error}"));
+        let (namespace, name) = (c_string(namespace)?, c_string(self.schema.name())?);
+        for key in [c"CPU", c"CUDA"] {
+            let (namespace, key, file) = (namespace.as_ptr(), key.as_ptr(), c"serrate".as_ptr());
+            // SAFETY: PyTorch copies the names, and keeps `file`, which is static. The library is
+            // never deleted, because that would remove the kernel.
+            unsafe {
+                let library = abi::aoti_torch_library_init_impl(namespace, key, file, 0)?;
+                abi::torch_library_impl(library, name.as_ptr(), self.kernel, abi::VERSION)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Runs `function` on a kernel's stack, and throws its error or panic as a C++ exception.
+///
+/// # Safety
+/// `stack` has `depth` words, of which the first are owned values of `function`'s parameters.
+pub unsafe fn call<P>(schema: Schema, function: impl Function<P>, stack: *mut u64, depth: usize) {
+    // SAFETY: the caller vouches for the stack.
+    let run = || unsafe { function.call(schema, slice::from_raw_parts_mut(stack, depth)) };
+    let outcome = panic::catch_unwind(AssertUnwindSafe(run)).unwrap_or_else(|p| Err(bug(&*p)));
+    if let Err(error) = outcome {
+        let message = format!("{}: {error}", schema.public_name());
+        // SAFETY: C++ copies the message. Its exception drops our locals as it passes.
+        unsafe { serrate_throw(message.as_ptr(), message.len()) }
+    }
+}
+
+fn bug(panic: &(dyn Any + Send)) -> Error {
+    let formatted = panic.downcast_ref::<String>().map(String::as_str);
+    let message = formatted.or(panic.downcast_ref::<&str>().copied());
+    Error::Bug(message.unwrap_or("a panic without a message").to_owned())
+}
+
+pub fn signature_of<P, F: Function<P>>(_: F) -> Signature {
+    F::signature()
+}
+
+/// A Rust function that can be an op. `Parameters` is the tuple of its parameter types.
+pub trait Function<Parameters> {
+    fn signature() -> Signature;
+
+    /// # Safety
+    /// `stack` begins with owned values of the parameters.
+    unsafe fn call(&self, schema: Schema, stack: &mut [u64]) -> Result<()>;
+}
+
+/// Puts the argument's name in front of the reason for which it could not be taken.
+fn named<T>(taken: Result<T>, schema: Schema, position: usize) -> Result<T> {
+    taken.map_err(|error| match error {
+        Error::Invalid(reason) => invalid!("{} {reason}", schema.argument_name(position)),
+        other => other,
+    })
+}
+
+/// Implements [`Function`] for every number of parameters up to the length of the list.
+macro_rules! functions {
+    ([$($done:tt)*]) => {};
+    ([$($done:tt)*] $next:tt $($rest:tt)*) => {
+        functions!(@implement $($done)* $next);
+        functions!([$($done)* $next] $($rest)*);
+    };
+    (@implement $(($position:tt $A:ident))*) => {
+        impl<Func, R: Results, $($A: Argument),*> Function<($($A,)*)> for Func
+        where
+            // The first bound infers the parameter types, and the second lends them for the call.
+            Func: Fn($($A),*) -> Result<R> + Fn($($A::Lent<'_>),*) -> Result<R>,
+        {
+            fn signature() -> Signature {
+                Signature { arguments: vec![$($A::Owner::name()),*], results: R::types() }
+            }
+
+            unsafe fn call(&self, schema: Schema, stack: &mut [u64]) -> Result<()> {
+                // SAFETY: the caller vouches for the types. Every word is taken, and so freed,
+                // before the first failure may return.
+                let taken = unsafe { ($($A::Owner::take(stack[$position]),)*) };
+                let owners = ($(named(taken.$position, schema, $position)?,)*);
+                let function: &dyn Fn($($A::Lent<'_>),*) -> Result<R> = self;
+                function($($A::lend(&owners.$position)),*)?.store(stack);
+                Ok(())
+            }
+        }
+    };
+}
+
+functions!([] (0 A) (1 B) (2 C) (3 D) (4 E) (5 F) (6 G) (7 H) (8 I) (9 J));
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::torch::Tensor;
+
+    fn repeat(_input: &Tensor, _times: Option<i64>) -> Result<Vec<Tensor>> {
+        Ok(Vec::new())
+    }
+
+    #[test]
+    fn a_schema_that_disagrees_with_its_function_is_refused() {
+        assert!(op!("f(Tensor x, SymInt? n=None) -> Tensor[]", repeat).check_signature().is_ok());
+        assert!(op!("f(Tensor x, int n) -> Tensor[]", repeat).check_signature().is_err());
+        assert!(op!("f(Tensor x) -> Tensor[]", repeat).check_signature().is_err());
+        assert!(op!("f(Tensor x, int? n) -> Tensor", repeat).check_signature().is_err());
+    }
+
+    #[test]
+    fn a_panic_keeps_its_message() {
+        let formatted = panic::catch_unwind(|| panic!("row {}", line!())).unwrap_err();
+        assert!(bug(&*formatted).to_string().contains("please report it: row "));
+        assert!(bug(&"plain").to_string().ends_with(": plain"));
+    }
+}

@@ -1,0 +1,146 @@
+//! New tensors, all from PyTorch's allocators.
+
+use std::ops::Deref;
+
+use super::Tensor;
+use crate::error::{Error, Result, invalid};
+use crate::layout::{Dim, MAX_ACCESS_BYTES};
+use crate::torch::{DType, Device, abi};
+
+/// An input, or a contiguous copy of it where a kernel cannot follow its strides.
+pub enum MaybeCopied<'a> {
+    Original(&'a Tensor),
+    Copy(Tensor),
+}
+
+impl Deref for MaybeCopied<'_> {
+    type Target = Tensor;
+
+    fn deref(&self) -> &Tensor {
+        match self {
+            Self::Original(tensor) => tensor,
+            Self::Copy(tensor) => tensor,
+        }
+    }
+}
+
+impl Tensor {
+    /// A contiguous tensor with arbitrary contents, aligned for any access.
+    pub fn empty(sizes: &[usize], dtype: DType, device: Device) -> Result<Self> {
+        let bytes = checked_bytes(sizes, dtype)?;
+        let strides = contiguous_strides(sizes);
+        let (device_type, device_index) = device.code_and_index();
+        // SAFETY: both arrays have `sizes.len()` entries that fit an i64, and the handle is new.
+        unsafe {
+            let handle = abi::aoti_torch_empty_strided(
+                sizes.len() as i64,
+                sizes.as_ptr().cast(),
+                strides.as_ptr().cast(),
+                dtype.code(),
+                device_type,
+                device_index,
+            );
+            Self::from_handle(handle.map_err(|_| Error::OutOfMemory { device, bytes })?)
+        }
+    }
+
+    pub fn zeros(sizes: &[usize], dtype: DType, device: Device) -> Result<Self> {
+        let tensor = Self::empty(sizes, dtype, device)?;
+        // SAFETY: the handle is a live tensor.
+        unsafe { abi::aoti_torch_zero_(tensor.raw()) }?;
+        Ok(tensor)
+    }
+
+    /// Like [`Self::empty`] for each shape, but as disjoint parts of one allocation, which costs a
+    /// fraction of the time when there are hundreds.
+    pub fn empty_parts(shapes: &[&[usize]], dtype: DType, device: Device) -> Result<Vec<Self>> {
+        let mut total: usize = 0;
+        let mut starts = Vec::with_capacity(shapes.len());
+        for sizes in shapes {
+            starts.push(total);
+            let bytes = checked_bytes(sizes, dtype)?.next_multiple_of(MAX_ACCESS_BYTES);
+            total = total.saturating_add(bytes / dtype.size());
+        }
+        let buffer = Self::empty(&[total], dtype, device)?;
+        // SAFETY: the parts lie one after the other inside `buffer`, which is dropped.
+        let part = |(sizes, start): (&&[usize], usize)| unsafe { buffer.alias(sizes, start) };
+        shapes.iter().zip(starts).map(part).collect()
+    }
+
+    /// A contiguous copy, converted as `Tensor.to` does.
+    pub fn copy_as(&self, dtype: DType) -> Result<Self> {
+        let copy = Self::empty(self.sizes(), dtype, self.device)?;
+        // SAFETY: both handles are live tensors.
+        unsafe { abi::aoti_torch_copy_(copy.raw(), self.raw(), 0) }?;
+        Ok(copy)
+    }
+
+    pub fn copy_unless(&self, is_usable: bool) -> Result<MaybeCopied<'_>> {
+        Ok(match is_usable {
+            true => MaybeCopied::Original(self),
+            false => MaybeCopied::Copy(self.copy_as(self.dtype)?),
+        })
+    }
+
+    pub fn contiguous(&self) -> Result<MaybeCopied<'_>> {
+        self.copy_unless(self.is_contiguous())
+    }
+
+    /// The elements in row-major order, one stride apart.
+    pub fn flattened(&self) -> Result<(MaybeCopied<'_>, Dim)> {
+        let flat = self.flat();
+        let dim = flat.unwrap_or_else(|| Dim { size: self.numel(), stride: 1 });
+        Ok((self.copy_unless(flat.is_some())?, dim))
+    }
+
+    /// Itself, or a copy if its elements are misaligned, as `torch.frombuffer` allows.
+    pub(in crate::torch) fn aligned(self) -> Result<Self> {
+        match self.data.addr() % self.dtype.size() {
+            0 => Ok(self),
+            _ => self.copy_as(self.dtype),
+        }
+    }
+
+    /// The last element of a tensor of ids or offsets. On a GPU, this waits for the stream.
+    pub fn last_index(&self) -> Result<i64> {
+        let last = self.span().checked_sub(1).expect("the tensor is not empty");
+        // SAFETY: the alias is one element of `self`, and is only read.
+        unsafe { abi::aoti_torch_item_int64(self.alias(&[], last)?.raw()) }
+    }
+
+    /// A contiguous tensor on the same storage, `start` elements further on.
+    ///
+    /// # Safety
+    /// The result is not written while another tensor reads or writes the same elements.
+    unsafe fn alias(&self, sizes: &[usize], start: usize) -> Result<Self> {
+        let strides = contiguous_strides(sizes);
+        // SAFETY: both arrays have `sizes.len()` entries, and the handle is new.
+        unsafe {
+            Self::from_handle(abi::aoti_torch__reinterpret_tensor(
+                self.raw(),
+                sizes.len() as i64,
+                sizes.as_ptr().cast(),
+                strides.as_ptr().cast(),
+                start as i64,
+            )?)
+        }
+    }
+}
+
+/// Fails unless every stride fits an i64, which holds for tensors without elements too.
+fn checked_bytes(sizes: &[usize], dtype: DType) -> Result<usize> {
+    let bytes = sizes.iter().try_fold(dtype.size(), |bytes, &size| bytes.checked_mul(size.max(1)));
+    match bytes.filter(|&bytes| i64::try_from(bytes).is_ok()) {
+        Some(_) if sizes.contains(&0) => Ok(0),
+        Some(bytes) => Ok(bytes),
+        None => Err(invalid!("an output of shape {sizes:?} is too large to address")),
+    }
+}
+
+fn contiguous_strides(sizes: &[usize]) -> Vec<usize> {
+    let mut strides = vec![1; sizes.len()];
+    for dim in (1..sizes.len()).rev() {
+        strides[dim - 1] = strides[dim] * sizes[dim].max(1);
+    }
+    strides
+}
