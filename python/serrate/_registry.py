@@ -5,6 +5,7 @@ An op is kept as data, so that `install()` can register the very same kernels un
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -71,8 +72,9 @@ _RUST_SCHEMAS = _native.schemas()
 def _add(op: Op) -> Kernel:
     op.define(_LIBRARY)
     OPS[op.name] = op
-    # The overload's handle, which spares each call two Python frames.
-    return getattr(torch.ops.serrate, op.name).default._op
+    # Straight into the dispatcher: the public op has already met `__torch_function__`.
+    handle = getattr(torch.ops.serrate, op.name).default._handle
+    return partial(torch._C._dispatch_call_boxed, handle)
 
 
 def native_op(name: str, fake: Kernel, *, warn_on_backward: bool = False) -> Kernel:

@@ -15,22 +15,25 @@ def _fake_to_dense(
     return values.new_empty(offsets[0].numel() - 1, *max_lengths, *values.shape[1:])
 
 
-def _save_for_to_dense(ctx: Any, values: Tensor, offsets: list[Tensor], *_: object) -> None:
-    ctx.save_for_backward(*offsets)
-    ctx.values_shape = values.shape
+_to_dense_kernel = native_op("_jagged_to_padded_dense", _fake_to_dense)
 
 
-def _to_dense_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-    num_rows = ctx.values_shape[0]
-    return jagged_to_padded_dense_backward(grad, ctx.saved_tensors, num_rows), None, None, None
+class JaggedToPaddedDense(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, values: Tensor, offsets: list[Tensor], max_lengths: list[int], padding: float
+    ) -> Tensor:
+        ctx.save_for_backward(*offsets)
+        ctx.values_shape = values.shape
+        return _to_dense_kernel(values, offsets, max_lengths, padding)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        num_rows = ctx.values_shape[0]
+        return jagged_to_padded_dense_backward(grad, ctx.saved_tensors, num_rows), None, None, None
 
 
-_to_dense = differentiable(
-    "JaggedToPaddedDense",
-    native_op("_jagged_to_padded_dense", _fake_to_dense),
-    _save_for_to_dense,
-    _to_dense_backward,
-)
+_to_dense = differentiable(_to_dense_kernel, JaggedToPaddedDense)
 
 
 @composite_op(
@@ -67,21 +70,22 @@ def _fake_to_jagged(dense: Tensor, x_offsets: list[Tensor], total_L: int | None)
     return dense.new_empty(num_rows, dense.shape[-1])
 
 
-def _save_for_to_jagged(ctx: Any, dense: Tensor, offsets: list[Tensor], *_: object) -> None:
-    ctx.save_for_backward(*offsets)
-    ctx.dense_shape = dense.shape
+_to_jagged_kernel = native_op("_dense_to_jagged", _fake_to_jagged)
 
 
-def _to_jagged_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-    return _to_dense(grad, ctx.saved_tensors, ctx.dense_shape[1:-1], 0.0), None, None
+class DenseToJagged(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, dense: Tensor, offsets: list[Tensor], num_rows: int | None) -> Tensor:
+        ctx.save_for_backward(*offsets)
+        ctx.dense_shape = dense.shape
+        return _to_jagged_kernel(dense, offsets, num_rows)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _to_dense(grad, ctx.saved_tensors, ctx.dense_shape[1:-1], 0.0), None, None
 
 
-_to_jagged = differentiable(
-    "DenseToJagged",
-    native_op("_dense_to_jagged", _fake_to_jagged),
-    _save_for_to_jagged,
-    _to_jagged_backward,
-)
+_to_jagged = differentiable(_to_jagged_kernel, DenseToJagged)
 
 
 @composite_op(

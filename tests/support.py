@@ -1,0 +1,51 @@
+"""Helpers that several test files share."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from torch.utils._pytree import tree_flatten
+
+import serrate  # noqa: F401
+
+ROOT = Path(__file__).parents[1]
+ops = torch.ops.serrate
+
+
+def assert_same_bits(actual, expected):
+    """For tensors, or lists and tuples of them. Tells -0.0 from 0.0, and takes NaN as equal."""
+    actual, expected = tree_flatten(actual)[0], tree_flatten(expected)[0]
+    for ours, theirs in zip(actual, expected, strict=True):
+        assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
+        assert torch.equal(_bytes(ours), _bytes(theirs)), f"{ours} is not {theirs}"
+
+
+def _bytes(tensor):
+    flat = torch.empty(tensor.numel(), dtype=tensor.dtype)
+    flat.view(tensor.shape).copy_(tensor.detach())
+    return flat.view(torch.uint8)
+
+
+def _placed(tensor, sizes, pick):
+    return pick(tensor.new_zeros(sizes)).copy_(tensor)
+
+
+# Each gives the same values in another place in memory.
+LAYOUTS = {
+    "contiguous": lambda t: t,
+    "unaligned": lambda t: _placed(t, t.numel() + 1, lambda x: x[1:].view(t.shape)),
+    "column slice": lambda t: _placed(t, (*t.shape[:-1], t.shape[-1] + 8), lambda x: x[..., 4:-4]),
+    "every other row": lambda t: _placed(t, (2 * len(t), *t.shape[1:]), lambda x: x[::2]),
+    "every other element": lambda t: _placed(t, (*t.shape, 2), lambda x: x[..., 0]),
+    "transposed": lambda t: _placed(t, t.shape[::-1], lambda x: x.permute(*range(t.dim())[::-1])),
+}
+
+
+def run_python(*arguments, **options):
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, cwd=ROOT, timeout=600, **options)
+
+
+def assert_succeeds(process):
+    assert process.returncode == 0, process.stdout + process.stderr

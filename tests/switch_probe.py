@@ -1,0 +1,51 @@
+"""Runs in the subprocesses of `test_install.py`, after `serrate.install()`."""
+
+import contextlib
+
+import pytest
+import torch
+
+from serrate._switch.upstreams import UPSTREAMS
+from tests.samples import DIFFERENTIABLE, SAMPLES, first_tensor
+from tests.support import assert_same_bits, ops
+
+DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+
+
+def assert_switched(namespace, but=()):
+    (upstream,) = (upstream for upstream in UPSTREAMS if upstream.namespace == namespace)
+    for name in set(upstream.ops) - set(but):
+        theirs, ours = getattr(getattr(torch.ops, namespace), name), getattr(ops, name)
+        for device in DEVICES:
+            for mode in (contextlib.nullcontext, torch.no_grad, torch.inference_mode):
+                for requires_grad in (False, True):
+                    args = SAMPLES[name](5, device)
+                    source = first_tensor(args)
+                    source.requires_grad_(requires_grad and source.is_floating_point())
+                    with mode():
+                        assert_same_bits(theirs(*args), ours(*args))
+                        assert_reaches_rust(theirs, args)
+            if name in DIFFERENTIABLE:
+                assert_our_gradient(theirs, ours, SAMPLES[name](5, device))
+
+
+def assert_reaches_rust(op, args):
+    """No other library has this check."""
+    first_tensor(args).untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="needs a storage of"):
+        op(*args)
+
+
+def assert_our_gradient(theirs, ours, args):
+    source = args[0].requires_grad_()
+    results = [first_tensor(op(*args)) for op in (theirs, ours)]
+    assert type(results[0].grad_fn) is type(results[1].grad_fn)
+    grad = torch.randn_like(results[0])
+    assert_same_bits(*(torch.autograd.grad(result, source, grad) for result in results))
+
+
+def assert_compiles(namespace, name):
+    op, args = getattr(getattr(torch.ops, namespace), name), SAMPLES[name](5, "cpu")
+    compiled = torch.compile(lambda *args: op(*args), fullgraph=True, backend="aot_eager")
+    assert_same_bits(compiled(*args), getattr(ops, name)(*args))
+    torch.library.opcheck(op.default, args)

@@ -1,0 +1,87 @@
+"""Importing, and the error paths of the layer that every op stands on."""
+
+import ctypes
+
+import pytest
+import torch
+
+from tests.support import assert_succeeds, ops, run_python
+
+
+def test_import_leaves_cuda_and_other_namespaces_alone():
+    script = """
+import ctypes, sys, torch, serrate
+assert hasattr(torch.ops.serrate, "fused_cat_fp8")
+taken = ("fbgemm::", "trtllm::", "recis::")
+assert not [name for name in torch._C._dispatch_get_all_op_names() if name.startswith(taken)]
+assert not {"fbgemm_gpu", "tensorrt_llm", "recis"} & sys.modules.keys()
+assert not torch.cuda.is_initialized()
+if ctypes.util.find_library("cuda"):
+    not_initialized = 3
+    count = ctypes.byref(ctypes.c_int())
+    assert ctypes.CDLL("libcuda.so.1").cuDeviceGetCount(count) == not_initialized
+"""
+    process = run_python("-c", "import ctypes.util" + script)
+    assert_succeeds(process)
+    assert process.stderr == ""
+
+
+@pytest.mark.parametrize(("version", "is_refused"), [("2.9.1", True), ("2.11.0a0+git1", False)])
+def test_an_old_torch_is_refused(version, is_refused):
+    process = run_python("-c", f"import torch; torch.__version__ = {version!r}; import serrate")
+    advice = f"needs torch 2.11 or later, but found {version}. Run: pip install --upgrade"
+    assert (advice in process.stderr, process.returncode) == (is_refused, int(is_refused))
+
+
+def test_none_for_a_tensor_is_named():
+    with pytest.raises(RuntimeError, match=r"^fused_cat_fp8: nope must be a tensor, got None"):
+        ops.fused_cat_fp8(torch.zeros(1, 64), None)
+
+
+def test_a_failed_allocation_says_so_and_is_survived(device):
+    offsets = [torch.tensor([0, 1], device=device)]
+    values = torch.ones(1, 1024, device=device)
+    message = f"{device.upper()} out of memory. Tried to allocate 4398046511104.00 MiB"
+    with pytest.raises(RuntimeError, match=message):
+        ops.jagged_to_padded_dense(values, offsets, [2**50])
+    with pytest.raises(RuntimeError, match="is too large to address"):
+        ops.jagged_to_padded_dense(values, offsets, [2**62])
+    assert ops.jagged_to_padded_dense(values, offsets, [2]).sum() == 1024
+
+
+def heap_bytes():
+    class Mallinfo(ctypes.Structure):
+        _fields_ = [("fields", ctypes.c_size_t * 10)]
+
+    mallinfo = ctypes.CDLL(None).mallinfo2
+    mallinfo.restype = Mallinfo
+    return mallinfo().fields[7]  # uordblks
+
+
+@pytest.mark.parametrize("total_L", [3, -1])
+def test_lists_optionals_and_messages_are_freed(total_L):
+    dense, offsets = torch.zeros(1, 3, 2), [torch.tensor([0, 3])]
+
+    def growth(num_calls):
+        before = heap_bytes()
+        for _ in range(num_calls):
+            try:
+                ops.dense_to_jagged(dense, offsets, total_L)
+                ops.fused_uint64_mod(offsets, offsets[0][1:])
+            except RuntimeError:
+                assert total_L < 0
+        return heap_bytes() - before
+
+    growth(100)
+    # The smallest leak would be 32 bytes a call.
+    assert growth(3000) < 3000 * 8
+
+
+def test_one_thread_gives_the_same_answer():
+    lengths, threads = torch.randint(9, (1_000_000,)), torch.get_num_threads()
+    try:
+        for count in (1, 3):
+            torch.set_num_threads(count)
+            assert torch.equal(ops.asynchronous_inclusive_cumsum(lengths), lengths.cumsum(0))
+    finally:
+        torch.set_num_threads(threads)

@@ -1,0 +1,180 @@
+"""The rules that hold for every op."""
+
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
+
+from serrate._registry import OPS
+from tests.samples import DIFFERENTIABLE, SAMPLES, first_tensor
+from tests.support import ROOT, assert_same_bits, ops
+
+every_op = pytest.mark.parametrize("name", SAMPLES)
+
+
+def tensors_of(nest):
+    return [leaf for leaf in tree_flatten(nest)[0] if isinstance(leaf, torch.Tensor)]
+
+
+def moved(nest, device):
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device, copy=True), nest)
+
+
+def with_each_tensor_replaced(args, replace):
+    leaves, structure = tree_flatten(args)
+    for index, leaf in enumerate(leaves):
+        if isinstance(leaf, torch.Tensor):
+            yield tree_unflatten([*leaves[:index], replace(leaf), *leaves[index + 1 :]], structure)
+
+
+def test_every_public_op_has_a_sample_and_is_documented():
+    assert sorted(SAMPLES) == sorted(name for name in OPS if not name.startswith("_"))
+    reference = (ROOT / "docs/ops.md").read_text()
+    assert [name for name in SAMPLES if not re.search(rf"\b{name}\b", reference)] == []
+
+
+@every_op
+@pytest.mark.unsanitized
+def test_opcheck(name, device):
+    args = SAMPLES[name](5, device)
+    first_tensor(args).requires_grad_(name in DIFFERENTIABLE)
+    torch.library.opcheck(getattr(ops, name).default, args)
+
+
+@every_op
+@pytest.mark.unsanitized
+def test_one_compiled_graph_serves_every_size(name, device):
+    torch.compiler.reset()
+    op = getattr(ops, name)
+    compiled = torch.compile(lambda *args: op(*args), fullgraph=True, dynamic=True)
+    for size, stance in ((17, "default"), (21, "fail_on_recompile"), (33, "fail_on_recompile")):
+        args = SAMPLES[name](size, device)
+        with torch.compiler.set_stance(stance):
+            assert_same_bits(compiled(*args), op(*args))
+
+
+@pytest.mark.parametrize("name", DIFFERENTIABLE)
+@pytest.mark.unsanitized
+def test_compiled_gradients(name, device):
+    torch.compiler.reset()
+    op, args = getattr(ops, name), SAMPLES[name](17, device)
+    source = args[0].requires_grad_()
+    compiled = torch.compile(lambda *args: op(*args), fullgraph=True, dynamic=True)
+    results = [first_tensor(function(*args)) for function in (compiled, op)]
+    grad = torch.randn_like(results[1])
+    assert_same_bits(*(torch.autograd.grad(result, source, grad) for result in results))
+
+
+@every_op
+def test_export(name):
+    class Model(torch.nn.Module):
+        def forward(self, *args):
+            return getattr(ops, name)(*args)
+
+    args = SAMPLES[name](5, "cpu")
+    program = torch.export.export(Model(), args).run_decompositions()
+    assert_same_bits(program.module()(*args), Model()(*args))
+
+
+@every_op
+def test_meta_tensors_get_the_real_shapes(name):
+    args = SAMPLES[name](5, "cpu")
+    real, meta = (tensors_of(getattr(ops, name)(*a)) for a in (args, moved(args, "meta")))
+    assert [(t.shape, t.dtype) for t in meta] == [(t.shape, t.dtype) for t in real]
+    assert all(tensor.is_meta for tensor in meta)
+
+
+@every_op
+def test_inputs_stay_and_results_repeat_in_inference_mode(name, device):
+    op, args = getattr(ops, name), SAMPLES[name](1000, device)
+    before = moved(tensors_of(args), device)
+    expected = op(*args)
+    with torch.inference_mode():
+        assert_same_bits(op(*moved(args, device)), expected)
+    assert_same_bits(tensors_of(args), before)
+
+
+@every_op
+def test_a_freed_storage_is_refused_and_nothing_leaks(name, device):
+    def freed(tensor):
+        tensor = tensor.clone()
+        tensor.untyped_storage().resize_(0)
+        return tensor
+
+    for args in with_each_tensor_replaced(SAMPLES[name](5, device), freed):
+        counts = [tensor._use_count() for tensor in tensors_of(args)]
+        with pytest.raises(RuntimeError, match=r"^\w+: \w+ needs a storage of \d+ bytes"):
+            getattr(ops, name)(*args)
+        assert [tensor._use_count() for tensor in tensors_of(args)] == counts
+
+
+@every_op
+def test_a_call_keeps_no_reference(name, device):
+    args = SAMPLES[name](5, device)
+    counts = [tensor._use_count() for tensor in tensors_of(args)]
+    assert first_tensor(getattr(ops, name)(*args))._use_count() == 1
+    assert [tensor._use_count() for tensor in tensors_of(args)] == counts
+
+
+@every_op
+def test_elements_may_be_misaligned_on_the_host(name):
+    def misaligned(tensor):
+        memory = bytearray(1 + tensor.nbytes)
+        flat = torch.frombuffer(memory, dtype=tensor.dtype, offset=1)
+        memory[1:] = tensor.flatten().view(torch.uint8).numpy().tobytes()
+        return flat.view(tensor.shape)
+
+    op, args = getattr(ops, name), SAMPLES[name](5, "cpu")
+    result = op(*tree_map_only(torch.Tensor, misaligned, args))
+    assert_same_bits(first_tensor(result), first_tensor(op(*args)))
+
+
+@pytest.mark.cuda
+@every_op
+class TestOnTheGpu:
+    def test_results_equal_the_cpus(self, name):
+        op, args = getattr(ops, name), SAMPLES[name](1000, "cpu")
+        results = op(*moved(args, "cuda"))
+        assert all(tensor.is_cuda for tensor in tensors_of(results))
+        assert_same_bits(results, op(*args))
+
+    def test_a_fresh_thread_and_a_side_stream(self, name):
+        op, stream = getattr(ops, name), torch.cuda.Stream()
+        args, late_args = SAMPLES[name](1000, "cuda"), SAMPLES[name](1000, "cuda")
+        expected = op(*late_args)
+        torch.cuda.synchronize()
+
+        def behind_slow_work():
+            with torch.cuda.stream(stream):
+                torch.cuda._sleep(20_000_000)
+                for target, source in zip(tensors_of(args), tensors_of(late_args), strict=True):
+                    target.copy_(source)
+                return op(*args)
+
+        for work in (lambda: op(*late_args), behind_slow_work):
+            with ThreadPoolExecutor(1) as thread:
+                results = thread.submit(work).result()
+            torch.cuda.synchronize()
+            assert_same_bits(results, expected)
+
+    @pytest.mark.unsanitized
+    def test_replay_from_a_cuda_graph(self, name):
+        op, graph = getattr(ops, name), torch.cuda.CUDAGraph()
+        args, new_args = SAMPLES[name](1000, "cuda"), SAMPLES[name](1000, "cuda")
+        with torch.cuda.graph(graph):
+            results = op(*args)
+        for target, source in zip(tensors_of(args), tensors_of(new_args), strict=True):
+            target.copy_(source)
+        graph.replay()
+        assert_same_bits(results, op(*new_args))
+
+    def test_a_tensor_left_on_the_cpu_is_refused(self, name):
+        op, args = getattr(ops, name), SAMPLES[name](5, "cuda")
+        mixes = list(with_each_tensor_replaced(args, torch.Tensor.cpu))
+        if len(mixes) == 1 or name == "fused_uint64_mod":  # Its moduli may stay on the host.
+            assert_same_bits(op(*mixes.pop()), op(*args))
+        for mixed in mixes:
+            with pytest.raises(RuntimeError, match=r"must be (on|a CUDA tensor)"):
+                op(*mixed)

@@ -1,0 +1,215 @@
+"""`serrate.install()`, in subprocesses only, so that no parity test compares us with ourselves."""
+
+import os
+import textwrap
+
+import pytest
+
+from serrate._switch.upstreams import UPSTREAMS
+from tests.samples import SAMPLES
+from tests.support import assert_succeeds, run_python
+
+PRELUDE = """
+import importlib.util, sys, warnings
+import pytest, torch, serrate
+from tests.switch_probe import assert_compiles, assert_switched
+"""
+WITHOUT_FBGEMM = 'sys.modules["fbgemm_gpu"] = None'
+
+# Like upstream's C++, this defines its ops when it loads. It has kernels on all the keys.
+LIBRARY = """
+import torch
+
+def upstream(*args):
+    raise ValueError("upstream's kernel")
+
+library = torch.library.Library({namespace!r}, "DEF")
+for schema in {schemas!r}:
+    library.define(schema)
+    for key in ("CPU", "CUDA", "Autograd", "AutogradCPU", "AutogradCUDA"):
+        library.impl(schema.partition("(")[0], upstream, key)
+torch.keep_alive = getattr(torch, "keep_alive", []) + [library]
+"""
+TO_DENSE = (
+    "jagged_to_padded_dense(Tensor values, Tensor[] offsets, SymInt[] max_lengths, "
+    "float padding_value=0) -> Tensor"
+)
+CUMSUM = "asynchronous_complete_cumsum(Tensor t_in) -> Tensor"
+OTHER_CUMSUM = "asynchronous_complete_cumsum(Tensor t_in, int dim=0) -> Tensor"
+FP8 = "fused_cat_fp8(Tensor pe, Tensor nope, bool use_ue8m0=False) -> (Tensor, Tensor)"
+BUCKETIZE = "fused_bucketized(Tensor[] _0, Tensor[] _1) -> Tensor[] _0"
+BREAK = "raise OSError('undefined symbol: _ZN3c10')"
+
+
+def library(namespace, *schemas):
+    return LIBRARY.format(namespace=namespace, schemas=schemas)
+
+
+def recis_package(source):
+    return {
+        "recis/__init__.py": source,
+        "recis/nn/__init__.py": "",
+        "recis/nn/functional/__init__.py": "",
+        "recis/nn/functional/fused_ops.py": "fused_bucketize_gpu = other_function = 'upstream'",
+    }
+
+
+@pytest.fixture
+def run(tmp_path):
+    """Runs the scripts as one, with `files` ahead of the installed packages."""
+
+    def run(*scripts, files=None):
+        for name, source in (files or {}).items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(source)
+        path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+        script = "\n".join(textwrap.dedent(part) for part in (PRELUDE, *scripts))
+        process = run_python("-c", script, env=os.environ | {"PYTHONPATH": path})
+        assert_succeeds(process)
+        assert "Overriding a previously registered kernel" not in process.stderr
+
+    return run
+
+
+def test_the_switch_takes_every_public_op():
+    assert sorted(name for upstream in UPSTREAMS for name in upstream.ops) == sorted(SAMPLES)
+
+
+def test_libraries_absent(run):
+    script = """
+        torch.compiler.config.cache_key_tag = "mine"
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            serrate.install()
+            serrate.install()
+        assert torch.compiler.config.cache_key_tag == f"mine+serrate-{serrate.__version__}"
+        for namespace in ("fbgemm", "trtllm", "recis"):
+            assert_switched(namespace)
+        assert_compiles("fbgemm", "dense_to_jagged")
+        assert_compiles("trtllm", "fused_cat_fp8")
+        assert_compiles("recis", "fused_bucketized")
+
+        import fbgemm_gpu.sparse_ops, tensorrt_llm, recis
+        from recis.nn.functional.fused_ops import fused_uint64_mod_gpu
+        assert fused_uint64_mod_gpu is serrate.features.fused_uint64_mod_gpu
+        assert recis.nn.functional.fused_ops.fused_bucketize_gpu.__module__ == "serrate.features"
+        assert importlib.util.find_spec("fbgemm_gpu.sparse_ops").name == "fbgemm_gpu.sparse_ops"
+        with pytest.raises(AttributeError, match="serrate stands in for tensorrt_llm"):
+            tensorrt_llm.LLM
+    """
+    # A folder that is no package does not count as the library.
+    run(WITHOUT_FBGEMM, script, files={"recis/README.md": ""})
+
+
+@pytest.mark.peer("fbgemm")
+@pytest.mark.parametrize("before", ["", "import fbgemm_gpu"], ids=["install first", "import first"])
+def test_real_fbgemm_present(run, before):
+    script = """
+        serrate.install()
+        import fbgemm_gpu
+        assert fbgemm_gpu.__file__ and type(fbgemm_gpu.__loader__).__name__ == "SourceFileLoader"
+        assert_switched("fbgemm")
+        assert_compiles("fbgemm", "jagged_to_padded_dense")
+        assert_compiles("fbgemm", "asynchronous_complete_cumsum")
+    """
+    run(before, script)
+
+
+@pytest.mark.peer("fbgemm")
+def test_the_rest_of_fbgemm_gives_the_same_answers_on_top_of_our_ops(run, device):
+    script = """
+        from fbgemm_gpu import split_table_batched_embeddings_ops_training as tbe
+        from tests.support import assert_same_bits
+
+        def answers():
+            torch.manual_seed(0)
+            fbgemm, offsets = torch.ops.fbgemm, torch.tensor([0, 2, 2, 7, 8], device=device)
+            x = torch.randn(8, 4, device=device, requires_grad=True)
+            y = torch.randn(4, 3, 4, device=device, requires_grad=True)
+            ids = torch.arange(8, device=device)
+            tables = tbe.DenseTableBatchedEmbeddingBagsCodegen([(8, 4), (8, 12)], use_cpu=x.is_cpu)
+            results = [
+                fbgemm.jagged_2d_to_dense(x, offsets, 3),
+                fbgemm.jagged_1d_to_dense(x[:, 0].contiguous(), offsets, 3, -1),
+                fbgemm.jagged_dense_elementwise_add(x, [offsets], y),
+                fbgemm.jagged_dense_elementwise_add_jagged_output(x, [offsets], y)[0],
+                tables(ids, offsets),
+            ]
+            sum(result.sum() for result in results).backward()
+            return results, x.grad, y.grad, tables.weights.grad
+
+        before = answers()
+        serrate.install()
+        assert_same_bits(answers(), before)
+    """
+    run(f"device = {device!r}", script)
+
+
+def test_heavy_libraries_switch_when_the_user_imports_them(run):
+    script = """
+        serrate.install()
+        assert not {"tensorrt_llm", "recis"} & sys.modules.keys()
+        assert importlib.util.find_spec("recis").origin
+        from recis.nn.functional.fused_ops import fused_bucketize_gpu, other_function
+        import tensorrt_llm
+        assert fused_bucketize_gpu is serrate.features.fused_bucketize_gpu
+        assert other_function == "upstream"
+        assert_switched("trtllm")
+        assert_switched("recis")  # This version lacks fused_uint64_mod.
+        assert_compiles("recis", "fused_bucketized")
+    """
+    files = recis_package(library("recis", BUCKETIZE))
+    run(WITHOUT_FBGEMM, script, files=files | {"tensorrt_llm.py": library("trtllm", FP8)})
+
+
+@pytest.mark.peer("recis")
+@pytest.mark.peer("trtllm")
+def test_real_recis_and_tensorrt_llm_kernels_present(run):
+    script = """
+        import tensorrt_llm
+        serrate.install()
+        import recis
+        assert_switched("trtllm")
+        assert_switched("recis")
+        assert_compiles("recis", "fused_uint64_mod")
+    """
+    load = "from benches import peers; peers.required({!r})".format
+    files = recis_package(load("recis")) | {"tensorrt_llm.py": load("trtllm")}
+    run(WITHOUT_FBGEMM, script, files=files)
+
+
+def test_an_op_with_another_schema_stays_upstreams(run):
+    script = """
+        with pytest.warns(UserWarning, match="other arguments for asynchronous_complete_cumsum"):
+            serrate.install()
+        assert_switched("fbgemm", but=["asynchronous_complete_cumsum"])
+        with pytest.raises(ValueError, match="upstream's kernel"):
+            torch.ops.fbgemm.asynchronous_complete_cumsum(torch.tensor([1]))
+    """
+    run(script, files={"fbgemm_gpu/__init__.py": library("fbgemm", TO_DENSE, OTHER_CUMSUM)})
+
+
+@pytest.mark.parametrize("loaded", ["", library("fbgemm", TO_DENSE, CUMSUM)], ids=["none", "half"])
+def test_broken_libraries_are_replaced(run, loaded):
+    script = """
+        with pytest.warns(UserWarning, match="undefined symbol.*pip uninstall fbgemm-gpu"):
+            serrate.install()
+        import fbgemm_gpu.sparse_ops
+        assert "fbgemm_gpu.docs" not in sys.modules
+        assert_switched("fbgemm")
+
+        with pytest.warns(UserWarning, match="recis is installed but cannot be imported"):
+            from recis.nn.functional.fused_ops import fused_bucketize_gpu
+        assert fused_bucketize_gpu is serrate.features.fused_bucketize_gpu
+        assert_switched("recis")
+    """
+    files = {"fbgemm_gpu/__init__.py": f"import fbgemm_gpu.docs\n{loaded}\n{BREAK}"}
+    run(script, files=files | {"fbgemm_gpu/docs.py": ""} | recis_package(BREAK))
+
+
+def test_a_broken_library_that_holds_one_of_our_names_must_go(run):
+    script = """
+        with pytest.raises(ImportError, match="cannot take over. Run: pip uninstall fbgemm-gpu"):
+            serrate.install()
+    """
+    run(script, files={"fbgemm_gpu/__init__.py": library("fbgemm", OTHER_CUMSUM) + BREAK})

@@ -1,0 +1,256 @@
+import re
+from types import SimpleNamespace
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.autograd import forward_ad
+
+from serrate import _reference
+from tests.support import LAYOUTS, assert_same_bits, ops
+
+FBGEMM_DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.int64]
+DTYPES = [*FBGEMM_DTYPES, torch.float64, torch.uint8, torch.bool, torch.complex128]
+layouts = st.sampled_from(list(LAYOUTS)).map(LAYOUTS.get)
+
+
+def draw_values(sizes, dtype, device):
+    return (torch.randn(sizes, device=device).abs() * 30).to(dtype)
+
+
+def offsets_of(lengths, device, first=0):
+    return _reference.complete_cumsum(torch.as_tensor(lengths, dtype=torch.int64)).to(device) + first
+
+
+@st.composite
+def structures(draw, device, is_plain=False):
+    """Nested segments, some longer than their max length. FBGEMM takes only plain ones."""
+    torch.manual_seed(draw(st.integers(0, 2**16)))
+    smallest = int(is_plain)
+    num_levels, index_dtype = draw(st.integers(1, 5)), draw(st.sampled_from(FBGEMM_DTYPES[3:]))
+    batch_size = count = draw(st.integers(smallest, 9))
+    offsets, max_lengths = [], []
+    for _ in range(num_levels):
+        max_lengths.append(draw(st.integers(smallest, 40 if num_levels == 1 else 3)))
+        lengths = torch.randint(smallest, 2 * max_lengths[-1] + 2, (count,))
+        unused_before, unused_after = (0 if is_plain else draw(st.integers(0, 2)) for _ in "ab")
+        level = offsets_of(lengths, device, unused_before).to(index_dtype)
+        offsets.append(level if is_plain else draw(layouts)(level))
+        count = int(level[-1]) + unused_after
+    dim = draw(st.sampled_from([1, 2, 3, 8, 50, 64, 264, 0][: 8 - smallest]))
+    sizes = (batch_size, *max_lengths, dim)
+    return SimpleNamespace(offsets=offsets, max_lengths=max_lengths, rows=count, dim=dim, sizes=sizes)
+
+
+def test_one_level_by_eye(device):
+    values, offsets = torch.arange(1, 7, device=device), [offsets_of([2, 0, 4], device)]
+    dense = ops.jagged_to_padded_dense(values, offsets, [3], padding_value=-1)
+    assert dense.tolist() == [[1, 2, -1], [-1, -1, -1], [3, 4, 5]]
+    back, same_offsets = ops.dense_to_jagged(dense.unsqueeze(-1), x_offsets=offsets)
+    assert back.tolist() == [[1], [2], [3], [4], [5], [0]]
+    assert same_offsets[0] is offsets[0]
+
+
+def test_two_levels_by_eye(device):
+    offsets = [offsets_of([3, 1], device), offsets_of([1, 3, 1, 1], device)]
+    dense = ops.jagged_to_padded_dense(torch.arange(1, 7, device=device), offsets, [2, 2])
+    assert dense.tolist() == [[[1, 0], [2, 3]], [[6, 0], [0, 0]]]
+    assert ops.jagged_to_padded_dense_backward(dense, offsets, 6).tolist() == [1, 2, 3, 0, 0, 6]
+
+
+@given(data=st.data(), dtype=st.sampled_from(DTYPES), layout=layouts, is_1d=st.booleans())
+def test_to_dense(data, dtype, layout, is_1d, device):
+    jagged = data.draw(structures(device))
+    values = draw_values((jagged.rows,) if is_1d else (jagged.rows, jagged.dim), dtype, device)
+    args = (jagged.offsets, jagged.max_lengths, data.draw(st.sampled_from([0.0, 1.0, 7.75])))
+    dense = ops.jagged_to_padded_dense(layout(values), *args)
+    assert dense.is_contiguous()
+    assert_same_bits(dense, _reference.jagged_to_padded_dense(values, *args))
+
+
+@given(data=st.data(), dtype=st.sampled_from(DTYPES), layout=layouts)
+def test_to_jagged(data, dtype, layout, device):
+    jagged = data.draw(structures(device))
+    dense = draw_values(jagged.sizes, dtype, device)
+    total_L = data.draw(st.none() | st.integers(0, jagged.rows + 3))
+    num_rows = int(jagged.offsets[-1][-1]) if total_L is None else total_L
+    values = ops.dense_to_jagged(layout(dense), jagged.offsets, total_L)[0]
+    assert_same_bits(values, _reference.dense_to_jagged(dense, jagged.offsets, num_rows))
+
+
+def results_and_gradients(library, values, dense, jagged):
+    padded = library.jagged_to_padded_dense(values, jagged.offsets, jagged.max_lengths, -2.5)
+    taken = library.dense_to_jagged(dense, jagged.offsets, jagged.rows)
+    results = [padded, taken[0] if isinstance(taken, tuple) else taken]
+    if not values.requires_grad:
+        return results
+    # Adding zero turns the -0.0 that an accumulation may leave into 0.0.
+    gradients = torch.autograd.grad(results, [values, dense], [dense, values])
+    return results + [gradient + 0 for gradient in gradients]
+
+
+@pytest.mark.parametrize("peer", ["plain", pytest.param("fbgemm", marks=pytest.mark.peer("fbgemm"))])
+@given(data=st.data(), dtype=st.sampled_from(FBGEMM_DTYPES))
+def test_results_and_gradients_equal_a_peers(peer, data, dtype, device):
+    jagged = data.draw(structures(device, is_plain=peer == "fbgemm"))
+    inputs = [
+        draw_values(sizes, dtype, device).requires_grad_(dtype.is_floating_point)
+        for sizes in ((jagged.rows, jagged.dim), jagged.sizes)
+    ]
+    library = torch.ops.fbgemm if peer == "fbgemm" else _reference
+    assert_same_bits(*(results_and_gradients(each, *inputs, jagged) for each in (ops, library)))
+
+
+@pytest.mark.parametrize(
+    ("lengths", "max_length", "dim"),
+    [
+        pytest.param([0, 70_001, 1, 0], 70_000, 8, id="one long segment"),
+        pytest.param([0, 1, 2, 0, 0, 3] * 20_000, 2, 1, id="many short segments"),
+        pytest.param([5] + [0] * 40_000 + [5], 5, 4, id="a long gap"),
+        pytest.param([2, 0, 1], 2, 70_001, id="rows longer than a tile"),
+        pytest.param(list(range(300)), 250, 50, id="odd width"),
+    ],
+)
+def test_shapes_that_span_many_tiles_and_threads(lengths, max_length, dim, device):
+    offsets = [offsets_of(lengths, device)]
+    values = torch.randn(sum(lengths), dim, device=device)
+    dense = ops.jagged_to_padded_dense(values, offsets, [max_length], 3)
+    assert_same_bits(dense, _reference.jagged_to_padded_dense(values, offsets, [max_length], 3))
+    expected = _reference.dense_to_jagged(dense, offsets, len(values))
+    assert_same_bits(ops.dense_to_jagged(dense, offsets)[0], expected)
+
+
+@pytest.mark.parametrize(("num_levels", "batch_size"), [(2, 20_000), (8, 100)])
+def test_many_levels_across_tiles(num_levels, batch_size, device):
+    offsets, count = [], batch_size
+    for _ in range(num_levels):
+        offsets.append(offsets_of(torch.randint(4, (count,)), device))
+        count = int(offsets[-1][-1])
+    jagged = SimpleNamespace(offsets=offsets, max_lengths=[2] * num_levels, rows=count)
+    sizes = ((count, 4), (batch_size, *jagged.max_lengths, 4))
+    inputs = [torch.randn(size, device=device) for size in sizes]
+    assert_same_bits(*(results_and_gradients(each, *inputs, jagged) for each in (ops, _reference)))
+
+
+def test_expanded_inputs(device):
+    values = torch.tensor([[1.0, 2.0]], device=device).expand(3, 2).requires_grad_()
+    offsets = [offsets_of([1, 2], device)]
+    dense = ops.jagged_to_padded_dense(values, offsets, [2])
+    assert dense.tolist() == [[[1, 2], [0, 0]], [[1, 2], [1, 2]]]
+    # The gradient of a sum has stride 0 in every dim.
+    assert torch.autograd.grad(dense.sum(), values)[0].tolist() == [[1, 1]] * 3
+
+
+@pytest.mark.parametrize(
+    ("dtype", "padding", "expected"),
+    [
+        (torch.int32, -2.9, -2),
+        (torch.int64, float("-inf"), -(2**63)),
+        (torch.int16, -2.9, -2),
+        (torch.float64, 0.1, 0.1),
+        (torch.float16, 1 + 2**-11 + 2**-30, 1),  # A tie, once it is a float32.
+        (torch.bfloat16, float("-inf"), float("-inf")),
+        (torch.float8_e4m3fn, -1.5, -1.5),
+    ],
+)
+def test_padding_conversion(dtype, padding, expected, device):
+    values, offsets = torch.zeros(0, 3, device=device).to(dtype), [offsets_of([0], device)]
+    assert ops.jagged_to_padded_dense(values, offsets, [1], padding).tolist() == [[[expected] * 3]]
+
+
+def test_second_order_gradients(device):
+    offsets = [offsets_of([2, 1], device), offsets_of([1, 3, 0], device)]
+    values, dense = (
+        torch.randn(sizes, dtype=torch.float64, device=device, requires_grad=True)
+        for sizes in ((4,), (2, 2, 2, 1))
+    )
+    for check in (torch.autograd.gradcheck, torch.autograd.gradgradcheck):
+        assert check(lambda x: ops.jagged_to_padded_dense(x, offsets, [2, 2]), values)
+        assert check(lambda x: ops.dense_to_jagged(x, offsets)[0], dense)
+
+
+def test_a_gradient_is_never_silently_wrong():
+    values, offsets = torch.randn(3, requires_grad=True), [offsets_of([1, 2], "cpu")]
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
+        ops.jagged_to_padded_dense(forward_ad.make_dual(torch.ones(3), torch.ones(3)), offsets, [2])
+    with pytest.raises(RuntimeError, match="functorch"):
+        torch.func.grad(lambda x: ops.jagged_to_padded_dense(x, offsets, [2]).sum())(values)
+    dense = ops.jagged_to_padded_dense(values, offsets, [2])
+    offsets[0][1] = 2
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        dense.sum().backward()
+
+
+@pytest.mark.unsanitized
+def test_a_size_that_depends_on_the_offsets_compiles(device):
+    def total(dense, offsets):
+        return ops.dense_to_jagged(dense, [offsets])[0].sum()
+
+    dense = torch.ones(2, 3, 4, device=device, requires_grad=True)
+    compiled = torch.compile(total, fullgraph=True, dynamic=True, backend="aot_eager")
+    for lengths in ([1, 2], [3, 2]):
+        result = compiled(dense, offsets_of(lengths, device))
+        assert result == torch.autograd.grad(result, dense)[0].sum() == 4 * sum(lengths)
+
+
+hostile = st.sampled_from([-(2**63), -(2**31), -1, 2**31 - 1, 2**40, 2**63 - 1]) | st.integers(0, 9)
+
+
+@given(levels=st.lists(st.lists(hostile, min_size=1, max_size=70), min_size=1, max_size=3))
+def test_hostile_offsets_give_only_input_or_padding(levels, device):
+    offsets = [torch.tensor(level, device=device) for level in levels]
+    max_lengths = [3] * len(levels)
+    dense = ops.jagged_to_padded_dense(torch.ones(7, 4, device=device), offsets, max_lengths, 2)
+    assert set(dense.unique().tolist()) <= {1, 2}
+    assert set(ops.dense_to_jagged(dense, offsets, 600)[0].unique().tolist()) <= {0, 1, 2}
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda v, o: (v, o, [2, 2]), "max_lengths.size(), 2 != num_jagged_dim, 1"),
+        (lambda v, o: (v, [], []), "unsupported number of jagged dim 0"),
+        (lambda v, o: (v, o * 9, [1] * 9), "unsupported number of jagged dim 9"),
+        (lambda v, o: (v, o, [-1]), "max_lengths[0] must not be negative, got -1"),
+        (lambda v, o: (v[None], o, [2]), "values must be 1-D or 2-D, got shape [1, 3, 1]"),
+        (lambda v, o: (v, [o[0].float()], [2]), "offsets[0] must be int32 or int64, got float32"),
+        (lambda v, o: (v, [o[0][None]], [2]), "offsets[0] must be 1-D, got shape [1, 3]"),
+        (lambda v, o: (v, [o[0][:0]], [2]), "offsets[0] must have at least one entry"),
+        (lambda v, o: (v.expand(3, 2**31 + 1), o, [2]), "a row of values may have up to 2^31"),
+    ],
+)
+def test_to_dense_errors(call, message, device):
+    args = call(torch.zeros(3, 1, device=device), [offsets_of([1, 2], device)])
+    with pytest.raises(RuntimeError, match=re.escape(f"jagged_to_padded_dense: {message}")):
+        ops.jagged_to_padded_dense(*args)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda d, o: (d, o * 2), "x_offsets.size(), 2 != num_jagged_dim, 1"),
+        (lambda d, o: (d[0], o), "x_offsets.size(), 1 != num_jagged_dim, 0"),
+        (lambda d, o: (d[0, 0], o), "dense must be [B, L1, .., Ln, D], got shape [4]"),
+        (lambda d, o: (d[:1], o), "outer_dense_size, 1 != offsets[0].numel() - 1, 2"),
+        (lambda d, o: (d, o, -1), "total_L must not be negative, got -1"),
+        (lambda d, o: (d, [-o[0]]), "the last offset must not be negative, got -3"),
+    ],
+)
+def test_to_jagged_errors(call, message, device):
+    args = call(torch.zeros(2, 3, 4, device=device), [offsets_of([1, 2], device)])
+    with pytest.raises(RuntimeError, match=re.escape(f"dense_to_jagged: {message}")):
+        ops.dense_to_jagged(*args)
+
+
+@pytest.mark.cuda
+@pytest.mark.unsanitized
+@pytest.mark.parametrize("dim", [1, 16])
+def test_more_than_2_to_the_32_elements(dim):
+    length = 2**30 // dim + 3
+    values = torch.empty(4 * length - 1, dim, dtype=torch.uint8, device="cuda").random_(1, 255)
+    offsets = [offsets_of([length, length, length, length - 1], "cuda")]
+    dense = ops.jagged_to_padded_dense(values, offsets, [length], 255)
+    assert torch.equal(dense.view(-1, dim)[:-1], values)
+    assert dense[-1, -1].tolist() == [255] * dim
+    assert torch.equal(ops.dense_to_jagged(dense, offsets)[0], values)
