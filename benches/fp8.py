@@ -23,7 +23,9 @@ def fused_cat(num_rows: int, device: torch.device, pe_width: int = 64) -> Case:
         contenders["TensorRT-LLM"] = torch.ops.trtllm.fused_cat_fp8
     contenders[PLAIN] = _reference.fused_cat_fp8
     draw = partial(torch.randn, num_rows, dtype=torch.bfloat16, device=device)
-    batches = [(draw(pe_width), draw(128 - pe_width), True) for _ in range(num_batches(num_rows * 256))]
+    batches = [
+        (draw(pe_width), draw(128 - pe_width), True) for _ in range(num_batches(num_rows * 256))
+    ]
     return Case(contenders, batches, num_rows * (256 + 128 + 4), check=assert_same_bytes)
 
 

@@ -71,7 +71,9 @@ def draw_offsets(shape: Shape, device: torch.device) -> tuple[list[Tensor], int]
 def to_dense(shape: Shape, device: torch.device, requires_grad: bool = False) -> Case:
     offsets, num_rows = draw_offsets(shape, device)
     values = torch.randn(num_rows, shape.dim, dtype=shape.dtype, device=device)
-    copies = (values.clone().requires_grad_(requires_grad) for _ in range(num_batches(values.nbytes)))
+    copies = (
+        values.clone().requires_grad_(requires_grad) for _ in range(num_batches(values.nbytes))
+    )
     contenders = {name: ops.jagged_to_padded_dense for name, ops in libraries().items()}
     if not requires_grad and (triton := triton_module(shape, device)):
         contenders["FBGEMM Triton"] = triton.jagged_to_dense
@@ -94,7 +96,9 @@ def to_jagged(shape: Shape, device: torch.device, requires_grad: bool = False) -
     draw = partial(torch.randn, dtype=shape.dtype, device=device, requires_grad=requires_grad)
     contenders = {name: values_of(ops.dense_to_jagged) for name, ops in libraries().items()}
     if not requires_grad and (triton := triton_module(shape, device)):
-        contenders["FBGEMM Triton"] = lambda dense, levels, _: triton.dense_to_jagged(dense, levels)[0]
+        contenders["FBGEMM Triton"] = lambda dense, levels, _: triton.dense_to_jagged(
+            dense, levels
+        )[0]
     contenders[PLAIN] = _reference.dense_to_jagged
     return Case(
         contenders,

@@ -25,7 +25,9 @@ def is_available(name: str) -> bool:
     if name == "cuda":
         return torch.cuda.is_available()
     if name == "fbgemm":
-        return bool(importlib.util.find_spec("fbgemm_gpu") and importlib.import_module("fbgemm_gpu"))
+        return bool(
+            importlib.util.find_spec("fbgemm_gpu") and importlib.import_module("fbgemm_gpu")
+        )
     if path := os.environ.get(_variable(name)):
         torch.ops.load_library(path)
     return bool(path)

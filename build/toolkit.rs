@@ -90,7 +90,10 @@ pub fn gencode_flags(architectures: &[String]) -> Vec<String> {
     let ptx_of = |name: &String| name.replace("sm_", "compute_");
     let machine_code = architectures.iter().map(|name| (ptx_of(name), name.clone()));
     let ptx = architectures.last().map(|name| (ptx_of(name), ptx_of(name)));
-    machine_code.chain(ptx).map(|(arch, code)| format!("-gencode=arch={arch},code={code}")).collect()
+    machine_code
+        .chain(ptx)
+        .map(|(arch, code)| format!("-gencode=arch={arch},code={code}"))
+        .collect()
 }
 
 fn setting(name: &str) -> Option<String> {

@@ -76,7 +76,9 @@ def test_offsets_are_clamped(device):
 
 @both_modes
 @given(
-    dims=st.lists(st.sampled_from([1, 2, 3, 4, 8, 12, 16, 50, 64, 128, 260]), min_size=1, max_size=5),
+    dims=st.lists(
+        st.sampled_from([1, 2, 3, 4, 8, 12, 16, 50, 64, 128, 260]), min_size=1, max_size=5
+    ),
     batch_size=st.sampled_from([1, 2, 33, 300]),
     max_length=st.sampled_from([0, 1, 5, 40]),
     dtype=st.sampled_from(list(SPARSE_TYPES)),
@@ -93,6 +95,8 @@ def test_mixed_widths(dims, batch_size, max_length, dtype, mode, device):
     [
         pytest.param([1024, 4096, 4100], [3, 0, 9], id="rows wider than a block"),
         pytest.param([8, 128], [1, 3000, 2, 0, 1025, 7], id="bags longer than a block stages"),
+        pytest.param([4, 128], [1] * 200 + [1030, 2, 1027, 5], id="a few long among short bags"),
+        pytest.param([1, 20, 64], list(range(60, 100)), id="long bags of every remainder"),
         pytest.param([64, 64, 64], [1, 2, 0] * 9000, id="several bags per thread"),
         pytest.param([4] * 700, [2, 1], id="many features"),
     ],
@@ -159,7 +163,9 @@ def test_hostile_ids_and_offsets_read_only_the_tables(data, device):
     assert_same_bits(pooled, lookup(**on_cpu))
 
 
-@pytest.mark.parametrize("dim_offsets", [[0, 4, 8], [0, 4, 99], [2, 4, 12], [0, -4, 12], [0, 13, 12]])
+@pytest.mark.parametrize(
+    "dim_offsets", [[0, 4, 8], [0, 4, 99], [2, 4, 12], [0, -4, 12], [0, 13, 12]]
+)
 def test_a_layout_that_misses_total_d_is_never_silent(dim_offsets, device):
     keywords, _ = arguments([4, 8], torch.full((2, 300), 2), device)
     keywords["D_offsets"] = torch.tensor(dim_offsets, device=device)

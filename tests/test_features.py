@@ -64,7 +64,9 @@ int64s = st.integers(-(2**63), 2**63 - 1) | st.sampled_from([-(2**63), -1, 1, 2*
 
 @given(ids=st.lists(int64s, min_size=1), mods=st.lists(int64s.filter(bool), min_size=1))
 def test_mod_equals_pythons(ids, mods, device):
-    results = ops.fused_uint64_mod([torch.tensor(ids, device=device)] * len(mods), torch.tensor(mods))
+    results = ops.fused_uint64_mod(
+        [torch.tensor(ids, device=device)] * len(mods), torch.tensor(mods)
+    )
     expected = [[(x % 2**64) % (mod % 2**64) for x in ids] for mod in mods]
     assert [[x % 2**64 for x in result.tolist()] for result in results] == expected
 
@@ -73,7 +75,9 @@ def test_mod_equals_pythons(ids, mods, device):
 def test_mod(sizes, device):
     ids = [draw_ids((size,), device) for size in sizes]
     mods = torch.randint(1, 2**40, (len(sizes),), device=device)
-    assert_same_bits(ops.fused_uint64_mod(ids, mods), _reference.fused_uint64_mod(ids, mods.tolist()))
+    assert_same_bits(
+        ops.fused_uint64_mod(ids, mods), _reference.fused_uint64_mod(ids, mods.tolist())
+    )
 
 
 def test_int32_ids_and_moduli_mean_the_same(device):
@@ -125,7 +129,11 @@ def test_equals_recis(device):
 @pytest.mark.parametrize(
     ("name", "call", "message"),
     [
-        ("bucketized", lambda x, i: ([x], [x, x]), "values and boundaries must have the same length"),
+        (
+            "bucketized",
+            lambda x, i: ([x], [x, x]),
+            "values and boundaries must have the same length",
+        ),
         ("bucketized", lambda x, i: ([], [x]), "values and boundaries must have the same length"),
         ("bucketized", lambda x, i: ([i], [x]), "values[0] must be float32 or float64, got int64"),
         ("bucketized", lambda x, i: ([x, x.double()], [x, x]), "values[1] must be float32, got"),
@@ -133,7 +141,11 @@ def test_equals_recis(device):
         ("bucketized", lambda x, i: ([x], [x.expand(2**31)]), "boundaries[0] must have fewer than"),
         ("uint64_mod", lambda x, i: ([x], i), "values[0] must be int32 or int64, got float32"),
         ("uint64_mod", lambda x, i: ([i], x), "mods must be int32 or int64, got float32"),
-        ("uint64_mod", lambda x, i: ([i, i], i), "mods must have one entry for each of the 2 values"),
+        (
+            "uint64_mod",
+            lambda x, i: ([i, i], i),
+            "mods must have one entry for each of the 2 values",
+        ),
         ("uint64_mod", lambda x, i: ([i, i], torch.tensor([1, 0])), "mods[1] must not be zero"),
     ],
 )
@@ -160,10 +172,18 @@ class TestOnTheGpu:
         [
             (fused_bucketize_gpu, lambda x, i: ([x], []), "must have the same length"),
             (fused_bucketize_gpu, lambda x, i: ([x, x.cpu()], [i, i]), "on cuda, but got cpu"),
-            (fused_bucketize_gpu, lambda x, i: ([x.double()],) * 2, "float32, but got torch.float64"),
+            (
+                fused_bucketize_gpu,
+                lambda x, i: ([x.double()],) * 2,
+                "float32, but got torch.float64",
+            ),
             (fused_bucketize_gpu, lambda x, i: ([x], [i.cpu()]), "float32, but got torch.int64"),
             (fused_bucketize_gpu, lambda x, i: ([x], [x.cpu()]), "on cuda, but got cpu"),
-            (fused_uint64_mod_gpu, lambda x, i: ([i, i.int()], [2, 2]), "int64, but got torch.int32"),
+            (
+                fused_uint64_mod_gpu,
+                lambda x, i: ([i, i.int()], [2, 2]),
+                "int64, but got torch.int32",
+            ),
             (fused_uint64_mod_gpu, lambda x, i: ([i.int()], [2]), "int64, but got torch.int32"),
         ],
     )
@@ -186,7 +206,8 @@ class TestOnTheGpu:
         expected = _reference.fused_bucketized(values, [boundaries] * 2)
         expected += _reference.fused_uint64_mod(ids, [7, 10])
         assert_same_bits(results, expected)
-        assert_same_bits(torch.compile(transform, fullgraph=True)(values, ids), expected)
+        compiled = torch.compile(transform, fullgraph=True, backend="aot_eager")
+        assert_same_bits(compiled(values, ids), expected)
 
     def test_a_zero_modulus_on_the_device_leaves_the_ids(self):
         ids = [draw_ids((99,), "cuda")]

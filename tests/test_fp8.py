@@ -113,7 +113,10 @@ def test_results_are_detached(device):
         (lambda p, n: (p[0], n.half()), "nope must be BF16, got Half"),
         (lambda p, n: (p[0], n), "pe must be >= 2D, got 1D"),
         (lambda p, n: (p, n[0, 0]), "nope must be >= 2D, got 0D"),
-        (lambda p, n: (p[:, ::2], n), "pe must have contiguous innermost dim (stride(-1)==1), got 2"),
+        (
+            lambda p, n: (p[:, ::2], n),
+            "pe must have contiguous innermost dim (stride(-1)==1), got 2",
+        ),
         (lambda p, n: (p[:, :8], n[:1]), "head_dim (pe_dim + nope_dim) must be 128, got 72"),
         (lambda p, n: (p, n[:1]), "pe and nope must have same number of rows. pe: 3, nope: 1"),
     ],

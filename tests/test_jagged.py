@@ -20,7 +20,9 @@ def draw_values(sizes, dtype, device):
 
 
 def offsets_of(lengths, device, first=0):
-    return _reference.complete_cumsum(torch.as_tensor(lengths, dtype=torch.int64)).to(device) + first
+    return (
+        _reference.complete_cumsum(torch.as_tensor(lengths, dtype=torch.int64)).to(device) + first
+    )
 
 
 @st.composite
@@ -40,7 +42,9 @@ def structures(draw, device, is_plain=False):
         count = int(level[-1]) + unused_after
     dim = draw(st.sampled_from([1, 2, 3, 8, 50, 64, 264, 0][: 8 - smallest]))
     sizes = (batch_size, *max_lengths, dim)
-    return SimpleNamespace(offsets=offsets, max_lengths=max_lengths, rows=count, dim=dim, sizes=sizes)
+    return SimpleNamespace(
+        offsets=offsets, max_lengths=max_lengths, rows=count, dim=dim, sizes=sizes
+    )
 
 
 def test_one_level_by_eye(device):
@@ -90,7 +94,9 @@ def results_and_gradients(library, values, dense, jagged):
     return results + [gradient + 0 for gradient in gradients]
 
 
-@pytest.mark.parametrize("peer", ["plain", pytest.param("fbgemm", marks=pytest.mark.peer("fbgemm"))])
+@pytest.mark.parametrize(
+    "peer", ["plain", pytest.param("fbgemm", marks=pytest.mark.peer("fbgemm"))]
+)
 @given(data=st.data(), dtype=st.sampled_from(FBGEMM_DTYPES))
 def test_results_and_gradients_equal_a_peers(peer, data, dtype, device):
     jagged = data.draw(structures(device, is_plain=peer == "fbgemm"))

@@ -50,6 +50,9 @@ __device__ void store_streaming(void* address, const T& value) {
   __stcs(static_cast<Word<sizeof(T)>*>(address), bit_cast<Word<sizeof(T)>>(value));
 }
 
+template <int Value>
+using Constant = std::integral_constant<int, Value>;
+
 // Calls `function` with the largest of Width, Width / 2, .., 1 that divides `multiple`, as a
 // compile-time constant.
 #pragma nv_exec_check_disable
@@ -58,7 +61,7 @@ __host__ __device__ auto with_width(uint32_t multiple, Function&& function) {
   if constexpr (Width > 1) {
     if (multiple % Width != 0) return with_width<Width / 2>(multiple, function);
   }
-  return function(std::integral_constant<int, Width>{});
+  return function(Constant<Width>{});
 }
 
 }  // namespace serrate

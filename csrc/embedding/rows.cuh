@@ -1,7 +1,7 @@
 // Where the rows of a lookup are, and how they are stored.
 //
 // The pooling kernel knows a feature's table only as a Rows type:
-//   Row locate(position)     finds the row of the id at that position. Runs once per id.
+//   Row locate(.., position) finds the row of the id at that position. Runs once per id.
 //   Row::load<N>(column)     starts to read N columns of it, and returns a Fragment.
 //   Fragment::add_to(sums)   decodes them, and adds them to N floats.
 //   alignment()              is divisible by every N that the rows' addresses allow.
@@ -54,7 +54,6 @@ struct DenseRows {
   using Tables = DenseTables;
   using Row = FloatRow<Scalar>;
 
-  const Indices& ids;
   const Scalar* table;
   uint32_t dim;
   uint64_t num_rows;  // up to the end of the buffer, since we are not told where the table ends
@@ -62,12 +61,11 @@ struct DenseRows {
   __device__ static DenseRows of(const Tables& tables, int64_t feature, uint32_t dim) {
     const uint64_t size = tables.num_weights;
     const uint64_t start = min(static_cast<uint64_t>(tables.weights_offsets[feature]), size);
-    return {tables.ids, static_cast<const Scalar*>(tables.weights) + start, dim,
-            (size - start) / dim};
+    return {static_cast<const Scalar*>(tables.weights) + start, dim, (size - start) / max(dim, 1u)};
   }
 
-  __device__ Row locate(int64_t position) const {
-    const uint64_t id = ids[position];
+  __device__ Row locate(const Tables& tables, int64_t position) const {
+    const uint64_t id = tables.ids[position];
     return {id < num_rows ? table + id * dim : nullptr};
   }
 

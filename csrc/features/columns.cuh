@@ -33,7 +33,7 @@ struct ColumnsArgs {
 };
 
 constexpr int kColumnThreads = 256;
-constexpr int kValuesPerThread = 8;
+constexpr int kValuesPerThread = 4;
 constexpr int kValuesPerTile = kColumnThreads * kValuesPerThread;
 
 template <class Parameters, int Capacity>

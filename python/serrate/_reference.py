@@ -76,5 +76,7 @@ def pooled_lookup(
     for feature, (start, end) in enumerate(pairwise(first_ids)):
         bag_starts = offsets[feature * batch_size :][:batch_size].long() - start
         bag_ids = ids[start:end].long()
-        pooled.append(torch.nn.functional.embedding_bag(bag_ids, tables[feature], bag_starts, mode=mode))
+        pooled.append(
+            torch.nn.functional.embedding_bag(bag_ids, tables[feature], bag_starts, mode=mode)
+        )
     return torch.cat(pooled, dim=1)

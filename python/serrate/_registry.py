@@ -44,7 +44,9 @@ class Op:
             kernels = dict.fromkeys(("CPU", "CUDA", *AUTOGRAD_KEYS), self.python_kernels[COMPOSITE])
         # Each of these keys would win over ours if the other library had a kernel on it.
         has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
-        taken = {key: f for key, f in kernels.items() if has_kernel(f"{library.ns}::{self.name}", key)}
+        taken = {
+            key: f for key, f in kernels.items() if has_kernel(f"{library.ns}::{self.name}", key)
+        }
         self._implement(library, {**taken, **self.python_kernels})
 
     def fits(self, schema: torch.FunctionSchema) -> bool:

@@ -6,6 +6,7 @@ use super::{ARCHITECTURES, Status, TOOLKIT_VERSION};
 
 const OUT_OF_MEMORY: Status = 2;
 const INSUFFICIENT_DRIVER: Status = 35;
+const INVALID_DEVICE_FUNCTION: Status = 98;
 const NO_KERNEL_IMAGE: Status = 209;
 const JIT_COMPILER_NOT_FOUND: Status = 221;
 const UNSUPPORTED_PTX_VERSION: Status = 222;
@@ -52,7 +53,11 @@ impl LaunchFailure {
                 cudaDriverGetVersion(&mut version);
                 Self::DriverTooOld { major: version / 1000, minor: version % 1000 / 10 }
             }
-            NO_KERNEL_IMAGE | JIT_COMPILER_NOT_FOUND | UNSUPPORTED_PTX_VERSION | JIT_DISABLED => {
+            INVALID_DEVICE_FUNCTION
+            | NO_KERNEL_IMAGE
+            | JIT_COMPILER_NOT_FOUND
+            | UNSUPPORTED_PTX_VERSION
+            | JIT_DISABLED => {
                 let (mut major, mut minor) = (0, 0);
                 cudaDeviceGetAttribute(&mut major, COMPUTE_CAPABILITY_MAJOR, gpu);
                 cudaDeviceGetAttribute(&mut minor, COMPUTE_CAPABILITY_MINOR, gpu);
@@ -82,6 +87,7 @@ mod tests {
         let text = |status| unsafe { CStr::from_ptr(cudaGetErrorString(status)) }.to_str().unwrap();
         assert!(text(OUT_OF_MEMORY).contains("out of memory"));
         assert!(text(INSUFFICIENT_DRIVER).contains("driver version is insufficient"));
+        assert!(text(INVALID_DEVICE_FUNCTION).contains("invalid device function"));
         assert!(text(NO_KERNEL_IMAGE).contains("no kernel image"));
         for status in [JIT_COMPILER_NOT_FOUND, UNSUPPORTED_PTX_VERSION, JIT_DISABLED] {
             assert!(text(status).contains("PTX"));

@@ -63,9 +63,12 @@ impl<W> Table<'_, W> {
 }
 
 fn tables<'a, W: Float>(lookup: &Lookup<'a>) -> Result<Vec<Table<'a, W>>> {
-    let (dim_offsets, total_dim) = (lookup.features.dim_offsets.indices(), lookup.features.total_dim);
+    let (dim_offsets, total_dim) =
+        (lookup.features.dim_offsets.indices(), lookup.features.total_dim);
     ensure!(
-        dim_offsets[0] == 0 && dim_offsets.is_sorted() && dim_offsets.ends_with(&[total_dim as i64]),
+        dim_offsets[0] == 0
+            && dim_offsets.is_sorted()
+            && dim_offsets.ends_with(&[total_dim as i64]),
         "D_offsets must rise from 0 to total_D = {total_dim}, got {dim_offsets:?}"
     );
     let weights = lookup.weights.elements();
@@ -73,7 +76,14 @@ fn tables<'a, W: Float>(lookup: &Lookup<'a>) -> Result<Vec<Table<'a, W>>> {
         weights: weights.get(start as usize..).unwrap_or_default(),
         columns: columns[0] as usize..columns[1] as usize,
     };
-    Ok(lookup.features.weights_offsets.indices().iter().zip(dim_offsets.windows(2)).map(table).collect())
+    Ok(lookup
+        .features
+        .weights_offsets
+        .indices()
+        .iter()
+        .zip(dim_offsets.windows(2))
+        .map(table)
+        .collect())
 }
 
 /// Pools one bag of `offsets` into each target.
@@ -87,66 +97,104 @@ fn pool<'a, W: Float>(
     targets: impl Iterator<Item = &'a mut [u8]>,
 ) {
     let clamped = |offset: i64| (offset.max(0) as usize).min(ids.len());
-    let mut sums = vec![0.0; table.dim()];
-    let mut widened = vec![0.0; table.dim()];
     for (bounds, target) in offsets.windows(2).zip(targets) {
-        let bag = clamped(bounds[0])..clamped(bounds[1]);
-        sums.fill(0.0);
-        for position in bag.clone() {
-            if let Some(row) = ids.get(position + PREFETCH_DISTANCE).and_then(|&id| table.row(id)) {
-                prefetch(row);
+        let (start, end) = (clamped(bounds[0]), clamped(bounds[1]));
+        let length = end.saturating_sub(start);
+        let factor = if pooling == Pooling::Mean { (length.max(1) as f32).recip() } else { 1.0 };
+        let bag = Bag { table, ids: &ids[start..], length, factor, output_precision };
+        let column = bag.pool_columns::<64>(0, target);
+        let column = bag.pool_columns::<16>(column, target);
+        let column = bag.pool_columns::<4>(column, target);
+        bag.pool_columns::<1>(column, target);
+    }
+}
+
+struct Bag<'a, W> {
+    table: &'a Table<'a, W>,
+    /// This bag's `length` ids, and then those of the next bags.
+    ids: &'a [i64],
+    length: usize,
+    factor: f32,
+    output_precision: Precision,
+}
+
+impl<W: Float> Bag<'_, W> {
+    /// From `column` on, pools N columns at a time, in registers. Returns the first column left.
+    #[inline(always)]
+    fn pool_columns<const N: usize>(&self, mut column: usize, target: &mut [u8]) -> usize {
+        while column + N <= self.table.dim() {
+            let piece =
+                |position| self.table.row(*self.ids.get(position)?)?[column..].first_chunk::<N>();
+            let mut sums = [0.0; N];
+            for position in 0..self.length {
+                if let Some(upcoming) = piece(position + PREFETCH_DISTANCE) {
+                    prefetch(upcoming);
+                }
+                if let Some(values) = piece(position) {
+                    W::add_to(&mut sums, values);
+                }
             }
-            if let Some(row) = table.row(ids[position]) {
-                let row = W::widen(row, &mut widened);
-                sums.iter_mut().zip(row).for_each(|(sum, value)| *sum += value);
+            sums.iter_mut().for_each(|sum| *sum *= self.factor);
+            match self.output_precision {
+                Precision::F32 => part::<f32, N>(target, column).copy_from_slice(&sums),
+                Precision::F16 => part::<f16, N>(target, column).convert_from_f32_slice(&sums),
+                Precision::BF16 => part::<bf16, N>(target, column).convert_from_f32_slice(&sums),
             }
+            column += N;
         }
-        if pooling == Pooling::Mean && bag.len() > 1 {
-            let reciprocal = (bag.len() as f32).recip();
-            sums.iter_mut().for_each(|sum| *sum *= reciprocal);
-        }
-        match output_precision {
-            Precision::F32 => target.copy_from_slice(bytemuck::cast_slice(&sums)),
-            Precision::F16 => bytemuck::cast_slice_mut::<_, f16>(target).convert_from_f32_slice(&sums),
-            Precision::BF16 => bytemuck::cast_slice_mut::<_, bf16>(target).convert_from_f32_slice(&sums),
-        }
+        column
     }
 }
 
 #[inline(always)]
-fn prefetch<W>(row: &[W]) {
-    #[cfg(target_arch = "x86_64")]
-    for line in row.chunks(CACHE_LINE_BYTES / size_of::<W>()) {
-        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+fn part<T: Element, const N: usize>(row: &mut [u8], column: usize) -> &mut [T] {
+    &mut bytemuck::cast_slice_mut(row)[column..][..N]
+}
+
+#[inline(always)]
+fn prefetch<W>(values: &[W]) {
+    for _line in values.chunks(CACHE_LINE_BYTES / size_of::<W>()) {
+        #[cfg(target_arch = "x86_64")]
         // SAFETY: a prefetch accesses nothing, and every x86-64 has the instruction.
-        unsafe { _mm_prefetch::<_MM_HINT_T0>(line.as_ptr().cast()) }
+        unsafe {
+            use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+            _mm_prefetch::<_MM_HINT_T0>(_line.as_ptr().cast());
+        }
     }
 }
 
-/// What a table may hold.
+/// What a table may hold. The conversions of `half` do not inline into a vector loop.
 trait Float: Element {
-    fn widen<'a>(row: &'a [Self], buffer: &'a mut [f32]) -> &'a [f32];
+    fn add_to(sums: &mut [f32], values: &[Self]);
 }
 
 impl Float for f32 {
     #[inline(always)]
-    fn widen<'a>(row: &'a [Self], _: &'a mut [f32]) -> &'a [f32] {
-        row
-    }
-}
-
-impl Float for f16 {
-    #[inline(always)]
-    fn widen<'a>(row: &'a [Self], buffer: &'a mut [f32]) -> &'a [f32] {
-        row.convert_to_f32_slice(buffer);
-        buffer
+    fn add_to(sums: &mut [f32], values: &[Self]) {
+        sums.iter_mut().zip(values).for_each(|(sum, value)| *sum += value);
     }
 }
 
 impl Float for bf16 {
     #[inline(always)]
-    fn widen<'a>(row: &'a [Self], buffer: &'a mut [f32]) -> &'a [f32] {
-        row.convert_to_f32_slice(buffer);
-        buffer
+    fn add_to(sums: &mut [f32], values: &[Self]) {
+        let widen = |value: &Self| f32::from_bits(u32::from(value.to_bits()) << 16);
+        sums.iter_mut().zip(values).for_each(|(sum, value)| *sum += widen(value));
+    }
+}
+
+impl Float for f16 {
+    #[inline(always)]
+    fn add_to(sums: &mut [f32], values: &[Self]) {
+        #[cfg(target_arch = "x86_64")]
+        if values.len().is_multiple_of(8) && is_x86_feature_detected!("f16c") {
+            for (sums, &values) in sums.chunks_mut(8).zip(values.as_chunks::<8>().0) {
+                // SAFETY: the CPU has the instruction.
+                let widened = unsafe { std::arch::x86_64::_mm256_cvtph_ps(bytemuck::cast(values)) };
+                f32::add_to(sums, &bytemuck::cast::<_, [f32; 8]>(widened));
+            }
+            return;
+        }
+        sums.iter_mut().zip(values).for_each(|(sum, value)| *sum += value.to_f32());
     }
 }

@@ -4,7 +4,7 @@ use super::{Lookup, Pooling, Precision};
 use crate::cuda::{self, Indices, Status, Stream};
 use crate::divisor::Divisor;
 use crate::error::Result;
-use crate::layout::MAX_ACCESS_BYTES;
+use crate::layout::access_bytes;
 use crate::torch::Tensor;
 
 #[repr(C)]
@@ -22,6 +22,7 @@ struct DeviceBags {
     batch_size: usize,
     blocks_per_feature: Divisor,
     bags_per_block: u32,
+    are_long: bool,
     take_mean: bool,
 }
 
@@ -68,6 +69,7 @@ pub fn forward(gpu: i32, lookup: &Lookup, output: &mut Tensor) -> Result<()> {
             batch_size: bags.batch_size,
             blocks_per_feature: bags.batch_size.div_ceil(bags_per_block).into(),
             bags_per_block: bags_per_block as u32,
+            are_long: workload.mean_length() >= Workload::LONG_BAG,
             take_mean: lookup.pooling == Pooling::Mean,
         },
         output: PooledOutput {
@@ -91,23 +93,30 @@ struct Workload {
 
 impl Workload {
     // As in `forward.cu`.
-    const THREADS: usize = 256;
+    const THREADS: usize = 128;
     const MAX_BAGS_PER_BLOCK: usize = 256;
 
+    // The rest were chosen on an H100.
+    const LONG_BAG: usize = 64;
     /// A thread should add about this many rows, to pay for its block's set-up.
-    const ROWS_PER_THREAD: usize = 16;
-    /// Enough to fill an H100 twice over.
+    const ROWS_PER_THREAD: usize = 24;
+    const MAX_BAGS_PER_THREAD: usize = 8;
+    /// Below this, more blocks matter more than their set-up.
     const MIN_BLOCKS: usize = 2048;
+
+    fn mean_length(&self) -> usize {
+        self.num_ids.div_ceil(self.num_bags).max(1)
+    }
 
     /// Enough bags to occupy every thread, and a multiple of that where bags are short and many.
     fn bags_per_block(&self) -> usize {
-        let threads_per_bag = self.mean_row_bytes.div_ceil(MAX_ACCESS_BYTES);
-        let bags_per_round = (Self::THREADS / threads_per_bag).max(1);
-        let mean_length = self.num_ids.div_ceil(self.num_bags).max(1);
-        let wanted_rounds = Self::ROWS_PER_THREAD / mean_length;
-        let affordable_rounds = self.num_bags / (bags_per_round * Self::MIN_BLOCKS);
-        let rounds = wanted_rounds.min(affordable_rounds).max(1);
-        (bags_per_round * rounds).min(Self::MAX_BAGS_PER_BLOCK)
+        // An odd mean may come from a mix of even widths, so it says little about accesses.
+        let piece_bytes = access_bytes([self.mean_row_bytes]).max(8);
+        let threads_per_bag = self.mean_row_bytes.div_ceil(piece_bytes);
+        let wanted = (Self::ROWS_PER_THREAD / self.mean_length()).min(Self::MAX_BAGS_PER_THREAD);
+        let affordable = self.num_bags * threads_per_bag / (Self::THREADS * Self::MIN_BLOCKS);
+        let bags_per_thread = wanted.min(affordable).max(1);
+        (bags_per_thread * Self::THREADS / threads_per_bag).clamp(1, Self::MAX_BAGS_PER_BLOCK)
     }
 }
 
@@ -121,14 +130,14 @@ mod tests {
 
     #[test]
     fn a_thread_gets_one_long_bag() {
-        assert_eq!(bags_per_block(1 << 17, 100, 512), 8);
+        assert_eq!(bags_per_block(1 << 17, 100, 512), 4);
         assert_eq!(bags_per_block(1 << 17, 100, 1 << 20), 1);
     }
 
     #[test]
     fn a_thread_gets_several_short_bags_only_if_the_gpu_stays_full() {
-        assert!(bags_per_block(1 << 20, 1, 512) > 8);
-        assert_eq!(bags_per_block(1 << 10, 1, 512), 8);
+        assert!(bags_per_block(1 << 20, 1, 512) > 4);
+        assert_eq!(bags_per_block(1 << 10, 1, 512), 4);
     }
 
     #[test]

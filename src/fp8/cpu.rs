@@ -1,7 +1,7 @@
 //! The arithmetic of `csrc/fp8/fused_cat.cu`, but with an exact reciprocal.
 
-use float8::F8E4M3;
 use half::bf16;
+use multiversion::multiversion;
 
 use super::{ROW_WIDTH, Rows};
 use crate::torch::{Tensor, parallel};
@@ -36,21 +36,37 @@ fn row_of<'a>(rows: &'a Rows, index: usize) -> &'a [bf16] {
     &rows.tensor.elements()[start..][..rows.width]
 }
 
-/// Returns the scale.
+/// Returns the scale. Works on bits, without branches, so that every loop vectorises.
+#[multiversion(targets("x86_64+avx2"))]
 fn quantize(row: &[bf16; ROW_WIDTH], power_of_two_scale: bool, codes: &mut [u8; ROW_WIDTH]) -> f32 {
-    let values = row.map(bf16::to_f32);
-    // `max` ignores NaN.
-    let maximum = values.iter().fold(1e-12_f32, |maximum, value| maximum.max(value.abs()));
-    let mut scale = maximum * (1.0 / 448.0);
+    let widen = |bits: u16| f32::from_bits(u32::from(bits) << 16);
+    let magnitudes = row.iter().map(|value| value.to_bits() & 0x7fff);
+    let numbers = magnitudes.map(|bits| if bits > bf16::INFINITY.to_bits() { 0 } else { bits });
+    let mut scale = widen(numbers.fold(0, u16::max)).max(1e-12) * (1.0 / 448.0);
     if power_of_two_scale {
         scale = f32::from_bits((scale.to_bits() + 0x007f_ffff) & 0x7f80_0000);
     }
     let factor = scale.recip();
-    *codes = values.map(|value| e4m3(value * factor));
+    for (code, value) in codes.iter_mut().zip(row) {
+        *code = e4m3(widen(value.to_bits()) * factor);
+    }
     scale
 }
 
+/// Rounds NaN, or a value within ±464, to the nearest E4M3 with ties to even.
+#[inline(always)]
 fn e4m3(value: f32) -> u8 {
-    // The GPU has one NaN, without a sign.
-    if value.is_nan() { 0x7f } else { F8E4M3::from_f32(value).to_bits() }
+    const SMALLEST_NORMAL: f32 = 1.0 / 64.0;
+    // The float whose last bit is worth one subnormal step, so that adding it does the rounding.
+    const SUBNORMAL_ROUNDER: f32 = 16384.0;
+    const DROPPED_BITS: u32 = 23 - 3;
+    const REBIAS: u32 = (127 - 7) << 3;
+
+    let (sign, magnitude) = (value.to_bits() >> 24 & 0x80, value.abs());
+    let bits = magnitude.to_bits();
+    let half_way = (1 << (DROPPED_BITS - 1)) - 1 + (bits >> DROPPED_BITS & 1);
+    let normal = ((bits + half_way) >> DROPPED_BITS).wrapping_sub(REBIAS);
+    let subnormal = (magnitude + SUBNORMAL_ROUNDER).to_bits() - SUBNORMAL_ROUNDER.to_bits();
+    let code = sign | if magnitude < SMALLEST_NORMAL { subnormal } else { normal };
+    (if value.is_nan() { 0x7f } else { code }) as u8
 }

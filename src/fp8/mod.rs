@@ -77,7 +77,8 @@ struct Rows<'a> {
 impl<'a> Rows<'a> {
     fn of(half: &'a Tensor) -> Result<Self> {
         let last = half.rank() - 1;
-        let leading = |tensor: &Tensor| collapse(&tensor.sizes()[..last], &tensor.strides()[..last]);
+        let leading =
+            |tensor: &Tensor| collapse(&tensor.sizes()[..last], &tensor.strides()[..last]);
         let tensor = half.copy_unless(leading(half).is_some())?;
         let [groups, rows_of_group] = leading(&tensor).expect("a contiguous copy collapses");
         Ok(Self { tensor, groups, rows_of_group, width: half.sizes()[last] })

@@ -2,8 +2,8 @@
 //!
 //! A word owns what it points to. Taking it therefore always consumes it, even when it fails.
 
-use super::abi::{self, Handle};
 use super::Tensor;
+use super::abi::{self, Handle};
 use crate::error::Result;
 
 unsafe extern "C" {

@@ -31,11 +31,7 @@ macro_rules! op {
             // SAFETY: `Op::implement` registers this kernel only where the types match.
             unsafe { call(Schema($schema), $function, stack, depth) }
         }
-        $crate::torch::Op {
-            schema: Schema($schema),
-            kernel,
-            signature: || signature_of($function),
-        }
+        $crate::torch::Op { schema: Schema($schema), kernel, signature: || signature_of($function) }
     }};
 }
 

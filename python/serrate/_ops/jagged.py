@@ -10,7 +10,7 @@ from serrate._registry import composite_op, native_op
 
 
 def _fake_to_dense(
-    values: Tensor, offsets: list[Tensor], max_lengths: list[int], padding_value: float
+    values: Tensor, offsets: list[Tensor], max_lengths: list[int], padding_value: float = 0.0
 ) -> Tensor:
     return values.new_empty(offsets[0].numel() - 1, *max_lengths, *values.shape[1:])
 
@@ -20,17 +20,14 @@ _to_dense_kernel = native_op("_jagged_to_padded_dense", _fake_to_dense)
 
 class JaggedToPaddedDense(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, values: Tensor, offsets: list[Tensor], max_lengths: list[int], padding: float
-    ) -> Tensor:
-        ctx.save_for_backward(*offsets)
+    def forward(ctx: Any, values: Tensor, constants: tuple[Any, ...]) -> Tensor:
+        ctx.save_for_backward(*constants[0])
         ctx.values_shape = values.shape
-        return _to_dense_kernel(values, offsets, max_lengths, padding)
+        return _to_dense_kernel(values, *constants)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        num_rows = ctx.values_shape[0]
-        return jagged_to_padded_dense_backward(grad, ctx.saved_tensors, num_rows), None, None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return jagged_to_padded_dense_backward(grad, ctx.saved_tensors, ctx.values_shape[0]), None
 
 
 _to_dense = differentiable(_to_dense_kernel, JaggedToPaddedDense)
@@ -47,7 +44,9 @@ _to_dense = differentiable(_to_dense_kernel, JaggedToPaddedDense)
 def jagged_to_padded_dense(
     values: Tensor, offsets: list[Tensor], max_lengths: list[int], padding_value: float = 0.0
 ) -> Tensor:
-    return _to_dense(values, offsets, max_lengths, padding_value)
+    if padding_value == 0:  # A default costs nothing to pass.
+        return _to_dense((values,), (offsets, max_lengths))
+    return _to_dense((values,), (offsets, max_lengths, padding_value))
 
 
 @composite_op(
@@ -58,8 +57,8 @@ def jagged_to_padded_dense_backward(
     grad_output: Tensor, offsets: list[Tensor], total_L: int
 ) -> Tensor:
     if grad_output.dim() == len(offsets) + 1:  # The values were 1-D.
-        return _to_jagged(grad_output.unsqueeze(-1), offsets, total_L).squeeze(-1)
-    return _to_jagged(grad_output, offsets, total_L)
+        return _to_jagged((grad_output.unsqueeze(-1),), (offsets, total_L)).squeeze(-1)
+    return _to_jagged((grad_output,), (offsets, total_L))
 
 
 # Dense to jagged.
@@ -75,14 +74,14 @@ _to_jagged_kernel = native_op("_dense_to_jagged", _fake_to_jagged)
 
 class DenseToJagged(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, dense: Tensor, offsets: list[Tensor], num_rows: int | None) -> Tensor:
-        ctx.save_for_backward(*offsets)
+    def forward(ctx: Any, dense: Tensor, constants: tuple[Any, ...]) -> Tensor:
+        ctx.save_for_backward(*constants[0])
         ctx.dense_shape = dense.shape
-        return _to_jagged_kernel(dense, offsets, num_rows)
+        return _to_jagged_kernel(dense, *constants)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return _to_dense(grad, ctx.saved_tensors, ctx.dense_shape[1:-1], 0.0), None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return jagged_to_padded_dense(grad, ctx.saved_tensors, ctx.dense_shape[1:-1]), None
 
 
 _to_jagged = differentiable(_to_jagged_kernel, DenseToJagged)
@@ -95,7 +94,7 @@ def dense_to_jagged(
     dense: Tensor, x_offsets: list[Tensor], total_L: int | None = None
 ) -> tuple[Tensor, list[Tensor]]:
     # The offsets come back as the same objects, which a kernel may not do.
-    return _to_jagged(dense, x_offsets, total_L), x_offsets
+    return _to_jagged((dense,), (x_offsets, total_L)), x_offsets
 
 
 @composite_op(
@@ -104,7 +103,7 @@ def dense_to_jagged(
 def dense_to_jagged_forward(
     dense: Tensor, x_offsets: list[Tensor], total_L: int | None = None
 ) -> Tensor:
-    return _to_jagged(dense, x_offsets, total_L)
+    return _to_jagged((dense,), (x_offsets, total_L))
 
 
 # Prefix sums.

@@ -17,7 +17,7 @@ const MAX_ROW_WIDTH: usize = 1 << 31;
 
 pub const TO_DENSE: Op = op!(
     "_jagged_to_padded_dense(Tensor values, Tensor[] offsets, SymInt[] max_lengths, \
-     float padding_value) -> Tensor",
+     float padding_value=0) -> Tensor",
     to_dense,
 );
 
@@ -44,7 +44,8 @@ fn to_dense(
     check_row_width("values", row_shape.iter().product())?;
     let padding = Padding::new(padding_value, values.dtype())?;
 
-    let mut sizes = vec![batch_size];
+    let mut sizes = Vec::with_capacity(num_levels + 2);
+    sizes.push(batch_size);
     for (level, &max_length) in max_lengths.iter().enumerate() {
         sizes.push(check::size(Item("max_lengths", level), max_length)?);
     }

@@ -1,53 +1,58 @@
-use std::ops::Range;
-
 use super::Scan;
+use crate::error::Result;
 use crate::torch::{DType, Element, Tensor, parallel};
 
-pub fn scan(scan: &Scan, output: &mut Tensor) {
-    // Sums wrap in 64 bits, of which an int32 keeps the low half.
+pub fn scan(scan: &Scan, output: &mut Tensor) -> Result<()> {
+    let input = scan.input.contiguous()?;
     match output.dtype() {
-        DType::I32 => scan_as(scan, output.elements_mut(), |sum| sum as i32),
-        _ => scan_as(scan, output.elements_mut(), |sum| sum),
+        DType::I32 => scan_rows(scan, input.elements(), output.elements_mut(), i32::wrapping_add),
+        _ => scan_rows(scan, input.elements(), output.elements_mut(), i64::wrapping_add),
     }
+    Ok(())
 }
 
-fn scan_as<T>(scan: &Scan, output: &mut [T], narrow: impl Fn(i64) -> T + Sync)
-where
-    T: Element + Into<i64>,
-{
-    let input = scan.input.elements::<T>();
-    let terms = |row: usize, columns: Range<usize>| {
-        columns.map(move |column| match column.checked_sub(scan.shift) {
-            Some(column) => input[row * scan.rows.stride + column * scan.columns.stride].into(),
-            None => 0,
-        })
-    };
-    let fill = |row: usize, first_column: usize, mut sum: i64, sums: &mut [T]| {
-        for (term, slot) in terms(row, first_column..first_column + sums.len()).zip(sums) {
-            sum = sum.wrapping_add(term);
-            *slot = narrow(sum);
+fn scan_rows<T: Element>(
+    scan: &Scan,
+    input: &[T],
+    output: &mut [T],
+    add: impl Fn(T, T) -> T + Copy + Sync,
+) {
+    let (width, input_width) = (scan.columns.size, input.len() / scan.rows.size);
+    let task_len = parallel::task_len(output.len(), size_of::<T>());
+    let task_rows = (task_len / width).max(1);
+    parallel::for_each(output.chunks_mut(task_rows * width).enumerate(), |(task, rows)| {
+        for (row, sums) in (task * task_rows..).zip(rows.chunks_mut(width)) {
+            let (zeros, sums) = sums.split_at_mut(scan.shift);
+            zeros.fill(T::zeroed());
+            scan_row(&input[row * input_width..][..sums.len()], sums, task_len, add);
+        }
+    });
+}
+
+/// Threads share a row of more than `task_len` terms by totalling its pieces first.
+fn scan_row<T: Element>(
+    terms: &[T],
+    sums: &mut [T],
+    task_len: usize,
+    add: impl Fn(T, T) -> T + Copy + Sync,
+) {
+    let total_of = |terms: &[T]| terms.iter().copied().fold(T::zeroed(), add);
+    let fill = |mut sum: T, terms: &[T], sums: &mut [T]| {
+        for (&term, slot) in terms.iter().zip(sums) {
+            sum = add(sum, term);
+            *slot = sum;
         }
     };
-
-    let width = scan.columns.size;
-    let task_len = parallel::task_len(output.len(), size_of::<T>());
-    if width <= task_len {
-        let task_rows = task_len / width;
-        return parallel::for_each(output.chunks_mut(task_rows * width).enumerate(), |(task, rows)| {
-            for (row, sums) in (task * task_rows..).zip(rows.chunks_mut(width)) {
-                fill(row, 0, 0, sums);
-            }
-        });
+    if terms.len() <= task_len {
+        return fill(T::zeroed(), terms, sums);
     }
-    // Threads share a long row by totalling its pieces first.
-    for (row, sums) in output.chunks_mut(width).enumerate() {
-        let mut totals = vec![0; width.div_ceil(task_len) - 1];
-        parallel::for_each(totals.iter_mut().enumerate(), |(piece, total)| {
-            *total = terms(row, piece * task_len..(piece + 1) * task_len).fold(0, i64::wrapping_add);
-        });
-        parallel::for_each(sums.chunks_mut(task_len).enumerate(), |(piece, sums)| {
-            let before = totals[..piece].iter().copied().fold(0, i64::wrapping_add);
-            fill(row, piece * task_len, before, sums);
-        });
-    }
+    let pieces = terms.chunks(task_len);
+    let mut totals = vec![T::zeroed(); pieces.len() - 1];
+    parallel::for_each(pieces.clone().zip(&mut totals), |(terms, total)| *total = total_of(terms));
+    parallel::for_each(
+        pieces.zip(sums.chunks_mut(task_len)).enumerate(),
+        |(piece, (terms, sums))| {
+            fill(total_of(&totals[..piece]), terms, sums);
+        },
+    );
 }

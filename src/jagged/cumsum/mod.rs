@@ -56,7 +56,7 @@ impl Scan<'_> {
         let mut output = Tensor::empty(sizes, self.input.dtype(), self.input.device())?;
         match output.device() {
             _ if output.is_empty() => {}
-            Device::Cpu => cpu::scan(self, &mut output),
+            Device::Cpu => cpu::scan(self, &mut output)?,
             Device::Cuda(gpu) => cuda::scan(gpu, self, &mut output)?,
         }
         Ok(output)

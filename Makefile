@@ -1,0 +1,82 @@
+# `make demo` and `make test` do their own set-up, in .venv. They need Python, Rust and a C++ compiler.
+
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+NEWEST := $(CURDIR)/.venv-newest/bin
+CARGO := PYO3_PYTHON=$(BIN)/python cargo
+
+COMMA := ,
+HAS_GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
+FBGEMM := $(if $(HAS_GPU),fbgemm-gpu,fbgemm-gpu-cpu)==1.6.0
+# What the tests may not skip for want of. Add recis and trtllm where their libraries are built.
+REQUIRE ?= $(if $(HAS_GPU),cuda$(COMMA))fbgemm
+
+NATIVE := $(shell find csrc -type f)
+SOURCES := Cargo.toml Cargo.lock pyproject.toml $(NATIVE) \
+	$(shell find build src python -type f ! -name '*.pyc')
+
+.PHONY: demo test test-newest-torch sanitize bench lint format
+
+demo: .venv/.serrate
+	$(BIN)/python -m serrate
+
+test: .venv/.serrate .venv/.fbgemm .venv/.group-test .venv/.group-nvcc
+	$(CARGO) test --locked
+	$(BIN)/python -m pytest --require $(REQUIRE) --numprocesses auto --maxprocesses 8
+
+# The very same wheel, without FBGEMM.
+test-newest-torch: dist/.built
+	$(PYTHON) -m venv .venv-newest
+	$(NEWEST)/pip install --quiet --upgrade pip
+	$(NEWEST)/pip install --quiet --upgrade torch --group test
+	$(NEWEST)/pip install --quiet --force-reinstall --no-deps dist/*.whl
+	$(NEWEST)/python -m serrate
+	$(NEWEST)/python -m pytest --numprocesses auto --maxprocesses 8
+
+# Without PyTorch's memory cache, in whose blocks a small overrun would go unseen.
+sanitize: .venv/.serrate .venv/.fbgemm .venv/.group-test
+	for tool in memcheck racecheck synccheck; do \
+		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
+			--kernel-name kns=serrate $(BIN)/python -m pytest --require $(REQUIRE) \
+			-m 'cuda and not unsanitized' || exit; \
+	done
+
+bench: .venv/.serrate .venv/.fbgemm
+	$(BIN)/python -m benches --require $(REQUIRE)
+
+lint: .venv/.group-demo .venv/.group-lint .venv/.group-nvcc
+	cargo fmt --check
+	$(CARGO) clippy --locked --all-targets --all-features -- --deny warnings
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+
+format: .venv/.group-lint
+	cargo fmt
+	$(BIN)/clang-format -i $(NATIVE)
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+
+.venv/.created:
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --upgrade pip
+	touch $@
+
+.venv/.group-%: pyproject.toml .venv/.created
+	$(BIN)/pip install --group $*
+	touch $@
+
+.venv/.fbgemm: .venv/.group-demo
+	$(BIN)/pip install $(FBGEMM)
+	touch $@
+
+# In pip's isolated environment, which has no torch, as for anyone who runs `pip install .`
+dist/.built: $(SOURCES) .venv/.created
+	rm -f dist/*.whl
+	$(BIN)/pip wheel --no-deps --wheel-dir dist .
+	touch $@
+
+.venv/.serrate: dist/.built .venv/.group-demo
+	$(BIN)/pip install --quiet --force-reinstall --no-deps dist/*.whl
+	touch $@

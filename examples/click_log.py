@@ -1,0 +1,178 @@
+"""Runs a click log through all four op families, and checks every stage against plain PyTorch.
+
+The log is a CSV file, compressed or not, with the columns of the Open Bandit Dataset
+(https://github.com/st-tech/zr-obp).
+"""
+
+import argparse
+import sys
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+import serrate
+
+ops = torch.ops.serrate
+
+NUMERIC_COLUMNS = ["position", "propensity_score"]
+PROFILE_COLUMNS = [f"user_feature_{index}" for index in range(4)]
+COLUMNS = ["timestamp", "item_id", *NUMERIC_COLUMNS, *PROFILE_COLUMNS]
+
+NUM_BUCKETS = 16
+NUM_ROWS = 1009
+DIM = 64
+MAX_HISTORY = 50
+
+
+class Log(NamedTuple):
+    """One entry per impression: grouped by user profile, and newest first within each."""
+
+    numeric: list[Tensor]
+    item_ids: Tensor
+    profile_ids: Tensor
+    #: The number of impressions of each profile.
+    history_lengths: Tensor
+
+
+class BadLog(Exception):
+    pass
+
+
+def read_log(path: Path, device: str) -> Log:
+    try:
+        frame = pd.read_csv(path, dtype=str, index_col=False)
+    except Exception as error:  # Each parser and decompressor has errors of its own.
+        raise BadLog(f"cannot read {path}: {error}") from error
+    if missing := [name for name in COLUMNS if name not in frame]:
+        raise BadLog(f"{path} has no column {', '.join(missing)}")
+    if frame.empty:
+        raise BadLog(f"{path} has no impressions")
+
+    for name in ["timestamp", "item_id", *NUMERIC_COLUMNS]:
+        try:
+            frame[name] = parse_column(name, frame[name])
+        except (ValueError, OverflowError) as error:
+            raise BadLog(f"column {name} of {path} has a bad value: {error}") from error
+    frame["profile_id"] = pd.util.hash_pandas_object(frame[PROFILE_COLUMNS], index=False)
+    frame = frame.sort_values(["profile_id", "timestamp"], ascending=[True, False])
+
+    def tensor(column: "pd.Series[Any]", dtype: str) -> Tensor:
+        return torch.from_numpy(column.to_numpy().astype(dtype)).to(device)
+
+    return Log(
+        numeric=[tensor(frame[name], "float32") for name in NUMERIC_COLUMNS],
+        item_ids=tensor(frame["item_id"], "int64"),
+        profile_ids=tensor(frame["profile_id"], "int64"),
+        history_lengths=tensor(frame.groupby("profile_id").size(), "int64"),
+    )
+
+
+def parse_column(name: str, text: "pd.Series[str]") -> "pd.Series[Any]":
+    if name == "timestamp":
+        return pd.to_datetime(text, format="ISO8601", utc=True)
+    return text.astype("int64" if name == "item_id" else "float32")
+
+
+def check(stage: str, ours: Any, plain: Any, tolerance: float = 0) -> None:
+    torch.testing.assert_close(
+        ours, plain, rtol=0, atol=tolerance, msg=lambda difference: f"{stage}: {difference}"
+    )
+    print(f"ok  {stage}")
+
+
+def bucketize(columns: list[Tensor]) -> None:
+    shares = torch.linspace(0, 1, NUM_BUCKETS + 1, device=columns[0].device)[1:-1]
+    boundaries = [column.nanquantile(shares).nan_to_num() for column in columns]
+    buckets = ops.fused_bucketized(columns, boundaries)
+    plain = [torch.bucketize(c, b, right=True) for c, b in zip(columns, boundaries, strict=True)]
+    check(f"bucketized {len(columns)} numeric columns at their quantiles", buckets, plain)
+
+
+def map_to_rows(columns: list[Tensor]) -> list[Tensor]:
+    rows: list[Tensor] = ops.fused_uint64_mod(columns, torch.full((len(columns),), NUM_ROWS))
+    # A hash that reads as negative stands for itself plus 2^64.
+    plain = [(ids % NUM_ROWS + (ids < 0) * (2**64 % NUM_ROWS)) % NUM_ROWS for ids in columns]
+    check(f"mapped item and profile ids to {NUM_ROWS} table rows", rows, plain)
+    return rows
+
+
+def build_histories(lengths: Tensor) -> Tensor:
+    offsets: Tensor = ops.asynchronous_complete_cumsum(lengths)
+    stage = f"built {len(lengths)} histories of {lengths.min()} to {lengths.max()} items"
+    check(stage, offsets, torch.cat([lengths.new_zeros(1), lengths.cumsum(0)]))
+    return offsets
+
+
+def pool(table: Tensor, rows: Tensor, offsets: Tensor) -> Tensor:
+    columns = torch.tensor([0, DIM], dtype=torch.int32, device=table.device)
+    pooled: Tensor = ops.dense_embedding_codegen_forward_unweighted_cuda(
+        dev_weights=table.flatten(),
+        weights_offsets=offsets.new_zeros(1),
+        D_offsets=columns,
+        total_D=DIM,
+        max_D=DIM,
+        indices=rows,
+        offsets=offsets,
+        pooling_mode=1,  # mean
+        output_dtype=0,  # float32
+        is_experimental=False,
+    )
+    plain = torch.nn.functional.embedding_bag(rows, table.double(), offsets[:-1], mode="mean")
+    # A float32 sum rounds once for each item.
+    tolerance = float(offsets.diff().max() * table.abs().max()) * 2**-23
+    check(f"pooled each history into {list(pooled.shape)}", pooled.double(), plain, tolerance)
+    return pooled
+
+
+def pad(embeddings: Tensor, offsets: Tensor) -> Tensor:
+    padded: Tensor = ops.jagged_to_padded_dense(embeddings, [offsets], [MAX_HISTORY])
+    plain, kept = torch.zeros_like(padded), torch.zeros_like(embeddings)
+    for profile, (start, length) in enumerate(
+        torch.stack([offsets[:-1], offsets.diff()]).T.tolist()
+    ):
+        newest = slice(start, start + min(length, MAX_HISTORY))
+        plain[profile, :length] = kept[newest] = embeddings[newest]
+    check(f"padded the newest items into {list(padded.shape)}", padded, plain)
+    unpadded, _ = ops.dense_to_jagged(padded, [offsets], len(embeddings))
+    check(f"unpadded them into {list(unpadded.shape)}", unpadded, kept)
+    return padded
+
+
+def quantize(padded: Tensor, pooled: Tensor) -> None:
+    """Each item's embedding, joined with the mean of its history."""
+    items, contexts = padded.bfloat16(), pooled.bfloat16().unsqueeze(1).expand_as(padded)
+    codes, scales = serrate.fp8.fused_cat_fp8(items, contexts, use_ue8m0=True)
+    rows = torch.cat([items, contexts], dim=-1).flatten(0, 1).double()
+    plain_scales = (rows.abs().amax(1, keepdim=True).clamp(min=1e-12) / 448).log2().ceil().exp2()
+    plain = (rows / plain_scales).to(torch.float8_e4m3fn).float(), plain_scales.float()
+    check(f"quantised {list(codes.shape)} to FP8", (codes.float(), scales), plain)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("path", type=Path)
+    default_device = "cuda" if torch.cuda.is_available() else "cpu"
+    parser.add_argument("--device", choices=("cpu", "cuda"), default=default_device)
+    options = parser.parse_args()
+    if options.device == "cuda" and not torch.cuda.is_available():
+        parser.error("PyTorch sees no GPU")
+    try:
+        log = read_log(options.path, options.device)
+    except BadLog as problem:
+        sys.exit(str(problem))
+    print(f"{len(log.item_ids)} impressions, on {options.device}")
+
+    torch.manual_seed(0)
+    table = torch.randn(NUM_ROWS, DIM, device=options.device)
+    bucketize(log.numeric)
+    item_rows, _ = map_to_rows([log.item_ids, log.profile_ids])
+    offsets = build_histories(log.history_lengths)
+    pooled = pool(table, item_rows, offsets)
+    quantize(pad(table[item_rows], offsets), pooled)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,99 @@
+"""The demo, the example and the benchmark runner, as users run them."""
+
+import gzip
+import json
+import os
+
+import pytest
+import torch
+
+from benches.__main__ import measure
+from benches.case import OURS, Case
+from examples import click_log
+from tests.support import assert_succeeds, run_python
+
+pytestmark = pytest.mark.unsanitized
+
+HEADER = ",timestamp,item_id,position,propensity_score," + ",".join(click_log.PROFILE_COLUMNS)
+
+
+def log_text(num_rows=200):
+    """Three profiles, of which one has a history longer than the example keeps."""
+    rows = [
+        f"{i},2019-11-24 00:{i // 60:02}:{i % 60:02}+00:00,{i},{i % 3},0.{i},a,b,c,{min(i % 5, 2)}"
+        for i in range(num_rows)
+    ]
+    return "\n".join([HEADER, *rows])
+
+
+def test_demo(device):
+    process = run_python("-m", "serrate", "--device", device)
+    assert_succeeds(process)
+    assert process.stdout.count(" agree ") == 7
+    assert f"torch {torch.__version__}" in process.stdout
+
+
+def test_click_log(tmp_path, device):
+    path = tmp_path / "log.csv.gz"
+    path.write_bytes(gzip.compress(log_text().encode()))
+    process = run_python("examples/click_log.py", path, "--device", device)
+    assert_succeeds(process)
+    assert process.stdout.count("ok  ") == 7
+    assert "built 3 histories of 40 to 120 items" in process.stdout
+
+
+def test_click_log_puts_each_profiles_newest_item_first(tmp_path):
+    (tmp_path / "log.csv").write_text(log_text(7))
+    log = click_log.read_log(tmp_path / "log.csv", "cpu")
+    histories = log.item_ids.split(log.history_lengths.tolist())
+    assert sorted(history.tolist() for history in histories) == [[4, 3, 2], [5, 0], [6, 1]]
+
+
+def test_click_log_names_a_missing_file(tmp_path):
+    process = run_python("examples/click_log.py", tmp_path / "absent.csv")
+    assert process.returncode == 1
+    assert process.stderr.startswith(f"cannot read {tmp_path / 'absent.csv'}")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "cannot read"),
+        (HEADER, "has no impressions"),
+        (log_text().replace("user_feature_2", "other"), "has no column user_feature_2$"),
+        (log_text().replace("+00:00,7,", "+00:00,seven,"), "column item_id .*'seven'"),
+        (log_text().replace("+00:00,7,", "+00:00,,"), "column item_id .* has a bad value"),
+        (log_text().replace("2019-11-24 00:01", "noon"), "column timestamp .* has a bad value"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_click_log_names_what_is_wrong(text, message, tmp_path):
+    (tmp_path / "log.csv").write_text(text)
+    with pytest.raises(click_log.BadLog, match=message):
+        click_log.read_log(tmp_path / "log.csv", "cpu")
+
+
+def test_benchmarks_write_a_table_and_json(tmp_path, device):
+    pattern = "^tiny to dense$|64 rows|4 columns bucketize|D=128 L=1 float32"
+    process = run_python("-m", "benches", pattern, "--device", device, "--out", tmp_path)
+    assert_succeeds(process)
+    cases = json.loads((tmp_path / "benchmarks.json").read_text())["cases"]
+    table = (tmp_path / "benchmarks.md").read_text()
+    assert len(cases) == 4
+    for name, case in cases.items():
+        assert name in table
+        assert {"serrate", "PyTorch"} <= case["times"].keys()
+        assert case["times"]["serrate"]["wall_us" if device == "cpu" else "device_us"]["median"] > 0
+
+
+def test_a_wrong_answer_is_not_timed():
+    case = Case({OURS: torch.ones, "peer": torch.zeros}, [(3,)], floor_bytes=12)
+    with pytest.raises(SystemExit, match="serrate and peer disagree"):
+        measure(case, torch.device("cpu"), copy_rate=1)
+
+
+def test_a_missing_requirement_fails_instead_of_skipping():
+    environment = os.environ | {"SERRATE_RECIS_LIBRARY": ""}
+    process = run_python("-m", "pytest", "--require", "recis", "--collect-only", env=environment)
+    assert process.returncode != 0
+    assert "recis is required, but SERRATE_RECIS_LIBRARY is not set" in process.stderr
