@@ -1,4 +1,4 @@
-"""Checks serrate's answers, then times it beside each installed peer, PyTorch and the copy floor."""
+"""Checks serrate's answers, then times it beside the installed peers, PyTorch and the floor."""
 
 import argparse
 import json
@@ -43,7 +43,7 @@ def measure(case: Case, device: torch.device, copy_rate: float) -> dict[str, Any
 
 
 def table_rows(name: str, result: dict[str, Any]) -> Iterator[str]:
-    """The floor and the speed-up are on the device's clock, or the wall's where there is none."""
+    """The floor and the time relative to ours are on the device's clock, if there is one."""
     clock = "device_us" if "device_us" in result["times"][OURS] else "wall_us"
     ours = result["times"][OURS][clock]["median"]
     for contender, times in result["times"].items():
@@ -92,7 +92,8 @@ def main() -> None:
     lines = [
         ", ".join(f"{key}: {value}" for key, value in run.items()),
         "",
-        f"| {'Case':40} | {'':16} | Device us |   Wall us | Spread |   GB/s | Of floor | Speed-up |",
+        f"| {'Case':40} | {'':16} "
+        "| Device us |   Wall us | Spread |   GB/s | Of floor | Relative |",
         "| --- | --- |" + " ---: |" * 6,
     ]
     print(*lines, sep="\n")

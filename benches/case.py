@@ -10,6 +10,8 @@ import torch
 OURS = "serrate"
 PLAIN = "PyTorch"
 
+Contenders = dict[str, Callable[..., Any]]
+
 # Four times an H100's L2 cache.
 _ROTATION_BYTES = 200 << 20
 
@@ -21,7 +23,7 @@ def assert_equal(actual: Any, expected: Any) -> None:
 @dataclass(frozen=True)
 class Case:
     #: Each takes the arguments of one batch. Ours comes first.
-    contenders: dict[str, Callable[..., Any]]
+    contenders: Contenders
     #: Timed calls rotate through these.
     batches: Sequence[tuple[Any, ...]]
     #: The fewest bytes that a call must move.

@@ -3,7 +3,7 @@ from functools import partial
 import torch
 
 from benches import peers
-from benches.case import OURS, PLAIN, Case, Cases, num_batches, shrunk
+from benches.case import OURS, PLAIN, Case, Cases, Contenders, num_batches, shrunk
 from serrate import _reference
 
 # The size of each column.
@@ -22,7 +22,7 @@ def cases(device: torch.device) -> Cases:
 
 def bucketize(sizes: list[int], num_boundaries: int, device: torch.device) -> Case:
     boundaries = [torch.randn(num_boundaries, device=device).sort().values for _ in sizes]
-    contenders = {OURS: torch.ops.serrate.fused_bucketized}
+    contenders: Contenders = {OURS: torch.ops.serrate.fused_bucketized}
     if peers.is_available("recis"):
         contenders["RecIS"] = torch.ops.recis.fused_bucketized
     contenders[PLAIN] = _reference.fused_bucketized
@@ -36,7 +36,7 @@ def bucketize(sizes: list[int], num_boundaries: int, device: torch.device) -> Ca
 def uint64_mod(sizes: list[int], device: torch.device) -> Case:
     mods = torch.randint(1000, 10**8, (len(sizes),), device=device)
     host_mods = mods.tolist()
-    contenders = {OURS: torch.ops.serrate.fused_uint64_mod}
+    contenders: Contenders = {OURS: torch.ops.serrate.fused_uint64_mod}
     if peers.is_available("recis"):
         contenders["RecIS"] = torch.ops.recis.fused_uint64_mod
     contenders[PLAIN] = lambda ids, _: _reference.fused_uint64_mod(ids, host_mods)

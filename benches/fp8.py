@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from benches import peers
-from benches.case import OURS, PLAIN, Case, Cases, assert_equal, num_batches, shrunk
+from benches.case import OURS, PLAIN, Case, Cases, Contenders, assert_equal, num_batches, shrunk
 from serrate import _reference
 
 
@@ -18,7 +18,7 @@ def cases(device: torch.device) -> Cases:
 def fused_cat(num_rows: int, device: torch.device, pe_width: int = 64) -> Case:
     """With power-of-two scales, for which every implementation gives the same bytes."""
     num_rows = shrunk(num_rows, device)
-    contenders = {OURS: torch.ops.serrate.fused_cat_fp8}
+    contenders: Contenders = {OURS: torch.ops.serrate.fused_cat_fp8}
     if device.type == "cuda" and peers.is_available("trtllm"):
         contenders["TensorRT-LLM"] = torch.ops.trtllm.fused_cat_fp8
     contenders[PLAIN] = _reference.fused_cat_fp8

@@ -46,8 +46,13 @@ def read_log(path: Path, device: str) -> Log:
         frame = pd.read_csv(path, dtype=str, index_col=False)
     except Exception as error:  # Each parser and decompressor has errors of its own.
         raise BadLog(f"cannot read {path}: {error}") from error
+    frame.columns = frame.columns.str.strip().str.lower()
     if missing := [name for name in COLUMNS if name not in frame]:
-        raise BadLog(f"{path} has no column {', '.join(missing)}")
+        raise BadLog(
+            f"{path} has no column {', '.join(missing)}. Its first line, split at commas, "
+            f"begins with {list(frame.columns[:3])}"
+        )
+    frame = frame[COLUMNS].dropna(how="all").apply(lambda column: column.str.strip())
     if frame.empty:
         raise BadLog(f"{path} has no impressions")
 

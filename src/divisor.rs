@@ -35,7 +35,7 @@ mod tests {
 
     #[test]
     fn agrees_with_the_operator_around_every_power_of_two() {
-        let near = |bit| [-1, 0, 1, 3].map(|step| (1_u64 << bit).wrapping_add_signed(step));
+        let near = |bit: u32| [-1, 0, 1, 3].map(|step| (1_u64 << bit).wrapping_add_signed(step));
         let values: Vec<u64> = (0..64).flat_map(near).chain([u64::MAX - 1, u64::MAX]).collect();
         for &divisor in &values {
             for &dividend in &values {

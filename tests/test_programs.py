@@ -1,8 +1,9 @@
-"""The demo, the example and the benchmark runner, as users run them."""
+"""The demo, the examples and the benchmark runner, as users run them."""
 
 import gzip
 import json
 import os
+import re
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ import torch
 from benches.__main__ import measure
 from benches.case import OURS, Case
 from examples import click_log
-from tests.support import assert_succeeds, run_python
+from tests.support import ROOT, assert_succeeds, run_python
 
 pytestmark = pytest.mark.unsanitized
 
@@ -42,8 +43,13 @@ def test_click_log(tmp_path, device):
     assert "built 3 histories of 40 to 120 items" in process.stdout
 
 
-def test_click_log_puts_each_profiles_newest_item_first(tmp_path):
-    (tmp_path / "log.csv").write_text(log_text(7))
+@pytest.mark.parametrize(
+    "text",
+    [log_text(7), log_text(7).upper().replace(",", ", ").replace("\n3", " \r\n,,,\r\n3")],
+    ids=["clean", "upper case, spaces and an empty row"],
+)
+def test_click_log_puts_each_profiles_newest_item_first(text, tmp_path):
+    (tmp_path / "log.csv").write_text(text)
     log = click_log.read_log(tmp_path / "log.csv", "cpu")
     histories = log.item_ids.split(log.history_lengths.tolist())
     assert sorted(history.tolist() for history in histories) == [[4, 3, 2], [5, 0], [6, 1]]
@@ -60,7 +66,8 @@ def test_click_log_names_a_missing_file(tmp_path):
     [
         ("", "cannot read"),
         (HEADER, "has no impressions"),
-        (log_text().replace("user_feature_2", "other"), "has no column user_feature_2$"),
+        (log_text().replace("user_feature_2", "other"), r"has no column user_feature_2\."),
+        (log_text().replace(",", ";"), "split at commas, begins with .*;timestamp;"),
         (log_text().replace("+00:00,7,", "+00:00,seven,"), "column item_id .*'seven'"),
         (log_text().replace("+00:00,7,", "+00:00,,"), "column item_id .* has a bad value"),
         (log_text().replace("2019-11-24 00:01", "noon"), "column timestamp .* has a bad value"),
@@ -97,3 +104,10 @@ def test_a_missing_requirement_fails_instead_of_skipping():
     process = run_python("-m", "pytest", "--require", "recis", "--collect-only", env=environment)
     assert process.returncode != 0
     assert "recis is required, but SERRATE_RECIS_LIBRARY is not set" in process.stderr
+
+
+def test_the_examples_in_the_op_reference_hold():
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/ops.md").read_text(), re.DOTALL)
+    assert len(examples) >= 4
+    for example in examples:
+        exec(example, {"torch": torch})

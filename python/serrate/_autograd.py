@@ -1,7 +1,7 @@
 """How a gradient-free Rust op gets its gradient."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -24,7 +24,7 @@ def differentiable(
     `setup_context`, like `torch.library.register_autograd`, would triple the time.
     """
     # The Python half of `apply` only serves torch.func.
-    record: Any = super(torch.autograd.Function, function).apply
+    record = cast(Any, super(torch.autograd.Function, function)).apply
 
     def call(inputs: tuple[Tensor, ...], constants: tuple[Any, ...]) -> Any:
         # With forward-mode AD, `function` raises where the kernel would drop a tangent.

@@ -50,7 +50,7 @@ class Op:
         self._implement(library, {**taken, **self.python_kernels})
 
     def fits(self, schema: torch.FunctionSchema) -> bool:
-        """Whether our kernels can serve that schema. Names may differ, and int stands for SymInt."""
+        """Whether our kernels can serve that schema. Names may differ, and SymInt is int."""
 
         def outline(schema: torch.FunctionSchema) -> list[object]:
             arguments = [(a.type, a.default_value, a.kwarg_only) for a in schema.arguments]

@@ -12,7 +12,7 @@ __all__ = ["fused_bucketize_gpu", "fused_uint64_mod_gpu"]
 
 
 def fused_bucketize_gpu(values: list[Tensor], boundaries: list[Tensor]) -> list[Tensor]:
-    """For each float32 column, `torch.bucketize(values[i].flatten(), boundaries[i], right=True)`."""
+    """Per float32 column, `torch.bucketize(values[i].flatten(), boundaries[i], right=True)`."""
 
     def check() -> None:
         if len(values) != len(boundaries):

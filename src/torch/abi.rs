@@ -100,7 +100,7 @@ functions! {
 }
 
 functions! {
-    Cuda, found by abi().cuda.as_ref().ok_or_else(|| Error::NoCuda)?;
+    Cuda, found by abi().cuda.as_ref().ok_or(Error::NoCuda)?;
 
     fn aoti_torch_create_cuda_guard(device_index: i32) -> Handle;
     fn aoti_torch_delete_cuda_guard(guard: Handle);
