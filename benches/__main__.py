@@ -18,7 +18,7 @@ from benches.case import OURS, PLAIN, Case
 FAMILIES = (jagged, fp8, features, embedding)
 
 
-def measure(case: Case, device: torch.device, copy_rate: float) -> dict[str, Any]:
+def check_and_time_wall(case: Case) -> dict[str, Any]:
     answer = case.contenders[OURS](*case.batches[0])
     for name, function in case.contenders.items():
         try:
@@ -28,18 +28,15 @@ def measure(case: Case, device: torch.device, copy_rate: float) -> dict[str, Any
     del answer
 
     wall = timing.wall_times(case.contenders, case.batches)
-    times = {name: {"wall_us": wall[name]._asdict()} for name in case.contenders}
-    if device.type == "cuda":
-        for name, function in case.contenders.items():
-            # Plain PyTorch launches so much that reading its profile is slow.
-            device_time = timing.device_time(function, case.batches, 2 if name == PLAIN else 9)
-            times[name]["device_us"] = device_time._asdict()
-    return {
-        "floor_bytes": case.floor_bytes,
-        "floor_us": case.floor_bytes / copy_rate,
-        "batches": len(case.batches),
-        "times": times,
-    }
+    times = {name: {"wall_us": time._asdict()} for name, time in wall.items()}
+    return {"floor_bytes": case.floor_bytes, "batches": len(case.batches), "times": times}
+
+
+def add_device_times(case: Case, result: dict[str, Any]) -> None:
+    for name, function in case.contenders.items():
+        # Plain PyTorch launches so much that reading its profile is slow.
+        time = timing.device_time(function, case.batches, rounds=2 if name == PLAIN else 9)
+        result["times"][name]["device_us"] = time._asdict()
 
 
 def table_rows(name: str, result: dict[str, Any]) -> Iterator[str]:
@@ -87,6 +84,16 @@ def main() -> None:
     if not chosen:
         parser.error(f"no case matches {options.pattern!r}. The cases: {'; '.join(cases)}")
 
+    def build(name: str) -> Case:
+        torch.manual_seed(0)
+        return cases[name]()
+
+    # Wall times come first, because the profiler slows every launch once it has been started.
+    results = {}
+    for name in chosen:
+        print(f"checking {name}", file=sys.stderr)
+        results[name] = check_and_time_wall(build(name))
+
     copy_rate = timing.copy_rate(device)
     run = describe_run(device, copy_rate)
     lines = [
@@ -97,11 +104,11 @@ def main() -> None:
         "| --- | --- |" + " ---: |" * 6,
     ]
     print(*lines, sep="\n")
-    results = {}
-    for name in chosen:
-        torch.manual_seed(0)
-        results[name] = measure(cases[name](), device, copy_rate)
-        rows = list(table_rows(name, results[name]))
+    for name, result in results.items():
+        if device.type == "cuda":
+            add_device_times(build(name), result)
+        result["floor_us"] = result["floor_bytes"] / copy_rate
+        rows = list(table_rows(name, result))
         print(*rows, sep="\n", flush=True)
         lines += rows
 

@@ -53,8 +53,9 @@ def wall_times(functions: Mapping[str, Callable[..., Any]], batches: Batches) ->
     return {name: Timing.of(times) for name, times in samples.items()}
 
 
-def device_time(function: Callable[..., Any], batches: Batches, rounds: int = _ROUNDS) -> Timing:
+def device_time(function: Callable[..., Any], batches: Batches, rounds: int) -> Timing:
     """From the profiler, so without the gaps between launches. A round is every batch once."""
+    _seconds(function, cycle(batches), 1)  # Whatever compiles on first use does so here.
     with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
         _seconds(function, cycle(batches), (rounds + 1) * len(batches))
     events = [event for event in profiler.events() if event.device_type.name == "CUDA"]
@@ -71,5 +72,9 @@ def copy_rate(device: torch.device) -> float:
     size = 1 << 30 if device.type == "cuda" else 1 << 28
     source = torch.randint(256, (size,), dtype=torch.uint8, device=device)
     copy, batches = torch.empty_like(source).copy_, [(source,)]
-    timing = device_time(copy, batches) if source.is_cuda else wall_times({"": copy}, batches)[""]
+    timing = (
+        device_time(copy, batches, _ROUNDS)
+        if source.is_cuda
+        else wall_times({"": copy}, batches)[""]
+    )
     return 2 * size / timing.median

@@ -5,6 +5,7 @@ import ctypes
 import pytest
 import torch
 
+from tests.samples import SAMPLES
 from tests.support import assert_succeeds, ops, run_python
 
 
@@ -47,6 +48,13 @@ def test_a_failed_allocation_says_so_and_is_survived(device):
     with pytest.raises(RuntimeError, match="is too large to address"):
         ops.jagged_to_padded_dense(values, offsets, [2**62])
     assert ops.jagged_to_padded_dense(values, offsets, [2]).sum() == 1024
+
+
+def test_a_failed_allocation_of_rusts_is_survived():
+    args = list(SAMPLES["dense_embedding_codegen_forward_unweighted_cuda"](5, "cpu"))
+    args[5] = torch.zeros(1, dtype=torch.int32).expand(2**55)  # The CPU kernel widens its ids.
+    with pytest.raises(RuntimeError, match="CPU out of memory"):
+        ops.dense_embedding_codegen_forward_unweighted_cuda(*args)
 
 
 def heap_bytes():

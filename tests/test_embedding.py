@@ -164,10 +164,11 @@ def test_hostile_ids_and_offsets_read_only_the_tables(data, device):
 
 
 @pytest.mark.parametrize(
-    "dim_offsets", [[0, 4, 8], [0, 4, 99], [2, 4, 12], [0, -4, 12], [0, 13, 12]]
+    "dim_offsets",
+    [[0, 4, 8, 8], [0, 4, 12, 16], [2, 4, 8, 12], [0, -4, 8, 12], [0, 13, 13, 12], [0, 8, 4, 12]],
 )
 def test_a_layout_that_misses_total_d_is_never_silent(dim_offsets, device):
-    keywords, _ = arguments([4, 8], torch.full((2, 300), 2), device)
+    keywords, _ = arguments([4, 4, 4], torch.full((3, 300), 2), device)
     keywords["D_offsets"] = torch.tensor(dim_offsets, device=device)
     if device == "cpu":
         with pytest.raises(RuntimeError, match="D_offsets must rise from 0 to total_D = 12, got"):

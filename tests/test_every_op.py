@@ -67,6 +67,18 @@ def test_compiled_gradients(name, device):
     assert_same_bits(*(torch.autograd.grad(result, source, grad) for result in results))
 
 
+@pytest.mark.parametrize("name", DIFFERENTIABLE)
+def test_compiled_autograd_traces_an_eager_calls_backward(name):
+    torch.compiler.reset()
+    op, args = getattr(ops, name), SAMPLES[name](5, "cpu")
+    source = args[0].requires_grad_()
+    expected = torch.autograd.grad(first_tensor(op(*args)).sum(), source)
+    loss = first_tensor(op(*args)).sum()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(fullgraph=True, backend="eager")):
+        loss.backward()
+    assert_same_bits(source.grad, expected)
+
+
 @every_op
 def test_export(name):
     class Model(torch.nn.Module):
@@ -84,6 +96,15 @@ def test_meta_tensors_get_the_real_shapes(name):
     real, meta = (tensors_of(getattr(ops, name)(*a)) for a in (args, moved(args, "meta")))
     assert [(t.shape, t.dtype) for t in meta] == [(t.shape, t.dtype) for t in real]
     assert all(tensor.is_meta for tensor in meta)
+
+
+@every_op
+def test_a_tensor_left_on_meta_never_gives_unwritten_memory(name):
+    mixes = with_each_tensor_replaced(SAMPLES[name](5, "cpu"), lambda tensor: tensor.to("meta"))
+    assert first_tensor(getattr(ops, name)(*next(mixes))).is_meta
+    for args in mixes:
+        with pytest.raises(RuntimeError, match="tensors must be on cpu, got meta"):
+            getattr(ops, name)(*args)
 
 
 @every_op

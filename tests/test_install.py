@@ -77,12 +77,15 @@ def test_the_switch_takes_every_public_op():
 
 def test_libraries_absent(run):
     script = """
+        from concurrent.futures import ThreadPoolExecutor
         torch.compiler.config.cache_key_tag = "mine"
         with warnings.catch_warnings():
             warnings.simplefilter("error")
             serrate.install()
             serrate.install()
         assert torch.compiler.config.cache_key_tag == f"mine+serrate-{serrate.__version__}"
+        elsewhere = ThreadPoolExecutor().submit(lambda: torch.compiler.config.cache_key_tag)
+        assert elsewhere.result().count("+serrate") == 1
         for namespace in ("fbgemm", "trtllm", "recis"):
             assert_switched(namespace)
         assert_compiles("fbgemm", "dense_to_jagged")
@@ -149,7 +152,7 @@ def test_heavy_libraries_switch_when_the_user_imports_them(run):
     script = """
         serrate.install()
         assert not {"tensorrt_llm", "recis"} & sys.modules.keys()
-        assert importlib.util.find_spec("recis").origin
+        assert importlib.util.find_spec("recis").loader.is_package("recis")
         from recis.nn.functional.fused_ops import fused_bucketize_gpu, other_function
         import tensorrt_llm
         assert fused_bucketize_gpu is serrate.features.fused_bucketize_gpu

@@ -8,7 +8,7 @@ import re
 import pytest
 import torch
 
-from benches.__main__ import measure
+from benches.__main__ import check_and_time_wall
 from benches.case import OURS, Case
 from examples import click_log
 from tests.support import ROOT, assert_succeeds, run_python
@@ -96,7 +96,7 @@ def test_benchmarks_write_a_table_and_json(tmp_path, device):
 def test_a_wrong_answer_is_not_timed():
     case = Case({OURS: torch.ones, "peer": torch.zeros}, [(3,)], floor_bytes=12)
     with pytest.raises(SystemExit, match="serrate and peer disagree"):
-        measure(case, torch.device("cpu"), copy_rate=1)
+        check_and_time_wall(case)
 
 
 def test_a_missing_requirement_fails_instead_of_skipping():

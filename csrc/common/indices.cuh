@@ -21,4 +21,9 @@ struct Indices {
 
 static_assert(sizeof(Indices) == 32);
 
+// Forces a value from a user into 0..limit.
+__device__ inline int64_t clamp(int64_t value, int64_t limit) {
+  return min(max(value, int64_t{0}), limit);
+}
+
 }  // namespace serrate

@@ -69,8 +69,7 @@ struct Staged {
   // The whole block calls this, once `table` and `offsets` are there.
   __device__ void locate_rows(const typename Rows::Tables& tables, uint32_t num_bags) {
     const int64_t first_id = offsets[0];
-    const int num_rows =
-        max(min(offsets[num_bags] - first_id, int64_t{kMaxStagedRows}), int64_t{0});
+    const int num_rows = clamp(offsets[num_bags] - first_id, kMaxStagedRows);
 #pragma unroll 1
     for (int i = threadIdx.x; i < num_rows; i += kThreads) {
       rows[i] = table.locate(tables, first_id + i);
@@ -141,7 +140,7 @@ __global__ __launch_bounds__(kThreads, Tuning::kBlocksPerSm) void pooled_kernel(
 #pragma unroll 1
   for (uint32_t bag = threadIdx.x; bag <= num_bags; bag += kThreads) {
     const int64_t offset = bags.offsets[feature * bags.batch_size + first_sample + bag];
-    staged.offsets[bag] = min(max(offset, int64_t{0}), bags.num_ids);
+    staged.offsets[bag] = clamp(offset, bags.num_ids);
   }
   __syncthreads();
 

@@ -36,15 +36,20 @@ struct PooledOutput {
   uint32_t total_dim;
   Precision precision;
 
-  // Whatever dim_offsets holds, these ranges stay inside a row and together cover it.
+  // Whatever dim_offsets holds, these ranges stay inside a row and together cover it. A feature
+  // vouches for its range if both ends of dim_offsets are right, and it and its neighbours rise.
   __device__ Columns columns_of(int64_t feature) const {
-    const auto clamped = [&](int64_t column) {
-      return static_cast<uint32_t>(min(max(column, int64_t{0}), int64_t{total_dim}));
-    };
-    const int64_t stated_first = dim_offsets[feature], stated_end = dim_offsets[feature + 1];
-    const uint32_t first = feature == 0 ? 0 : clamped(stated_first);
-    const uint32_t end = feature + 2 == dim_offsets.size ? total_dim : clamped(stated_end);
-    return {first, max(first, end) - first, first == stated_first && end == stated_end};
+    const int64_t last = dim_offsets.size - 1;
+    const auto stated = [&](int64_t index) { return dim_offsets[clamp(index, last)]; };
+    const int64_t before = stated(feature - 1), stated_first = stated(feature);
+    const int64_t stated_end = stated(feature + 1), after = stated(feature + 2);
+    const bool has_right_ends = (stated(0) == 0) & (stated(last) == total_dim);
+    const bool rises =
+        0 <= before && before <= stated_first && stated_end <= after && after <= total_dim;
+
+    const uint32_t first = feature == 0 ? 0 : clamp(stated_first, total_dim);
+    const uint32_t end = feature + 1 == last ? total_dim : clamp(stated_end, total_dim);
+    return {first, max(first, end) - first, has_right_ends && rises};
   }
 
   // Is divisible by every N with which these columns may be stored.

@@ -22,6 +22,7 @@ def differentiable(
     A small call's time goes to PyTorch's Python bindings, so the details count. The constants are
     one tuple because autograd inspects each argument. `function.forward` takes `ctx`, because
     `setup_context`, like `torch.library.register_autograd`, would triple the time.
+    `function.backward` calls public ops, which compiled autograd can trace.
     """
     # The Python half of `apply` only serves torch.func.
     record = cast(Any, super(torch.autograd.Function, function)).apply

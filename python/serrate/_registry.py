@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch.library import Library, fallthrough_kernel
+from torch.utils._pytree import tree_leaves
 
 from serrate import _native
 
@@ -79,12 +80,25 @@ def _add(op: Op) -> Kernel:
     return partial(torch._C._dispatch_call_boxed, handle)
 
 
+def _refusing_stray_meta(name: str, fake: Kernel) -> Kernel:
+    """One tensor left on `meta` sends a real call here, which would return unwritten memory."""
+
+    def checked(*args: Any) -> Any:
+        first, *others = (leaf for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor))
+        if not first.is_meta and any(tensor.is_meta for tensor in others):
+            raise RuntimeError(f"{name.lstrip('_')}: tensors must be on {first.device}, got meta")
+        return fake(*args)
+
+    return checked
+
+
 def native_op(name: str, fake: Kernel, *, warn_on_backward: bool = False) -> Kernel:
     """Registers a Rust op without a gradient, and returns its cheapest callable.
 
     Its results are detached, unless `warn_on_backward` keeps PyTorch's warning for results through
     which a user might expect to train.
     """
+    fake = _refusing_stray_meta(name, fake)
     kernels: dict[str, Kernel] = {} if warn_on_backward else {"Autograd": fallthrough_kernel}
     if not name.startswith("_"):
         return _add(Op(_RUST_SCHEMAS[name], {**kernels, "Meta": fake}, is_native=True))

@@ -25,7 +25,7 @@ pub fn forward(lookup: &Lookup, output: &mut Tensor) -> Result<()> {
 fn forward_from<W: Float>(lookup: &Lookup, output: &mut Tensor) -> Result<()> {
     let Lookup { features, bags, .. } = lookup;
     let tables = tables::<W>(lookup)?;
-    let (ids, offsets) = (bags.ids.indices(), bags.offsets.indices());
+    let (ids, offsets) = (bags.ids.indices()?, bags.offsets.indices()?);
 
     let output_size = output.dtype().size();
     let sample_bytes = features.total_dim * output_size;
@@ -64,7 +64,7 @@ impl<W> Table<'_, W> {
 
 fn tables<'a, W: Float>(lookup: &Lookup<'a>) -> Result<Vec<Table<'a, W>>> {
     let (dim_offsets, total_dim) =
-        (lookup.features.dim_offsets.indices(), lookup.features.total_dim);
+        (lookup.features.dim_offsets.indices()?, lookup.features.total_dim);
     ensure!(
         dim_offsets[0] == 0
             && dim_offsets.is_sorted()
@@ -76,14 +76,8 @@ fn tables<'a, W: Float>(lookup: &Lookup<'a>) -> Result<Vec<Table<'a, W>>> {
         weights: weights.get(start as usize..).unwrap_or_default(),
         columns: columns[0] as usize..columns[1] as usize,
     };
-    Ok(lookup
-        .features
-        .weights_offsets
-        .indices()
-        .iter()
-        .zip(dim_offsets.windows(2))
-        .map(table)
-        .collect())
+    let starts = lookup.features.weights_offsets.indices()?;
+    Ok(starts.iter().zip(dim_offsets.windows(2)).map(table).collect())
 }
 
 /// Pools one bag of `offsets` into each target.

@@ -27,7 +27,8 @@ class JaggedToPaddedDense(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return jagged_to_padded_dense_backward(grad, ctx.saved_tensors, ctx.values_shape[0]), None
+        backward = torch.ops.serrate.jagged_to_padded_dense_backward.default
+        return backward(grad, ctx.saved_tensors, ctx.values_shape[0]), None
 
 
 _to_dense = differentiable(_to_dense_kernel, JaggedToPaddedDense)
@@ -81,7 +82,8 @@ class DenseToJagged(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return jagged_to_padded_dense(grad, ctx.saved_tensors, ctx.dense_shape[1:-1]), None
+        backward = torch.ops.serrate.jagged_to_padded_dense.default
+        return backward(grad, ctx.saved_tensors, ctx.dense_shape[1:-1]), None
 
 
 _to_jagged = differentiable(_to_jagged_kernel, DenseToJagged)

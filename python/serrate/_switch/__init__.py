@@ -12,6 +12,7 @@ import warnings
 from collections.abc import Mapping
 from functools import cache, partial
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch.library import Library
@@ -34,14 +35,24 @@ def install() -> None:
     paths, whether each library is installed, absent or broken. Calling it again does nothing.
     """
     with _lock:
-        # Graphs that were compiled without the switch must not be reused with it.
-        tag = f"+serrate-{_native.VERSION}"
-        if tag not in torch.compiler.config.cache_key_tag:
-            torch.compiler.config.cache_key_tag += tag
+        _tag_compile_cache()
         for upstream in UPSTREAMS:
             if upstream.package not in _switched:
                 _switch(upstream)
                 _switched.add(upstream.package)
+
+
+@cache
+def _tag_compile_cache() -> None:
+    """Graphs that were compiled without the switch must not be reused with it."""
+    tag = f"+serrate-{_native.VERSION}"
+    config: Any = torch.compiler.config
+    config.cache_key_tag += tag
+    # Newer torch keeps that setting per thread, and other threads read one of these.
+    entry = config._config["cache_key_tag"]
+    entry.default += tag
+    if isinstance(entry.env_value_default, str):
+        entry.env_value_default += tag
 
 
 def _switch(upstream: Upstream) -> None:

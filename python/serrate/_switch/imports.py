@@ -51,6 +51,10 @@ class _Watcher(MetaPathFinder, Loader):
             self._loader, spec.loader = spec.loader, self
         return spec
 
+    def __getattr__(self, name: str) -> Any:
+        """Whoever reads the package's files through its spec needs the real loader's methods."""
+        return getattr(self._loader, name)
+
     def create_module(self, spec: ModuleSpec) -> ModuleType | None:
         return self._loader.create_module(spec)
 
@@ -65,7 +69,8 @@ class _Watcher(MetaPathFinder, Loader):
             self._on_failure(error)
         else:
             self._on_success(module)
-        sys.meta_path.remove(self)
+        if self in sys.meta_path:
+            sys.meta_path.remove(self)
 
 
 def forget(package: str) -> None:

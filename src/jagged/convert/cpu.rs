@@ -74,13 +74,11 @@ pub fn to_dense(
     let values = values.copy_unless(row.scattered_stride.is_none())?;
     let row_stride = values.stride_bytes(0);
     let max_lengths = dense.sizes()[1..=offsets.len()].to_vec();
-    let levels: Vec<_> = (offsets.iter().zip(child_counts(offsets, values.sizes()[0])).zip(1..))
-        .map(|((offsets, num_children), below)| Level {
-            offsets: offsets.indices(),
-            num_children,
-            dense_rows_per_child: max_lengths[below..].iter().product(),
-        })
-        .collect();
+    let mut levels = Vec::with_capacity(offsets.len());
+    for (offsets, num_children) in offsets.iter().zip(child_counts(offsets, values.sizes()[0])) {
+        let dense_rows_per_child = max_lengths[levels.len() + 1..].iter().product();
+        levels.push(Level { offsets: offsets.indices()?, num_children, dense_rows_per_child });
+    }
 
     // Walks down the levels. A run ends with the segment in which the walk does.
     let run_at = |dense_row: usize| {
@@ -108,7 +106,7 @@ pub fn to_dense(
 pub fn to_jagged(dense: &Tensor, offsets: &[Tensor], values: &mut Tensor) -> Result<()> {
     let row = RowLayout::of(dense);
     let dense = dense.copy_unless(row.scattered_stride.is_none())?;
-    let levels: Vec<_> = offsets.iter().map(Tensor::indices).collect();
+    let levels: Vec<_> = offsets.iter().map(Tensor::indices).collect::<Result<_>>()?;
     let (row_level, outer_levels) = levels.split_last().expect("there is a level");
     let (max_length, row_stride) = (dense.sizes()[levels.len()], dense.stride_bytes(levels.len()));
 

@@ -6,6 +6,7 @@ use std::borrow::Cow;
 use std::ptr::{self, NonNull};
 
 use super::Tensor;
+use crate::error::{Error, Result};
 use crate::torch::{DType, Device, Element};
 
 impl Tensor {
@@ -30,12 +31,12 @@ impl Tensor {
     }
 
     /// A 1-D tensor of ids or offsets as int64, copied unless that is what its memory holds.
-    pub fn indices(&self) -> Cow<'_, [i64]> {
+    pub fn indices(&self) -> Result<Cow<'_, [i64]>> {
         let (&[len], &[stride]) = (self.sizes(), self.strides()) else {
             panic!("indices are 1-D");
         };
         match self.dtype {
-            DType::I64 if stride == 1 => Cow::Borrowed(self.elements()),
+            DType::I64 if stride == 1 => Ok(Cow::Borrowed(self.elements())),
             DType::I64 => widened::<i64>(self.elements(), len, stride),
             _ => widened::<i32>(self.elements(), len, stride),
         }
@@ -49,6 +50,16 @@ impl Tensor {
     }
 }
 
-fn widened<T: Copy + Into<i64>>(elements: &[T], len: usize, stride: usize) -> Cow<'static, [i64]> {
-    (0..len).map(|index| elements[index * stride].into()).collect()
+fn widened<T>(elements: &[T], len: usize, stride: usize) -> Result<Cow<'static, [i64]>>
+where
+    T: Copy + Into<i64>,
+{
+    let mut copy = Vec::new();
+    // Rust aborts where an infallible allocation fails, and this size is the user's.
+    copy.try_reserve_exact(len).map_err(|_| Error::OutOfMemory {
+        device: Device::Cpu,
+        bytes: len.saturating_mul(size_of::<i64>()),
+    })?;
+    copy.extend((0..len).map(|index| elements[index * stride].into()));
+    Ok(Cow::Owned(copy))
 }
