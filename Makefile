@@ -38,7 +38,7 @@ sanitize: .venv/.serrate .venv/.fbgemm .venv/.group-test
 	for tool in memcheck racecheck synccheck; do \
 		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
 			--kernel-name kns=serrate $(BIN)/python -m pytest --require $(REQUIRE) \
-			-m 'cuda and not unsanitized' || exit; \
+			--numprocesses 4 -m 'cuda and not unsanitized' || exit; \
 	done
 
 bench: .venv/.serrate .venv/.fbgemm

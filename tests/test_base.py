@@ -39,6 +39,7 @@ def test_none_for_a_tensor_is_named():
         ops.fused_cat_fp8(torch.zeros(1, 64), None)
 
 
+@pytest.mark.unsanitized
 def test_a_failed_allocation_says_so_and_is_survived(device):
     offsets = [torch.tensor([0, 1], device=device)]
     values = torch.ones(1, 1024, device=device)

@@ -9,6 +9,8 @@ from serrate._switch.upstreams import UPSTREAMS
 from tests.samples import SAMPLES
 from tests.support import assert_succeeds, run_python
 
+pytestmark = pytest.mark.unsanitized
+
 PRELUDE = """
 import importlib.util, sys, warnings
 import pytest, torch, serrate

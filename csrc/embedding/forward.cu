@@ -3,10 +3,11 @@
 // A block owns consecutive bags of one feature, so its ids are consecutive too. It first locates
 // their rows, one id per thread, into shared memory: ids are read coalesced and checked once, and
 // no row has to wait for its id. Then a thread owns up to 16 bytes of columns of one bag. A row of
-// 128 floats takes a warp, and eight rows of 16 floats share one; no width leaves lanes idle.
+// 128 floats takes a warp, and eight rows of 16 floats share one; a width of 20 packs as tightly.
 //
 // A thread adds its rows in bag order, in float32, so results repeat bit for bit and equal the CPU
 // kernel's. Speed is a matter of bytes in flight: each thread starts several rows before it adds.
+// The price of that order is that a few very long, narrow bags cannot fill the GPU.
 
 #include "common/divisor.cuh"
 #include "common/launch.cuh"

@@ -36,7 +36,7 @@ static_assert(sizeof(Gather) == 72);
 
 constexpr int kGatherThreads = 256;
 
-// On an H100, 32 bytes in flight per thread copy wide rows 1% faster than 64, and 3% than 128.
+// On an H100, 32 bytes in flight per thread copy wide rows 1% faster than 64, and 2% than 128.
 template <class Unit>
 constexpr int kUnitsPerThread = sizeof(Unit) == kMaxAccessBytes ? 2 : 4;
 

@@ -63,8 +63,8 @@ impl<W> Table<'_, W> {
 }
 
 fn tables<'a, W: Float>(lookup: &Lookup<'a>) -> Result<Vec<Table<'a, W>>> {
-    let (dim_offsets, total_dim) =
-        (lookup.features.dim_offsets.indices()?, lookup.features.total_dim);
+    let dim_offsets = lookup.features.dim_offsets.indices()?;
+    let total_dim = lookup.features.total_dim;
     ensure!(
         dim_offsets[0] == 0
             && dim_offsets.is_sorted()

@@ -49,10 +49,6 @@ fn scan_row<T: Element>(
     let pieces = terms.chunks(task_len);
     let mut totals = vec![T::zeroed(); pieces.len() - 1];
     parallel::for_each(pieces.clone().zip(&mut totals), |(terms, total)| *total = total_of(terms));
-    parallel::for_each(
-        pieces.zip(sums.chunks_mut(task_len)).enumerate(),
-        |(piece, (terms, sums))| {
-            fill(total_of(&totals[..piece]), terms, sums);
-        },
-    );
+    let tasks = pieces.zip(sums.chunks_mut(task_len)).enumerate();
+    parallel::for_each(tasks, |(i, (terms, sums))| fill(total_of(&totals[..i]), terms, sums));
 }
