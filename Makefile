@@ -33,9 +33,9 @@ test-newest-torch: dist/.built
 	$(NEWEST)/python -m serrate
 	$(NEWEST)/python -m pytest --numprocesses auto --maxprocesses 8
 
-# Without PyTorch's memory cache, in whose blocks a small overrun would go unseen.
+# Without PyTorch's memory cache, and with padding: an overrun into a neighbour would go unseen.
 sanitize: .venv/.serrate .venv/.fbgemm .venv/.group-test
-	for tool in memcheck racecheck synccheck; do \
+	for tool in 'memcheck --padding 4096' racecheck synccheck; do \
 		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
 			--kernel-name kns=serrate $(BIN)/python -m pytest --require $(REQUIRE) \
 			--numprocesses 4 -m 'cuda and not unsanitized' || exit; \

@@ -98,9 +98,8 @@ impl Workload {
 
     // The rest were chosen on an H100.
     const LONG_BAG: usize = 64;
-    /// A thread should add about this many rows, to pay for its block's set-up.
+    /// A thread should add about this many rows, in 2 to 8 bags, to pay for its block's set-up.
     const ROWS_PER_THREAD: usize = 24;
-    const MAX_BAGS_PER_THREAD: usize = 8;
     /// Below this, more blocks matter more than their set-up.
     const MIN_BLOCKS: usize = 2048;
 
@@ -113,7 +112,10 @@ impl Workload {
         // An odd mean may come from a mix of even widths, so it says little about accesses.
         let piece_bytes = access_bytes([self.mean_row_bytes]).max(8);
         let threads_per_bag = self.mean_row_bytes.div_ceil(piece_bytes);
-        let wanted = (Self::ROWS_PER_THREAD / self.mean_length()).min(Self::MAX_BAGS_PER_THREAD);
+        let wanted = match self.mean_length() {
+            Self::LONG_BAG.. => 1,
+            length => (Self::ROWS_PER_THREAD / length).clamp(2, 8),
+        };
         let affordable = self.num_bags * threads_per_bag / (Self::THREADS * Self::MIN_BLOCKS);
         let bags_per_thread = wanted.min(affordable).max(1);
         (bags_per_thread * Self::THREADS / threads_per_bag).clamp(1, Self::MAX_BAGS_PER_BLOCK)

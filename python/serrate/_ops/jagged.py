@@ -33,21 +33,11 @@ class JaggedToPaddedDense(torch.autograd.Function):
 
 _to_dense = differentiable(_to_dense_kernel, JaggedToPaddedDense)
 
-
-@composite_op(
-    "jagged_to_padded_dense(Tensor values, Tensor[] offsets, SymInt[] max_lengths, "
-    "float padding_value=0) -> Tensor"
-)
-@composite_op(
-    "jagged_to_padded_dense_forward(Tensor values, Tensor[] offsets, SymInt[] max_lengths, "
-    "float padding_value=0) -> Tensor"
-)
-def jagged_to_padded_dense(
-    values: Tensor, offsets: list[Tensor], max_lengths: list[int], padding_value: float = 0.0
-) -> Tensor:
-    if padding_value == 0:  # A default costs nothing to pass.
-        return _to_dense((values,), (offsets, max_lengths))
-    return _to_dense((values,), (offsets, max_lengths, padding_value))
+for _name in ("jagged_to_padded_dense", "jagged_to_padded_dense_forward"):
+    composite_op(
+        f"{_name}(Tensor values, Tensor[] offsets, SymInt[] max_lengths, float padding_value=0) "
+        "-> Tensor"
+    )(_to_dense)
 
 
 @composite_op(
@@ -58,8 +48,8 @@ def jagged_to_padded_dense_backward(
     grad_output: Tensor, offsets: list[Tensor], total_L: int
 ) -> Tensor:
     if grad_output.dim() == len(offsets) + 1:  # The values were 1-D.
-        return _to_jagged((grad_output.unsqueeze(-1),), (offsets, total_L)).squeeze(-1)
-    return _to_jagged((grad_output,), (offsets, total_L))
+        return _to_jagged(grad_output.unsqueeze(-1), offsets, total_L).squeeze(-1)
+    return _to_jagged(grad_output, offsets, total_L)
 
 
 # Dense to jagged.
@@ -96,7 +86,7 @@ def dense_to_jagged(
     dense: Tensor, x_offsets: list[Tensor], total_L: int | None = None
 ) -> tuple[Tensor, list[Tensor]]:
     # The offsets come back as the same objects, which a kernel may not do.
-    return _to_jagged((dense,), (x_offsets, total_L)), x_offsets
+    return _to_jagged(dense, x_offsets, total_L), x_offsets
 
 
 @composite_op(
@@ -105,7 +95,7 @@ def dense_to_jagged(
 def dense_to_jagged_forward(
     dense: Tensor, x_offsets: list[Tensor], total_L: int | None = None
 ) -> Tensor:
-    return _to_jagged((dense,), (x_offsets, total_L))
+    return _to_jagged(dense, x_offsets, total_L)
 
 
 # Prefix sums.
