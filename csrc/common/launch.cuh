@@ -21,7 +21,8 @@ cudaError_t launch(void (*kernel)(Parameters...), int64_t num_blocks, int thread
   if (num_blocks > INT32_MAX) return cudaErrorInvalidConfiguration;
   // What <<<>>> does, less its copies of the arguments and 0.2 us.
   void* addresses[] = {const_cast<Parameters*>(&arguments)...};
-  cudaLaunchKernel(kernel, dim3(num_blocks), dim3(threads_per_block), addresses, 0, stream);
+  cudaLaunchKernel(reinterpret_cast<const void*>(kernel), dim3(num_blocks), dim3(threads_per_block),
+                   addresses, 0, stream);
   return cudaGetLastError();
 }
 
