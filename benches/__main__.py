@@ -35,7 +35,8 @@ def check_and_time_wall(case: Case) -> dict[str, Any]:
 def add_device_times(case: Case, result: dict[str, Any]) -> None:
     for name, function in case.contenders.items():
         # Plain PyTorch launches so much that reading its profile is slow.
-        time = timing.device_time(function, case.batches, rounds=2 if name == PLAIN else 9)
+        rounds = 2 if name == PLAIN else timing.ROUNDS
+        time = timing.device_time(function, case.batches, rounds)
         result["times"][name]["device_us"] = time._asdict()
 
 

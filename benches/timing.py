@@ -11,7 +11,7 @@ from torch.profiler import ProfilerActivity, profile
 
 Batches = Sequence[tuple[Any, ...]]
 
-_ROUNDS = 9
+ROUNDS = 9
 _ROUND_SECONDS = 0.01
 
 
@@ -47,7 +47,7 @@ def wall_times(functions: Mapping[str, Callable[..., Any]], batches: Batches) ->
         _seconds(function, rotation, len(batches))
         calls[name] = max(round(_ROUND_SECONDS / (_seconds(function, rotation, 3) / 3)), 1)
     samples: dict[str, list[float]] = {name: [] for name in functions}
-    for _ in range(_ROUNDS):
+    for _ in range(ROUNDS):
         for name, function in functions.items():
             samples[name].append(_seconds(function, rotation, calls[name]) / calls[name] * 1e6)
     return {name: Timing.of(times) for name, times in samples.items()}
@@ -73,7 +73,7 @@ def copy_rate(device: torch.device) -> float:
     source = torch.randint(256, (size,), dtype=torch.uint8, device=device)
     copy, batches = torch.empty_like(source).copy_, [(source,)]
     timing = (
-        device_time(copy, batches, _ROUNDS)
+        device_time(copy, batches, ROUNDS)
         if source.is_cuda
         else wall_times({"": copy}, batches)[""]
     )

@@ -6,6 +6,7 @@ The log is a CSV file, compressed or not, with the columns of the Open Bandit Da
 
 import argparse
 import sys
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -135,11 +136,9 @@ def pool(table: Tensor, rows: Tensor, offsets: Tensor) -> Tensor:
 def pad(embeddings: Tensor, offsets: Tensor) -> Tensor:
     padded: Tensor = ops.jagged_to_padded_dense(embeddings, [offsets], [MAX_HISTORY])
     plain, kept = torch.zeros_like(padded), torch.zeros_like(embeddings)
-    for profile, (start, length) in enumerate(
-        torch.stack([offsets[:-1], offsets.diff()]).T.tolist()
-    ):
-        newest = slice(start, start + min(length, MAX_HISTORY))
-        plain[profile, :length] = kept[newest] = embeddings[newest]
+    for profile, (start, end) in enumerate(pairwise(offsets.tolist())):
+        newest = slice(start, min(end, start + MAX_HISTORY))
+        plain[profile, : end - start] = kept[newest] = embeddings[newest]
     check(f"padded the newest items into {list(padded.shape)}", padded, plain)
     unpadded, _ = ops.dense_to_jagged(padded, [offsets], len(embeddings))
     check(f"unpadded them into {list(unpadded.shape)}", unpadded, kept)
