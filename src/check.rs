@@ -39,3 +39,13 @@ pub fn indices(name: impl Display, tensor: &Tensor, on: Device) -> Result<()> {
 pub fn size(name: impl Display, value: i64) -> Result<usize> {
     usize::try_from(value).map_err(|_| invalid!("{name} must not be negative, got {value}"))
 }
+
+pub fn shape(name: &str, sizes: &[i64]) -> Result<Vec<usize>> {
+    sizes.iter().enumerate().map(|(dim, &value)| size(Item(name, dim), value)).collect()
+}
+
+pub fn sizes(name: &str, tensor: &Tensor, expected: &[usize]) -> Result<()> {
+    let actual = tensor.sizes();
+    ensure!(actual == expected, "{name} must have shape {expected:?}, got {actual:?}");
+    Ok(())
+}

@@ -39,6 +39,16 @@ pub enum Error {
     Bug(String),
 }
 
+impl Error {
+    /// Puts an argument's name in front of the reason for which it could not be taken.
+    pub fn of_argument(self, name: &str) -> Self {
+        match self {
+            Self::Invalid(reason) => Self::Invalid(format!("{name} {reason}")),
+            other => other,
+        }
+    }
+}
+
 /// An [`Error::Invalid`] from a format string.
 macro_rules! invalid {
     ($($message:tt)+) => { $crate::error::Error::Invalid(format!($($message)+)) };

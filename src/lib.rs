@@ -1,9 +1,13 @@
 //! Fast PyTorch ops for sparse and jagged data.
 //!
-//! Each op is a schema beside a safe function that checks its arguments, allocates its outputs and
+//! With the feature `tch`, the [`jagged`] and [`fp8`] ops are functions on `tch::Tensor`, which
+//! copy no input and need no Python. They run on the CPU, or on the tensors' GPU and libtorch's
+//! current stream. They record no gradient, so they refuse a tensor that is waiting for one.
+//!
+//! Inside, each op is a schema beside a safe function that checks its arguments, allocates its outputs and
 //! runs a CPU kernel or a CUDA launcher. `docs/architecture.md` is the tour.
 
-// Python is the ops' only caller.
+// Only Python reaches every op.
 #![cfg_attr(not(feature = "python"), allow(dead_code, unused_imports))]
 
 mod check;
@@ -11,14 +15,18 @@ mod cuda;
 mod divisor;
 mod error;
 mod layout;
+mod number;
 #[cfg(feature = "python")]
 mod python;
 mod torch;
 
 mod embedding;
 mod features;
-mod fp8;
-mod jagged;
+pub mod fp8;
+pub mod jagged;
+
+#[cfg(feature = "tch")]
+pub use torch::tch::Error;
 
 fn ops() -> impl Iterator<Item = &'static torch::Op> {
     [embedding::OPS, features::OPS, fp8::OPS, jagged::OPS].into_iter().flatten()

@@ -15,6 +15,69 @@ def _to_jagged(size, device):
     return torch.randn(size, 2, 8, device=device), [_offsets(size, device)], 3 * size
 
 
+def _one_level_to_dense(size, device):
+    return torch.randn(3 * size, 8, device=device), _offsets(size, device), size - 3
+
+
+def _vector_to_dense(size, device):
+    return torch.randn(3 * size, device=device), _offsets(size, device), size - 3, -1
+
+
+def _jagged_and_dense(size, device):
+    values, dense = torch.randn(3 * size, 8, device=device), torch.randn(size, 2, 8, device=device)
+    return values, [_offsets(size, device)], dense
+
+
+def _jagged_and_two_dense(size, device):
+    return *_jagged_and_dense(size, device), torch.randn(size, 2, 8, device=device)
+
+
+def _mul_backward(size, device):
+    return *_jagged_and_dense(size, device), torch.randn(3 * size, 8, device=device)
+
+
+def _to_dense_elementwise(size, device):
+    values, offsets, dense = _jagged_and_dense(size, device)
+    return values, dense, offsets, [2], -1.0, True
+
+
+def _to_jagged_elementwise(size, device):
+    values, offsets, dense = _jagged_and_dense(size, device)
+    return dense, values, offsets, True
+
+
+def _two_jagged(size, device):
+    return torch.randn(size, 8, device=device), torch.randn(size, 8, device=device), True
+
+
+def _exact(*sizes, device):
+    """Sums of these do not depend on their order, which differs between devices."""
+    return torch.randint(-9, 9, sizes, dtype=torch.float32, device=device)
+
+
+def _matmul(size, device):
+    weights, values = _exact(2 * size, 4, device=device), _exact(3 * size, 6, device=device)
+    return weights, values, _offsets(size, device)
+
+
+def _matmul_backward(size, device):
+    return _exact(2 * size, 3, device=device), *_matmul(size, device)
+
+
+def _index_select(size, device):
+    lengths, indices = torch.full((size,), 3), torch.randint(size, (size + 1,))
+    values = torch.randn(3 * size, 8, device=device)
+    return values, lengths.to(device), indices.to(device), 3 * size + 3
+
+
+def _offsets_range(size, device):
+    return _offsets(size, device) + torch.randint(3, (size + 1,), device=device), 3 * size + 4
+
+
+def _batched_cumsum(size, device):
+    return (torch.randint(9, (3, size), device=device),)
+
+
 def _cumsum(size, device):
     return (torch.randint(9, (size,), device=device),)
 
@@ -44,21 +107,55 @@ def _lookup(size, device):
 
 # Each makes arguments from a size of 5 or more, and a device.
 SAMPLES = {
+    "asynchronous_batched_complete_cumsum": _batched_cumsum,
     "asynchronous_complete_cumsum": _cumsum,
     "asynchronous_exclusive_cumsum": _cumsum,
     "asynchronous_inclusive_cumsum": _cumsum,
+    "batched_dense_vec_jagged_2d_mul": _matmul,
+    "batched_dense_vec_jagged_2d_mul_backward": _matmul_backward,
+    "batched_dense_vec_jagged_2d_mul_forward": _matmul,
     "dense_embedding_codegen_forward_unweighted_cuda": _lookup,
     "dense_to_jagged": _to_jagged,
+    "dense_to_jagged_elementwise": _to_jagged_elementwise,
     "dense_to_jagged_forward": _to_jagged,
     "fused_bucketized": _bucketize,
     "fused_cat_fp8": _fp8,
     "fused_uint64_mod": _mod,
+    "jagged_1d_to_dense": _vector_to_dense,
+    "jagged_2d_to_dense": _one_level_to_dense,
+    "jagged_dense_dense_elementwise_add_jagged_output": _jagged_and_two_dense,
+    "jagged_dense_dense_elementwise_add_jagged_output_forward": _jagged_and_two_dense,
+    "jagged_dense_elementwise_add": _jagged_and_dense,
+    "jagged_dense_elementwise_add_jagged_output": _jagged_and_dense,
+    "jagged_dense_elementwise_mul": _jagged_and_dense,
+    "jagged_dense_elementwise_mul_backward": _mul_backward,
+    "jagged_dense_elementwise_mul_forward": _jagged_and_dense,
+    "jagged_index_select": _index_select,
+    "jagged_jagged_elementwise": _two_jagged,
+    "jagged_to_dense_elementwise": _to_dense_elementwise,
     "jagged_to_padded_dense": _to_dense,
     "jagged_to_padded_dense_backward": _to_jagged,
     "jagged_to_padded_dense_forward": _to_dense,
+    "offsets_range": _offsets_range,
 }
-# In their first argument.
+# In every floating argument.
 DIFFERENTIABLE = [name for name in SAMPLES if "jagged" in name]
+# No upstream library has these as ops.
+OURS_ALONE = [name for name in SAMPLES if name.endswith("_elementwise")]
+
+
+def with_gradients(args):
+    """Makes the floating arguments require a gradient, and returns them."""
+    tensors = (arg for arg in args if isinstance(arg, torch.Tensor))
+    return [tensor.requires_grad_() for tensor in tensors if tensor.is_floating_point()]
+
+
+def gradients(results, sources):
+    """Of a fixed sum of all differentiable results."""
+    results = [results] if isinstance(results, torch.Tensor) else results
+    results = [each for each in results if getattr(each, "requires_grad", False)]
+    grads = [torch.arange(r.numel(), device=r.device).view(r.shape) % 5 - 2.0 for r in results]
+    return torch.autograd.grad(results, sources, grads)
 
 
 def first_tensor(nest):

@@ -1,9 +1,11 @@
 """Helpers that several test files share."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from torch.utils._pytree import tree_flatten
 
@@ -25,6 +27,10 @@ def _bytes(tensor):
     flat = torch.empty(tensor.numel(), dtype=tensor.dtype)
     flat.view(tensor.shape).copy_(tensor.detach())
     return flat.view(torch.uint8)
+
+
+def raises(message, error=RuntimeError):
+    return pytest.raises(error, match=re.escape(message))
 
 
 def _placed(tensor, sizes, pick):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from serrate._switch.upstreams import UPSTREAMS
-from tests.samples import DIFFERENTIABLE, SAMPLES, first_tensor
+from tests.samples import DIFFERENTIABLE, SAMPLES, first_tensor, gradients, with_gradients
 from tests.support import assert_same_bits, ops
 
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
@@ -37,15 +37,17 @@ def assert_reaches_rust(op, args):
 
 
 def assert_our_gradient(theirs, ours, args):
-    source = args[0].requires_grad_()
-    results = [first_tensor(op(*args)) for op in (theirs, ours)]
-    assert type(results[0].grad_fn) is type(results[1].grad_fn)
-    grad = torch.randn_like(results[0])
-    assert_same_bits(*(torch.autograd.grad(result, source, grad) for result in results))
+    sources = with_gradients(args)
+    results = [op(*args) for op in (theirs, ours)]
+    assert len({type(first_tensor(result).grad_fn) for result in results}) == 1
+    assert_same_bits(*(gradients(result, sources) for result in results))
 
 
 def assert_compiles(namespace, name):
     op, args = getattr(getattr(torch.ops, namespace), name), SAMPLES[name](5, "cpu")
     compiled = torch.compile(lambda *args: op(*args), fullgraph=True, backend="aot_eager")
     assert_same_bits(compiled(*args), getattr(ops, name)(*args))
+    if name in DIFFERENTIABLE:
+        sources = with_gradients(args)
+        assert_same_bits(*(gradients(f(*args), sources) for f in (compiled, getattr(ops, name))))
     torch.library.opcheck(op.default, args)

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from serrate import _reference
-from tests.support import LAYOUTS, assert_same_bits, ops
+from tests.support import LAYOUTS, assert_same_bits, ops, raises
 
 both_dtypes = pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
 
@@ -36,6 +36,15 @@ def test_any_size_and_layout_wraps(sizes, dtype, device):
         assert_same_bits(all_three(ops, layout(terms)), expected)
 
 
+@both_dtypes
+def test_the_batched_op_is_the_2d_case(dtype, device):
+    lengths = torch.tensor([[2, 0, 3], [1, 1, 1]], dtype=dtype, device=device)
+    offsets = ops.asynchronous_batched_complete_cumsum(values=lengths)
+    assert_same_bits(offsets, torch.tensor([[0, 2, 2, 5], [0, 1, 2, 3]], dtype=dtype))
+    with raises("batched_complete_cumsum: values must be 2-D, got shape [3]"):
+        ops.asynchronous_batched_complete_cumsum(lengths[0])
+
+
 def test_other_ranks_are_flattened(device):
     ones = torch.ones((), dtype=torch.int64, device=device)
     assert ops.asynchronous_inclusive_cumsum(ones).tolist() == 1
@@ -48,6 +57,11 @@ def test_other_ranks_are_flattened(device):
 def test_equals_fbgemm(sizes, dtype, device):
     lengths = torch.randint(1000, sizes, dtype=dtype, device=device)
     assert_same_bits(all_three(ops, lengths), all_three(torch.ops.fbgemm, lengths))
+    if len(sizes) == 2:
+        libraries = (ops, torch.ops.fbgemm)
+        assert_same_bits(
+            *(each.asynchronous_batched_complete_cumsum(lengths) for each in libraries)
+        )
 
 
 def test_errors(device):

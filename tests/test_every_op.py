@@ -8,7 +8,7 @@ import torch
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from serrate._registry import OPS
-from tests.samples import DIFFERENTIABLE, SAMPLES, first_tensor
+from tests.samples import DIFFERENTIABLE, SAMPLES, first_tensor, gradients, with_gradients
 from tests.support import ROOT, assert_same_bits, ops
 
 every_op = pytest.mark.parametrize("name", SAMPLES)
@@ -39,7 +39,8 @@ def test_every_public_op_has_a_sample_and_is_documented():
 @pytest.mark.unsanitized
 def test_opcheck(name, device):
     args = SAMPLES[name](5, device)
-    first_tensor(args).requires_grad_(name in DIFFERENTIABLE)
+    if name in DIFFERENTIABLE:
+        with_gradients(args)
     torch.library.opcheck(getattr(ops, name).default, args)
 
 
@@ -60,23 +61,21 @@ def test_one_compiled_graph_serves_every_size(name, device):
 def test_compiled_gradients(name, device):
     torch.compiler.reset()
     op, args = getattr(ops, name), SAMPLES[name](17, device)
-    source = args[0].requires_grad_()
+    sources = with_gradients(args)
     compiled = torch.compile(lambda *args: op(*args), fullgraph=True, dynamic=True)
-    results = [first_tensor(function(*args)) for function in (compiled, op)]
-    grad = torch.randn_like(results[1])
-    assert_same_bits(*(torch.autograd.grad(result, source, grad) for result in results))
+    assert_same_bits(*(gradients(function(*args), sources) for function in (compiled, op)))
 
 
 @pytest.mark.parametrize("name", DIFFERENTIABLE)
 def test_compiled_autograd_traces_an_eager_calls_backward(name):
     torch.compiler.reset()
     op, args = getattr(ops, name), SAMPLES[name](5, "cpu")
-    source = args[0].requires_grad_()
-    expected = torch.autograd.grad(first_tensor(op(*args)).sum(), source)
-    loss = first_tensor(op(*args)).sum()
+    sources = with_gradients(args)
+    eager_loss, loss = (sum(each.sum() for each in tensors_of(op(*args))) for _ in range(2))
+    expected = torch.autograd.grad(eager_loss, sources)
     with torch._dynamo.compiled_autograd._enable(torch.compile(fullgraph=True, backend="eager")):
         loss.backward()
-    assert_same_bits(source.grad, expected)
+    assert_same_bits([source.grad for source in sources], expected)
 
 
 @every_op
@@ -199,3 +198,21 @@ class TestOnTheGpu:
         for mixed in mixes:
             with pytest.raises(RuntimeError, match=r"must be (on|a CUDA tensor)"):
                 op(*mixed)
+
+
+@pytest.mark.cuda
+@pytest.mark.unsanitized
+@pytest.mark.parametrize("name", DIFFERENTIABLE)
+def test_gradients_replay_from_a_cuda_graph_and_equal_the_cpus(name):
+    def step(args):
+        sources = with_gradients(args)
+        return gradients(getattr(ops, name)(*args), sources)
+
+    graph, args, new_args = torch.cuda.CUDAGraph(), *(SAMPLES[name](1000, "cpu") for _ in "ab")
+    args = moved(args, "cuda")
+    with torch.cuda.graph(graph):
+        results = step(args)
+    for target, source in zip(tensors_of(args), tensors_of(new_args), strict=True):
+        target.detach().copy_(source)
+    graph.replay()
+    assert_same_bits(results, step(new_args))

@@ -6,7 +6,7 @@ import textwrap
 import pytest
 
 from serrate._switch.upstreams import UPSTREAMS
-from tests.samples import SAMPLES
+from tests.samples import OURS_ALONE, SAMPLES
 from tests.support import assert_succeeds, run_python
 
 pytestmark = pytest.mark.unsanitized
@@ -74,7 +74,8 @@ def run(tmp_path):
 
 
 def test_the_switch_takes_every_public_op():
-    assert sorted(name for upstream in UPSTREAMS for name in upstream.ops) == sorted(SAMPLES)
+    taken = [name for upstream in UPSTREAMS for name in upstream.ops]
+    assert sorted(taken + OURS_ALONE) == sorted(SAMPLES)
 
 
 def test_libraries_absent(run):
@@ -98,6 +99,9 @@ def test_libraries_absent(run):
         from recis.nn.functional.fused_ops import fused_uint64_mod_gpu
         assert fused_uint64_mod_gpu is serrate.features.fused_uint64_mod_gpu
         assert recis.nn.functional.fused_ops.fused_bucketize_gpu.__module__ == "serrate.features"
+        from fbgemm_gpu.triton.jagged import triton_jagged_tensor_ops as module
+        for name in serrate.jagged.__all__:
+            assert getattr(module, name) is getattr(serrate.jagged, name)
         assert importlib.util.find_spec("fbgemm_gpu.sparse_ops").name == "fbgemm_gpu.sparse_ops"
         with pytest.raises(AttributeError, match="serrate stands in for tensorrt_llm"):
             tensorrt_llm.LLM
@@ -116,8 +120,41 @@ def test_real_fbgemm_present(run, before):
         assert_switched("fbgemm")
         assert_compiles("fbgemm", "jagged_to_padded_dense")
         assert_compiles("fbgemm", "asynchronous_complete_cumsum")
+        # FBGEMM has one kernel for its gradient, no kernel, and nothing but a composite.
+        for name in ("dense_elementwise_mul", "dense_elementwise_add", "index_select"):
+            assert_compiles("fbgemm", f"jagged_{name}")
     """
     run(before, script)
+
+
+@pytest.mark.peer("fbgemm")
+@pytest.mark.parametrize(
+    "before", ["", 'sys.modules["triton"] = None'], ids=["Triton", "no Triton"]
+)
+def test_the_real_triton_module_gets_our_functions(run, before):
+    script = """
+        serrate.install()
+        from fbgemm_gpu.triton.jagged import triton_jagged_tensor_ops as module
+        assert module.__file__ and module.jagged_to_dense is serrate.jagged.jagged_to_dense
+        values, dense = torch.ones(1, 1), torch.full((1, 2, 1), 3.0)
+        offsets = [torch.tensor([0, 1])]
+        for operation, expected in (("add", [4, 5]), ("mul", [3, 6])):
+            function = getattr(module, f"tensor_elementwise_{operation}")
+            result = module.jagged_to_dense(values, offsets, [2], 2, function, dense)
+            assert result.flatten().tolist() == expected
+    """
+    run(before, script)
+
+
+@pytest.mark.cuda
+@pytest.mark.peer("fbgemm")
+def test_a_triton_function_imported_before_the_switch_still_runs(run):
+    run("""
+        from fbgemm_gpu.triton.jagged.triton_jagged_tensor_ops import triton_jagged_add_jagged
+        serrate.install()
+        ones = torch.ones(1, 2, device="cuda")
+        assert triton_jagged_add_jagged(ones, ones).tolist() == [[2, 2]]
+    """)
 
 
 @pytest.mark.peer("fbgemm")
@@ -135,6 +172,7 @@ def test_the_rest_of_fbgemm_gives_the_same_answers_on_top_of_our_ops(run, device
             tables = tbe.DenseTableBatchedEmbeddingBagsCodegen([(8, 4), (8, 12)], use_cpu=x.is_cpu)
             results = [
                 fbgemm.jagged_2d_to_dense(x, offsets, 3),
+                fbgemm.jagged_dense_bmm(x, offsets, y.new_ones(4, 4, 2), 5)[0],
                 fbgemm.jagged_1d_to_dense(x[:, 0].contiguous(), offsets, 3, -1),
                 fbgemm.jagged_dense_elementwise_add(x, [offsets], y),
                 fbgemm.jagged_dense_elementwise_add_jagged_output(x, [offsets], y)[0],

@@ -1,4 +1,3 @@
-import re
 from types import SimpleNamespace
 
 import pytest
@@ -8,43 +7,18 @@ from hypothesis import strategies as st
 from torch.autograd import forward_ad
 
 from serrate import _reference
-from tests.support import LAYOUTS, assert_same_bits, ops
-
-FBGEMM_DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.int64]
-DTYPES = [*FBGEMM_DTYPES, torch.float64, torch.uint8, torch.bool, torch.complex128]
-layouts = st.sampled_from(list(LAYOUTS)).map(LAYOUTS.get)
-
-
-def draw_values(sizes, dtype, device):
-    return (torch.randn(sizes, device=device).abs() * 30).to(dtype)
-
-
-def offsets_of(lengths, device, first=0):
-    return (
-        _reference.complete_cumsum(torch.as_tensor(lengths, dtype=torch.int64)).to(device) + first
-    )
-
-
-@st.composite
-def structures(draw, device, is_plain=False):
-    """Nested segments, some longer than their max length. FBGEMM takes only plain ones."""
-    torch.manual_seed(draw(st.integers(0, 2**16)))
-    smallest = int(is_plain)
-    num_levels, index_dtype = draw(st.integers(1, 5)), draw(st.sampled_from(FBGEMM_DTYPES[3:]))
-    batch_size = count = draw(st.integers(smallest, 9))
-    offsets, max_lengths = [], []
-    for _ in range(num_levels):
-        max_lengths.append(draw(st.integers(smallest, 40 if num_levels == 1 else 3)))
-        lengths = torch.randint(smallest, 2 * max_lengths[-1] + 2, (count,))
-        unused_before, unused_after = (0 if is_plain else draw(st.integers(0, 2)) for _ in "ab")
-        level = offsets_of(lengths, device, unused_before).to(index_dtype)
-        offsets.append(level if is_plain else draw(layouts)(level))
-        count = int(level[-1]) + unused_after
-    dim = draw(st.sampled_from([1, 2, 3, 8, 50, 64, 264, 0][: 8 - smallest]))
-    sizes = (batch_size, *max_lengths, dim)
-    return SimpleNamespace(
-        offsets=offsets, max_lengths=max_lengths, rows=count, dim=dim, sizes=sizes
-    )
+from tests.jagged_support import (
+    DTYPES,
+    FBGEMM_DTYPES,
+    assert_same_results,
+    draw_values,
+    hostile,
+    layouts,
+    many_tiles,
+    offsets_of,
+    structures,
+)
+from tests.support import assert_same_bits, ops, raises
 
 
 def test_one_level_by_eye(device):
@@ -108,16 +82,7 @@ def test_results_and_gradients_equal_a_peers(peer, data, dtype, device):
     assert_same_bits(*(results_and_gradients(each, *inputs, jagged) for each in (ops, library)))
 
 
-@pytest.mark.parametrize(
-    ("lengths", "max_length", "dim"),
-    [
-        pytest.param([0, 70_001, 1, 0], 70_000, 8, id="one long segment"),
-        pytest.param([0, 1, 2, 0, 0, 3] * 20_000, 2, 1, id="many short segments"),
-        pytest.param([5] + [0] * 40_000 + [5], 5, 4, id="a long gap"),
-        pytest.param([2, 0, 1], 2, 70_001, id="rows longer than a tile"),
-        pytest.param(list(range(300)), 250, 50, id="odd width"),
-    ],
-)
+@many_tiles
 def test_shapes_that_span_many_tiles_and_threads(lengths, max_length, dim, device):
     offsets = [offsets_of(lengths, device)]
     values = torch.randn(sum(lengths), dim, device=device)
@@ -137,6 +102,52 @@ def test_many_levels_across_tiles(num_levels, batch_size, device):
     sizes = ((count, 4), (batch_size, *jagged.max_lengths, 4))
     inputs = [torch.randn(size, device=device) for size in sizes]
     assert_same_bits(*(results_and_gradients(each, *inputs, jagged) for each in (ops, _reference)))
+
+
+@given(data=st.data(), dtype=st.sampled_from(DTYPES), layout=layouts)
+def test_the_ops_for_one_level(data, dtype, layout, device):
+    jagged = data.draw(structures(device, max_levels=1))
+    (offsets,), (length,) = jagged.offsets, jagged.max_lengths
+    matrix, vector = (draw_values((jagged.rows, *row), dtype, device) for row in ([jagged.dim], []))
+    assert_same_bits(
+        [
+            ops.jagged_2d_to_dense(layout(matrix), offsets, max_sequence_length=length),
+            ops.jagged_1d_to_dense(layout(vector), offsets, length, padding_value=3),
+        ],
+        [
+            _reference.jagged_to_padded_dense(matrix, [offsets], [length]),
+            _reference.jagged_to_padded_dense(vector, [offsets], [length], 3),
+        ],
+    )
+
+
+@pytest.mark.peer("fbgemm")
+@given(data=st.data(), dtype=st.sampled_from(FBGEMM_DTYPES))
+def test_the_ops_for_one_level_equal_fbgemms(data, dtype, device):
+    jagged = data.draw(structures(device, is_plain=True, max_levels=1))
+    layout = (*jagged.offsets, *jagged.max_lengths)
+    for name, row, padding in (("2d", [jagged.dim], []), ("1d", [], [-1])):
+        values = draw_values((jagged.rows, *row), dtype, device)
+        ours, theirs = (
+            getattr(each, f"jagged_{name}_to_dense") for each in (ops, torch.ops.fbgemm)
+        )
+        assert_same_results(ours, theirs, values, *layout, *padding)
+
+
+@pytest.mark.parametrize("padding", [2**63 - 1, -(2**53) - 1])
+def test_int64_padding_is_exact(padding, device):
+    ids, offsets = torch.tensor([7], device=device), offsets_of([1], device)
+    assert ops.jagged_1d_to_dense(ids, offsets, 2, padding).tolist() == [[7, padding]]
+
+
+def test_errors_of_the_ops_for_one_level(device):
+    values, offsets = torch.zeros(3, 1, device=device), offsets_of([1, 2], device)
+    with raises("jagged_1d_to_dense: values must be 1-D, got shape [3, 1]"):
+        ops.jagged_1d_to_dense(values, offsets, 2, 0)
+    with raises("jagged_2d_to_dense: max_sequence_length must not be negative, got -1"):
+        ops.jagged_2d_to_dense(values, offsets, -1)
+    with raises("jagged_2d_to_dense: offsets must be 1-D, got shape [1, 3]"):
+        ops.jagged_2d_to_dense(values, offsets[None], 2)
 
 
 def test_expanded_inputs(device):
@@ -200,9 +211,6 @@ def test_a_size_that_depends_on_the_offsets_compiles(device):
         assert result == torch.autograd.grad(result, dense)[0].sum() == 4 * sum(lengths)
 
 
-hostile = st.sampled_from([-(2**63), -(2**31), -1, 2**31 - 1, 2**40, 2**63 - 1]) | st.integers(0, 9)
-
-
 @given(levels=st.lists(st.lists(hostile, min_size=1, max_size=70), min_size=1, max_size=3))
 def test_hostile_offsets_give_only_input_or_padding(levels, device):
     offsets = [torch.tensor(level, device=device) for level in levels]
@@ -228,7 +236,7 @@ def test_hostile_offsets_give_only_input_or_padding(levels, device):
 )
 def test_to_dense_errors(call, message, device):
     args = call(torch.zeros(3, 1, device=device), [offsets_of([1, 2], device)])
-    with pytest.raises(RuntimeError, match=re.escape(f"jagged_to_padded_dense: {message}")):
+    with raises(f"jagged_to_padded_dense: {message}"):
         ops.jagged_to_padded_dense(*args)
 
 
@@ -245,7 +253,7 @@ def test_to_dense_errors(call, message, device):
 )
 def test_to_jagged_errors(call, message, device):
     args = call(torch.zeros(2, 3, 4, device=device), [offsets_of([1, 2], device)])
-    with pytest.raises(RuntimeError, match=re.escape(f"dense_to_jagged: {message}")):
+    with raises(f"dense_to_jagged: {message}"):
         ops.dense_to_jagged(*args)
 
 

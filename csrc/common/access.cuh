@@ -38,6 +38,13 @@ __device__ T load(const void* address) {
   return bit_cast<T>(__ldg(static_cast<const Word<sizeof(T)>*>(address)));
 }
 
+// Reads nothing unless `is_wanted`.
+template <class T>
+__device__ T load_or_zeros(bool is_wanted, const void* address) {
+  using Bits = Word<sizeof(T)>;
+  return bit_cast<T>(is_wanted ? load<Bits>(address) : Bits{});
+}
+
 // For memory that is read once: its cache lines are the first to go.
 template <class T>
 __device__ T load_streaming(const void* address) {

@@ -15,14 +15,35 @@ __host__ __device__ constexpr int64_t ceil_div(int64_t dividend, int64_t divisor
   return (dividend + divisor - 1) / divisor;
 }
 
+__device__ inline int64_t thread_in_grid() {
+  return int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
+}
+
+struct Grid {
+  int64_t num_blocks;
+  int threads_per_block;
+  size_t shared_bytes = 0;
+
+  static Grid of_threads(int64_t num_threads, int threads_per_block) {
+    return {ceil_div(num_threads, threads_per_block), threads_per_block};
+  }
+};
+
+// The arguments of a launcher that calls CUB, which is called twice.
+template <class Args>
+struct WithScratch {
+  Args args;
+  void* scratch;          // null asks for its size, and launches nothing
+  size_t* scratch_bytes;  // on the host
+};
+
 template <class... Parameters>
-cudaError_t launch(void (*kernel)(Parameters...), int64_t num_blocks, int threads_per_block,
-                   cudaStream_t stream, const Parameters&... arguments) {
-  if (num_blocks > INT32_MAX) return cudaErrorInvalidConfiguration;
+cudaError_t launch(void (*kernel)(Parameters...), const Grid& grid, cudaStream_t stream,
+                   const Parameters&... arguments) {
+  if (grid.num_blocks > INT32_MAX) return cudaErrorInvalidConfiguration;
   // What <<<>>> does, less its copies of the arguments and 0.2 us.
   void* addresses[] = {const_cast<Parameters*>(&arguments)...};
-  cudaLaunchKernel(reinterpret_cast<const void*>(kernel), dim3(num_blocks), dim3(threads_per_block),
-                   addresses, 0, stream);
+  cudaLaunchKernel(reinterpret_cast<const void*>(kernel), dim3(grid.num_blocks), dim3(grid.threads_per_block), addresses, grid.shared_bytes, stream);
   return cudaGetLastError();
 }
 

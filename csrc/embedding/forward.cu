@@ -189,7 +189,7 @@ extern "C" cudaError_t serrate_dense_forward(const DenseForwardArgs& args, cudaS
     using Rows = DenseRows<decltype(scalar)>;
     const auto kernel =
         args.bags.are_long ? pooled_kernel<Rows, LongBags> : pooled_kernel<Rows, ShortBags>;
-    return launch(kernel, num_blocks, kThreads, stream, args.tables, args.bags, args.output);
+    return launch(kernel, {num_blocks, kThreads}, stream, args.tables, args.bags, args.output);
   });
 }
 

@@ -92,7 +92,7 @@ cudaError_t launch_in_tables(const ColumnsArgs<Parameters>& args, cudaStream_t s
       num_tiles += ceil_div(args.columns[next].size, kValuesPerTile);
     }
     const cudaError_t status =
-        launch(columns_kernel<Transform, Table>, num_tiles, kColumnThreads, stream, table);
+        launch(columns_kernel<Transform, Table>, {num_tiles, kColumnThreads}, stream, table);
     if (status != cudaSuccess) return status;
   }
   return cudaSuccess;

@@ -143,7 +143,7 @@ __global__ __launch_bounds__(kThreads) void fused_cat_kernel(
 extern "C" cudaError_t serrate_fused_cat_fp8(const FusedCatArgs& args, cudaStream_t stream) {
   return with_width<kChunkWidth>(args.access_width, [&](auto width) {
     const int64_t num_blocks = ceil_div(args.num_rows, kRowsPerBlock);
-    return launch(fused_cat_kernel<width>, num_blocks, kThreads, stream, args);
+    return launch(fused_cat_kernel<width>, {num_blocks, kThreads}, stream, args);
   });
 }
 

@@ -31,14 +31,7 @@ struct CumsumArgs {
   bool is_int64;
 };
 
-struct DeviceScanArgs {
-  CumsumArgs cumsum;
-  void* scratch;          // null asks for its size, and launches nothing
-  size_t* scratch_bytes;  // on the host
-};
-
 static_assert(sizeof(CumsumArgs) == 64);
-static_assert(sizeof(DeviceScanArgs) == 80);
 
 namespace {
 
@@ -95,16 +88,16 @@ __global__ __launch_bounds__(kThreads) void block_scan_kernel(const CumsumArgs a
 }
 
 template <class T>
-cudaError_t device_scan(const DeviceScanArgs& args, cudaStream_t stream) {
-  const CumsumArgs& cumsum = args.cumsum;
+cudaError_t device_scan(const WithScratch<CumsumArgs>& call, cudaStream_t stream) {
+  const CumsumArgs& cumsum = call.args;
 #if CUB_VERSION < 200800  // counts items with an int
   if (cumsum.width > INT32_MAX) return cudaErrorNotSupported;
 #endif
   for (int64_t row = 0; row < cumsum.num_rows; ++row) {
     const cudaError_t status =
-        cub::DeviceScan::InclusiveSum(args.scratch, *args.scratch_bytes, input_row<T>(cumsum, row),
+        cub::DeviceScan::InclusiveSum(call.scratch, *call.scratch_bytes, input_row<T>(cumsum, row),
                                       output_row<T>(cumsum, row), cumsum.width, stream);
-    if (status != cudaSuccess || !args.scratch) return status;
+    if (status != cudaSuccess || !call.scratch) return status;
   }
   return cudaSuccess;
 }
@@ -113,11 +106,11 @@ cudaError_t device_scan(const DeviceScanArgs& args, cudaStream_t stream) {
 
 extern "C" cudaError_t serrate_block_scan(const CumsumArgs& args, cudaStream_t stream) {
   const auto kernel = args.is_int64 ? block_scan_kernel<uint64_t> : block_scan_kernel<uint32_t>;
-  return launch(kernel, args.num_rows, kThreads, stream, args);
+  return launch(kernel, {args.num_rows, kThreads}, stream, args);
 }
 
-extern "C" cudaError_t serrate_device_scan(const DeviceScanArgs& args, cudaStream_t stream) {
-  return (args.cumsum.is_int64 ? device_scan<uint64_t> : device_scan<uint32_t>)(args, stream);
+extern "C" cudaError_t serrate_device_scan(const WithScratch<CumsumArgs>& call, cudaStream_t stream) {
+  return (call.args.is_int64 ? device_scan<uint64_t> : device_scan<uint32_t>)(call, stream);
 }
 
 }  // namespace serrate::jagged

@@ -1,94 +1,106 @@
-// The copy behind every change of layout: each output row is a row of the source, or padding.
+// The read behind every change of layout: each unit of the output is a unit of the source, or
+// padding. A block owns a tile of the output, and asks a Locator where its pieces come from.
 //
-// The output is contiguous, and is cut into tiles of equal size with no regard for rows or
-// segments, so any distribution of lengths fills the GPU alike. A block owns one tile. First its
-// threads ask a Locator, once per row, where the tile's rows come from. Then they copy the tile in
-// units of up to 16 bytes, with all of a thread's loads issued before its first store.
-//
-// A Locator is a small type with
-//   __device__ auto for_rows(int64_t first, int64_t last) const;
-// which the whole block calls, and which returns a function from a row in that range to its byte
-// offset in the source, or kPadding. A Locator is the one place that must distrust offsets.
-//
-// Every output byte is written exactly once. Memory limits the speed, except for rows of a few
-// bytes, where locating them does.
+// A thread owns *packets*, which are 16 aligned bytes of the output. It fetches a packet in units
+// as wide as the source's rows are aligned to, and stores it at once, even where it spans several
+// rows. All of a thread's loads are issued before its first store, and every output byte is written
+// exactly once.
 #pragma once
 
-#include "common/access.cuh"
-#include "common/divisor.cuh"
-#include "common/launch.cuh"
+#include "jagged/locators.cuh"
 
 namespace serrate::jagged {
 
-constexpr int64_t kPadding = -1;
-
 struct Gather {
   const char* source;
-  char* output;
-  int64_t num_units;
-  Divisor units_per_row;  // at most 2^31
-  int64_t unit_stride;    // bytes from one unit of a source row to the next
-  uint32_t padding[4];    // the padding element, repeated
-  int32_t unit_bytes;     // divides the output's address, and that of every unit in the source
+  char* output;  // aligned to a packet
+  Extent extent;
+  int64_t unit_stride;  // bytes from one unit of a piece to the next, in the source
+  uint32_t padding[4];  // the padding element, repeated
+  Locator locator;
+  uint32_t unit_bytes;  // divides the address of every unit in the source
+
+  template <class Unit>
+  __device__ Unit padding_as() const {
+    Unit unit;
+    memcpy(&unit, padding, sizeof(Unit));
+    return unit;
+  }
 };
 
-static_assert(sizeof(Gather) == 72);
+static_assert(sizeof(Gather) == 560);
 
-constexpr int kGatherThreads = 256;
-
-// On an H100, 32 bytes in flight per thread copy wide rows 1% faster than 64, and 2% than 128.
+// One thread's share of a tile.
 template <class Unit>
-constexpr int kUnitsPerThread = sizeof(Unit) == kMaxAccessBytes ? 2 : 4;
+struct Packets {
+  // On an H100, 32 bytes in flight per thread copy wide rows 1% faster than 64, and 2% than 128.
+  static constexpr int kCount = 2;
+  static constexpr int kUnitsEach = kMaxAccessBytes / sizeof(Unit);
+  static constexpr int kUnitsPerTile = kTileThreads * kCount * kUnitsEach;
 
-template <class Unit>
-constexpr int64_t kUnitsPerTile = kGatherThreads * kUnitsPerThread<Unit>;
+  using Packet = Vector<Unit, kUnitsEach>;
 
-template <class Unit, class Locator>
-__global__ __launch_bounds__(kGatherThreads) void gather_kernel(
-    const __grid_constant__ Gather gather, const __grid_constant__ Locator locator) {
-  __shared__ int64_t row_offsets[kUnitsPerTile<Unit>];
+  Packet at[kCount];
 
-  const int64_t first_unit = blockIdx.x * kUnitsPerTile<Unit>;
-  const uint32_t num_units = min(gather.num_units - first_unit, kUnitsPerTile<Unit>);
-  const Division<uint64_t> origin = gather.units_per_row.divide(first_unit);
-  const auto row_and_column = [&](uint32_t unit) {
-    return gather.units_per_row.divide_narrow(origin.remainder + unit);
-  };
-
-  const int64_t first_row = origin.quotient;
-  const uint32_t last_row = row_and_column(num_units - 1).quotient;
-  const auto locate = locator.for_rows(first_row, first_row + last_row);
-  for (uint32_t row = threadIdx.x; row <= last_row; row += kGatherThreads) {
-    row_offsets[row] = locate(first_row + row);
-  }
-  __syncthreads();
-
-  Unit units[kUnitsPerThread<Unit>];
+  // From a function of the tile's unit.
+  template <class LoadUnit>
+  __device__ static Packets of_units(const Tile& tile, LoadUnit load_unit) {
+    Packets packets;
 #pragma unroll
-  for (int i = 0; i < kUnitsPerThread<Unit>; ++i) {
-    const uint32_t unit = i * kGatherThreads + threadIdx.x;
-    const auto [row, column] = row_and_column(unit);
-    const int64_t offset = unit < num_units ? row_offsets[row] : kPadding;
-    memcpy(&units[i], gather.padding, sizeof(Unit));
-    if (offset != kPadding) {
-      units[i] = load<Unit>(gather.source + offset + column * gather.unit_stride);
+    for (int i = 0; i < kCount; ++i) {
+      if (first_unit(i) >= tile.num_units) continue;
+#pragma unroll
+      for (int k = 0; k < kUnitsEach; ++k) {
+        // The output may end inside a packet.
+        packets.at[i].at[k] = load_unit(min(first_unit(i) + k, tile.num_units - 1));
+      }
+    }
+    return packets;
+  }
+
+  __device__ static Packets gathered(const Tile& tile, const Origins& origins, const Gather& gather,
+                                     const char* source) {
+    const auto padding = gather.padding_as<Unit>();
+    return of_units(tile, [&](uint32_t unit) { return origins.load(source, unit, padding); });
+  }
+
+  // From an array laid out like the output, for a tile that ends with a whole packet.
+  __device__ static Packets loaded(const Tile& tile, const char* array) {
+    const Unit* units = reinterpret_cast<const Unit*>(array) + tile.first_unit;
+    Packets packets;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if (first_unit(i) < tile.num_units) packets.at[i] = load<Packet>(units + first_unit(i));
+    }
+    return packets;
+  }
+
+  __device__ void store(const Tile& tile, char* output) const {
+    Unit* units = reinterpret_cast<Unit*>(output) + tile.first_unit;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if (first_unit(i) + kUnitsEach <= tile.num_units) {
+        store_streaming(units + first_unit(i), at[i]);
+      } else if (first_unit(i) < tile.num_units) {
+#pragma unroll
+        for (int k = 0; k < kUnitsEach - 1; ++k) {
+          if (first_unit(i) + k < tile.num_units) units[first_unit(i) + k] = at[i].at[k];
+        }
+      }
     }
   }
-  Unit* output = reinterpret_cast<Unit*>(gather.output) + first_unit;
-#pragma unroll
-  for (int i = 0; i < kUnitsPerThread<Unit>; ++i) {
-    const uint32_t unit = i * kGatherThreads + threadIdx.x;
-    if (unit < num_units) store_streaming(output + unit, units[i]);
-  }
-}
 
-template <class Locator>
-cudaError_t launch_gather(const Gather& gather, const Locator& locator, cudaStream_t stream) {
-  return with_width<kMaxAccessBytes>(gather.unit_bytes, [&](auto bytes) {
-    using Unit = Word<bytes>;
-    const int64_t num_tiles = ceil_div(gather.num_units, kUnitsPerTile<Unit>);
-    return launch(gather_kernel<Unit, Locator>, num_tiles, kGatherThreads, stream, gather, locator);
-  });
+ private:
+  __device__ static uint32_t first_unit(int packet) {
+    return (packet * kTileThreads + threadIdx.x) * kUnitsEach;
+  }
+};
+
+template <class Args>
+cudaError_t launch_gather(void (*kernel)(Tiling, Args), const Extent& extent, int units_per_tile,
+                          cudaStream_t stream, const Args& args) {
+  const Tiling tiling(extent, units_per_tile);
+  return launch(kernel, tiling.grid(sizeof(Origins::Entry)), stream, tiling, args);
 }
 
 }  // namespace serrate::jagged

@@ -3,19 +3,20 @@
 from typing import Any, cast
 
 import torch
-from torch import Tensor
-from torch._C import _are_functorch_transforms_active, is_grad_enabled
+from torch._C import _any_requires_grad, _are_functorch_transforms_active, is_grad_enabled
 from torch.autograd import forward_ad
 
-from serrate._registry import Kernel
+from serrate._registry import Kernel, native_op
 
 
-def differentiable(kernel: Kernel, function: type[torch.autograd.Function]) -> Kernel:
-    """Returns `kernel` with a gradient for its first argument, to be or serve a `composite_op`.
+def differentiable(
+    kernel: Kernel, function: type[torch.autograd.Function], num_sources: int = 1
+) -> Kernel:
+    """Returns `kernel` with gradients for its first arguments, to be or serve a `composite_op`.
 
-    A call that needs the gradient goes through `function.forward(ctx, source, constants)`, which
-    saves what it must and calls `kernel(source, *constants)`. `function.backward` calls public
-    ops, which compiled autograd can trace.
+    A call that needs one goes through `function.forward(ctx, kernel, constants, *sources)`, which
+    saves what it must and calls `kernel(*sources, *constants)`. `function.backward` calls only
+    what compiled autograd can trace: `torch.ops`, and the results of `gradient_op`.
 
     A small call's time goes to PyTorch's Python bindings, so the details count. The constants are
     one tuple because autograd inspects each argument. `setup_context`, like
@@ -24,12 +25,20 @@ def differentiable(kernel: Kernel, function: type[torch.autograd.Function]) -> K
     # The Python half of `apply` only serves torch.func.
     record = cast(Any, super(torch.autograd.Function, function)).apply
 
-    def call(source: Tensor, *constants: Any) -> Any:
-        needs_gradient = source is not None and source.requires_grad and is_grad_enabled()
+    def call(*args: Any) -> Any:
+        sources = args[:num_sources]
         # With forward-mode AD, `function` raises where the kernel would drop a tangent.
-        if needs_gradient or forward_ad._current_level >= 0:
+        if (is_grad_enabled() and _any_requires_grad(*sources)) or forward_ad._current_level >= 0:
             apply = function.apply if _are_functorch_transforms_active() else record
-            return apply(source, constants)
-        return kernel(source, *constants)
+            return apply(kernel, args[num_sources:], *sources)
+        return kernel(*args)
 
     return call
+
+
+def gradient_op(
+    name: str, fake: Kernel, function: type[torch.autograd.Function], num_sources: int = 1
+) -> Kernel:
+    """Registers a Rust op that computes a gradient and has no public op of its own."""
+    native_op(name, fake)
+    return differentiable(getattr(torch.ops.serrate, name).default, function, num_sources)

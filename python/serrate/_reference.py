@@ -41,6 +41,32 @@ def dense_to_jagged(dense: Tensor, offsets: Sequence[Tensor], num_rows: int) -> 
     return values
 
 
+def batched_dense_vec_jagged_2d_mul(v: Tensor, values: Tensor, offsets: Tensor) -> Tensor:
+    """For one or more segments. Computes in the inputs' dtype."""
+    batch_size, max_length = offsets.numel() - 1, v.shape[1]
+    num_heads = len(v) // batch_size
+    head_width = values.shape[1] // num_heads
+    rows, is_real = _dense_rows([offsets], [max_length])
+    samples, positions = is_real.nonzero(as_tuple=True)
+    weights = v.reshape(batch_size, num_heads, max_length, 1)[samples, :, positions]
+    terms = weights * values[rows[is_real]].reshape(len(samples), num_heads, head_width)
+    sums = values.new_zeros(batch_size, num_heads, head_width).index_add(0, samples, terms)
+    return sums.flatten(0, 1)
+
+
+def jagged_index_select(values: Tensor, lengths: Tensor, indices: Tensor) -> list[Tensor]:
+    selected = lengths[indices]
+    shifts = complete_cumsum(lengths.long())[indices] - complete_cumsum(selected.long())[:-1]
+    shifts = shifts.repeat_interleave(selected)
+    return [values[shifts + torch.arange(len(shifts), device=values.device)], selected]
+
+
+def offsets_range(starts: Tensor, size: int) -> Tensor:
+    items = torch.arange(size, dtype=starts.dtype, device=starts.device)
+    latest = torch.searchsorted(starts.contiguous(), items, right=True) - 1
+    return torch.where(latest < 0, 0, items - starts[latest])
+
+
 def complete_cumsum(lengths: Tensor) -> Tensor:
     return torch.nn.functional.pad(lengths, (1, 0)).cumsum(-1, dtype=lengths.dtype)
 

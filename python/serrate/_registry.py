@@ -42,12 +42,16 @@ class Op:
         if self.is_native:
             kernels = dict.fromkeys(AUTOGRAD_KEYS, fallthrough_kernel)
         else:
-            kernels = dict.fromkeys(("CPU", "CUDA", *AUTOGRAD_KEYS), self.python_kernels[COMPOSITE])
+            keys = ("CPU", "CUDA", "Meta", *AUTOGRAD_KEYS)
+            kernels = dict.fromkeys(keys, self.python_kernels[COMPOSITE])
         # Each of these keys would win over ours if the other library had a kernel on it.
         has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
         taken = {
             key: f for key, f in kernels.items() if has_kernel(f"{library.ns}::{self.name}", key)
         }
+        # Once an op has a kernel for a device, autograd and tracing no longer see through it.
+        if taken and not self.is_native:
+            taken["Autograd"] = kernels["Autograd"]
         self._implement(library, {**taken, **self.python_kernels})
 
     def fits(self, schema: torch.FunctionSchema) -> bool:

@@ -2,14 +2,20 @@
 
 mod failure;
 mod indices;
+mod number;
+mod sort;
 
+use std::cell::Cell;
 use std::ffi::c_void;
+use std::ptr;
 
 pub use failure::LaunchFailure;
 pub use indices::Indices;
+pub use number::{Number, VectorType};
+pub use sort::sort_pairs;
 
 use crate::error::Result;
-use crate::torch::CudaGuard;
+use crate::torch::{CudaGuard, DType, Device, Tensor};
 
 /// Of the compiler that built the kernels, as in "13.0".
 pub const TOOLKIT_VERSION: &str = env!("SERRATE_CUDA_VERSION");
@@ -39,4 +45,31 @@ pub unsafe fn launch<Args>(
         0 => Ok(()),
         status => Err(LaunchFailure::diagnose(status, gpu).into()),
     }
+}
+
+/// The twin of `WithScratch` in `csrc/common/launch.cuh`.
+#[repr(C)]
+pub struct WithScratch<'a, Args> {
+    args: Args,
+    scratch: *mut u8,
+    scratch_bytes: &'a Cell<usize>,
+}
+
+/// Asks a launcher how much scratch it needs, and launches it with that much from PyTorch.
+///
+/// # Safety
+/// As for [`launch`].
+pub unsafe fn launch_with_scratch<Args>(
+    gpu: i32,
+    launcher: unsafe extern "C" fn(&WithScratch<Args>, Stream) -> Status,
+    args: Args,
+) -> Result<()> {
+    let scratch_bytes = &Cell::new(0);
+    let mut call = WithScratch { args, scratch: ptr::null_mut(), scratch_bytes };
+    // SAFETY: without scratch, the launcher only writes its size.
+    unsafe { launch(gpu, launcher, &call) }?;
+    let mut scratch = Tensor::empty(&[scratch_bytes.get().max(1)], DType::U8, Device::Cuda(gpu))?;
+    call.scratch = scratch.as_mut_ptr();
+    // SAFETY: the caller vouches for `args`, and the scratch has the size that was asked for.
+    unsafe { launch(gpu, launcher, &call) }
 }

@@ -8,6 +8,7 @@ use multiversion::multiversion;
 
 use super::{Lookup, Pooling, Precision};
 use crate::error::{Result, ensure};
+use crate::number::widen_bf16;
 use crate::torch::{Element, Tensor, parallel};
 
 /// How many ids ahead rows are requested from memory.
@@ -172,8 +173,7 @@ impl Float for f32 {
 impl Float for bf16 {
     #[inline(always)]
     fn add_to(sums: &mut [f32], values: &[Self]) {
-        let widen = |value: &Self| f32::from_bits(u32::from(value.to_bits()) << 16);
-        sums.iter_mut().zip(values).for_each(|(sum, value)| *sum += widen(value));
+        sums.iter_mut().zip(values).for_each(|(sum, value)| *sum += widen_bf16(*value));
     }
 }
 

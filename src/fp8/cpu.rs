@@ -4,6 +4,7 @@ use half::bf16;
 use multiversion::multiversion;
 
 use super::{ROW_WIDTH, Rows};
+use crate::number::widen_bf16;
 use crate::torch::{Tensor, parallel};
 
 pub fn fused_cat(
@@ -39,16 +40,16 @@ fn row_of<'a>(rows: &'a Rows, index: usize) -> &'a [bf16] {
 /// Returns the scale. Works on bits, without branches, so that every loop vectorises.
 #[multiversion(targets("x86_64+avx2"))]
 fn quantize(row: &[bf16; ROW_WIDTH], power_of_two_scale: bool, codes: &mut [u8; ROW_WIDTH]) -> f32 {
-    let widen = |bits: u16| f32::from_bits(u32::from(bits) << 16);
     let magnitudes = row.iter().map(|value| value.to_bits() & 0x7fff);
     let numbers = magnitudes.map(|bits| if bits > bf16::INFINITY.to_bits() { 0 } else { bits });
-    let mut scale = widen(numbers.fold(0, u16::max)).max(1e-12) * (1.0 / 448.0);
+    let mut scale =
+        widen_bf16(bf16::from_bits(numbers.fold(0, u16::max))).max(1e-12) * (1.0 / 448.0);
     if power_of_two_scale {
         scale = f32::from_bits((scale.to_bits() + 0x007f_ffff) & 0x7f80_0000);
     }
     let factor = scale.recip();
     for (code, value) in codes.iter_mut().zip(row) {
-        *code = e4m3(widen(value.to_bits()) * factor);
+        *code = e4m3(widen_bf16(*value) * factor);
     }
     scale
 }

@@ -1,23 +1,28 @@
 //! `fused_cat_fp8`: joins two bfloat16 halves into rows of 128, and quantises each row to FP8.
 
+#[cfg(feature = "tch")]
+mod api;
 mod cpu;
 mod cuda;
+
+#[cfg(feature = "tch")]
+pub use api::*;
 
 use crate::check;
 use crate::error::{Result, ensure};
 use crate::layout::{Dim, collapse};
 use crate::torch::{DType, Device, MaybeCopied, Op, Tensor, op};
 
-pub const OPS: &[Op] = &[FUSED_CAT_FP8];
+pub(crate) const OPS: &[Op] = &[FUSED_CAT_FP8];
 
 const ROW_WIDTH: usize = 128;
 
 const FUSED_CAT_FP8: Op = op!(
     "fused_cat_fp8(Tensor pe, Tensor nope, bool use_ue8m0=False) -> (Tensor, Tensor)",
-    fused_cat_fp8,
+    fused_cat,
 );
 
-fn fused_cat_fp8(pe: &Tensor, nope: &Tensor, use_ue8m0: bool) -> Result<(Tensor, Tensor)> {
+fn fused_cat(pe: &Tensor, nope: &Tensor, use_ue8m0: bool) -> Result<(Tensor, Tensor)> {
     check_halves(pe, nope)?;
     let (pe, nope) = (Rows::of(pe)?, Rows::of(nope)?);
     let width = pe.width + nope.width;

@@ -1,14 +1,50 @@
 //! Jagged tensors: `values [R, D]`, cut into nested segments by one or more levels of offsets.
+//!
+//! The first level has `B + 1` entries, each level indexes the segments of the next, and the last
+//! indexes rows. The dense form is `[B, L1, .., Ln, D]`: a segment longer than its `Lk` keeps its
+//! first entries, and a shorter one is padded on the right. A row without a dense position is
+//! *dropped*.
 
+#[cfg(feature = "tch")]
+mod api;
 mod convert;
 mod cumsum;
+mod elementwise;
+mod gather;
+mod matmul;
+mod place;
+mod range;
+mod rows;
+mod select;
+mod shape;
+
+#[cfg(feature = "tch")]
+pub use api::*;
 
 use crate::torch::Op;
 
-pub const OPS: &[Op] = &[
+/// The private ones are the gradient-free kernels behind `python/serrate/_ops/jagged/`.
+pub(crate) const OPS: &[Op] = &[
     convert::TO_DENSE,
+    convert::MATRIX_TO_DENSE,
+    convert::VECTOR_TO_DENSE,
     convert::TO_JAGGED,
     cumsum::INCLUSIVE,
     cumsum::EXCLUSIVE,
     cumsum::COMPLETE,
+    cumsum::BATCHED_COMPLETE,
+    elementwise::ADD_TO_DENSE,
+    elementwise::ADD,
+    elementwise::ADD_BOTH,
+    elementwise::MULTIPLY,
+    elementwise::PADDED_PRODUCT,
+    elementwise::TO_DENSE_WITH,
+    elementwise::TO_JAGGED_WITH,
+    elementwise::COMBINE_VALUES,
+    matmul::WEIGHTED_SUMS,
+    matmul::DOT_PRODUCTS,
+    matmul::OUTER_PRODUCTS,
+    range::OFFSETS_RANGE,
+    select::SELECT,
+    select::INDEX_ADD,
 ];

@@ -1,6 +1,6 @@
 //! The functions of `torch/csrc/stable/c/shim.h` and `torch/csrc/inductor/aoti_torch/c/shim.h`.
 //!
-//! They are looked up in the libraries that `import torch` has loaded, so that one build serves
+//! They are looked up in the libraries that `import torch` or tch has loaded, so that one build serves
 //! every torch version and needs none at build time.
 
 #![expect(non_snake_case, reason = "the names are PyTorch's")]
@@ -100,7 +100,7 @@ functions! {
 }
 
 functions! {
-    Cuda, found by abi().cuda.as_ref().ok_or(Error::NoCuda)?;
+    Cuda, found by cuda()?;
 
     fn aoti_torch_create_cuda_guard(device_index: i32) -> Handle;
     fn aoti_torch_delete_cuda_guard(guard: Handle);
@@ -129,32 +129,51 @@ impl Codes {
 
 struct Abi {
     core: Core,
-    cuda: Option<Cuda>,
+    #[cfg(feature = "tch")]
+    is_grad_enabled: extern "C" fn() -> bool,
     codes: Codes,
 }
 
 static ABI: OnceLock<Abi> = OnceLock::new();
 
 fn abi() -> &'static Abi {
-    ABI.get().expect("`load` runs before any kernel is registered")
+    ABI.get().expect("`load` runs before any op")
 }
 
 pub fn codes() -> &'static Codes {
     &abi().codes
 }
 
-/// Resolves the ABI. PyTorch must be in the process already, and it never leaves.
+#[cfg(feature = "tch")]
+pub fn is_grad_enabled() -> bool {
+    (abi().is_grad_enabled)()
+}
+
+/// Resolves the ABI, once. PyTorch must be in the process already, and it never leaves.
 pub fn load() -> Result<()> {
+    if ABI.get().is_none() {
+        let core = loaded("libtorch_cpu.so")?;
+        let abi = Abi {
+            core: Core::resolve(&core)?,
+            #[cfg(feature = "tch")]
+            // SAFETY: the type follows PyTorch's header.
+            is_grad_enabled: *unsafe { core.get("aoti_torch_grad_mode_is_enabled") }?,
+            codes: Codes::resolve(&core)?,
+        };
+        ABI.get_or_init(|| abi);
+    }
+    Ok(())
+}
+
+/// Resolved at the first launch, because a Rust program may load this library late.
+fn cuda() -> Result<&'static Cuda> {
+    static CUDA: OnceLock<Option<Cuda>> = OnceLock::new();
+    let resolve = || Cuda::resolve(&loaded("libtorch_cuda.so").ok()?).ok();
+    CUDA.get_or_init(resolve).as_ref().ok_or(Error::NoCuda)
+}
+
+fn loaded(name: &str) -> Result<Library> {
     const RTLD_NOLOAD: c_int = 4;
     // SAFETY: a library that is loaded already runs no initialiser.
-    let loaded = |name: &str| unsafe { Library::open(Some(name), RTLD_LAZY | RTLD_NOLOAD) };
-    let core = loaded("libtorch_cpu.so")?;
-    let cuda = loaded("libtorch_cuda.so").ok();
-    let abi = Abi {
-        core: Core::resolve(&core)?,
-        cuda: cuda.as_ref().map(Cuda::resolve).transpose()?,
-        codes: Codes::resolve(&core)?,
-    };
-    ABI.get_or_init(|| abi);
-    Ok(())
+    Ok(unsafe { Library::open(Some(name), RTLD_LAZY | RTLD_NOLOAD) }?)
 }

@@ -59,6 +59,9 @@ dtypes! {
 impl DType {
     /// What ids and offsets may be.
     pub const INDICES: &[Self] = &[Self::I32, Self::I64];
+    /// What arithmetic takes, in the order of `Number` in `csrc/common/number.cuh`.
+    pub const NUMBERS: &[Self] =
+        &[Self::F64, Self::F32, Self::F16, Self::BF16, Self::I32, Self::I64];
 
     pub(super) fn from_code(code: i32) -> Option<Self> {
         abi::codes().dtypes.iter().position(|&known| known == code).map(|index| Self::ALL[index])
@@ -87,4 +90,4 @@ macro_rules! elements {
     };
 }
 
-elements!(i32: I32, i64: I64, f16: F16, bf16: BF16, f32: F32, f64: F64);
+elements!(u32: U32, i32: I32, i64: I64, f16: F16, bf16: BF16, f32: F32, f64: F64);

@@ -7,6 +7,8 @@ mod dtype;
 mod op;
 pub mod parallel;
 mod schema;
+#[cfg(feature = "tch")]
+pub mod tch;
 mod tensor;
 
 pub use abi::load;

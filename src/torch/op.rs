@@ -108,14 +108,6 @@ pub trait Function<Parameters> {
     unsafe fn call(&self, schema: Schema, stack: &mut [u64]) -> Result<()>;
 }
 
-/// Puts the argument's name in front of the reason for which it could not be taken.
-fn named<T>(taken: Result<T>, schema: Schema, position: usize) -> Result<T> {
-    taken.map_err(|error| match error {
-        Error::Invalid(reason) => invalid!("{} {reason}", schema.argument_name(position)),
-        other => other,
-    })
-}
-
 /// Implements [`Function`] for every number of parameters up to the length of the list.
 macro_rules! functions {
     ([$($done:tt)*]) => {};
@@ -137,7 +129,8 @@ macro_rules! functions {
                 // SAFETY: the caller vouches for the types. Every word is taken, and so freed,
                 // before the first failure may return.
                 let taken = unsafe { ($($A::Owner::take(stack[$position]),)*) };
-                let owners = ($(named(taken.$position, schema, $position)?,)*);
+                let named = |error: Error, position| error.of_argument(schema.argument_name(position));
+                let owners = ($(taken.$position.map_err(|error| named(error, $position))?,)*);
                 let function: &dyn Fn($($A::Lent<'_>),*) -> Result<R> = self;
                 function($($A::lend(&owners.$position)),*)?.store(stack);
                 Ok(())

@@ -9,7 +9,7 @@ import importlib.util
 import sys
 import threading
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache, partial
 from types import ModuleType
 from typing import Any
@@ -77,7 +77,15 @@ def _join(upstream: Upstream) -> None:
     """Takes our names from a library that has loaded, and leaves it the rest."""
     _take_ops(upstream)
     for path, attributes in upstream.modules.items():
-        imports.after_import(path, partial(_bind, attributes))
+        bind = partial(_bind, upstream, attributes)
+        imports.after_import(path, bind, partial(_bind_without_triton, bind, path))
+
+
+def _bind_without_triton(bind: Callable[[ModuleType], None], path: str, error: Exception) -> None:
+    """A CPU build of torch comes without Triton, which our functions do not need."""
+    if not (isinstance(error, ModuleNotFoundError) and error.name == "triton"):
+        raise error
+    bind(sys.modules[path])
 
 
 def _replace(upstream: Upstream) -> None:
@@ -85,7 +93,7 @@ def _replace(upstream: Upstream) -> None:
     imports.forget(upstream.package)
     imports.stand_in(upstream.package)
     for path, attributes in upstream.modules.items():
-        _bind(attributes, imports.stand_in(path))
+        _bind(upstream, attributes, imports.stand_in(path))
 
 
 def _replace_broken(upstream: Upstream, error: Exception) -> None:
@@ -101,8 +109,9 @@ def _replace_broken(upstream: Upstream, error: Exception) -> None:
     warnings.warn(f"{problem}, so serrate stands in for it. To silence: {advice}", stacklevel=1)
 
 
-def _bind(attributes: Mapping[str, object], module: ModuleType) -> None:
-    vars(module).update(attributes)
+def _bind(upstream: Upstream, attributes: Mapping[str, object], module: ModuleType) -> None:
+    kept = {name: value for name, value in vars(module).items() if name in upstream.keeps}
+    vars(module).update(attributes, **kept)
 
 
 def _take_ops(upstream: Upstream) -> None:

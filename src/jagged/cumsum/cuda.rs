@@ -1,10 +1,7 @@
-//! The twins of the structs in `csrc/jagged/cumsum.cu`.
-
-use std::cell::Cell;
-use std::ptr;
+//! The twin of the struct in `csrc/jagged/cumsum.cu`.
 
 use super::Scan;
-use crate::cuda::{self, Status, Stream};
+use crate::cuda::{self, Status, Stream, WithScratch};
 use crate::error::Result;
 use crate::torch::{DType, Tensor};
 
@@ -23,19 +20,11 @@ struct CumsumArgs {
     is_int64: bool,
 }
 
-#[repr(C)]
-struct DeviceScanArgs<'a> {
-    cumsum: CumsumArgs,
-    scratch: *mut u8,
-    scratch_bytes: &'a Cell<usize>,
-}
-
 const _: () = assert!(size_of::<CumsumArgs>() == 64);
-const _: () = assert!(size_of::<DeviceScanArgs>() == 80);
 
 unsafe extern "C" {
     fn serrate_block_scan(args: &CumsumArgs, stream: Stream) -> Status;
-    fn serrate_device_scan(args: &DeviceScanArgs, stream: Stream) -> Status;
+    fn serrate_device_scan(call: &WithScratch<CumsumArgs>, stream: Stream) -> Status;
 }
 
 pub fn scan(gpu: i32, scan: &Scan, output: &mut Tensor) -> Result<()> {
@@ -54,13 +43,6 @@ pub fn scan(gpu: i32, scan: &Scan, output: &mut Tensor) -> Result<()> {
         // SAFETY: `Scan` describes elements of the input, and the output has its sizes.
         return unsafe { cuda::launch(gpu, serrate_block_scan, &cumsum) };
     }
-
-    let scratch_bytes = &Cell::new(0);
-    let mut args = DeviceScanArgs { cumsum, scratch: ptr::null_mut(), scratch_bytes };
-    // SAFETY: without scratch, the launcher only writes its size.
-    unsafe { cuda::launch(gpu, serrate_device_scan, &args) }?;
-    let mut scratch = Tensor::empty(&[scratch_bytes.get().max(1)], DType::U8, output.device())?;
-    args.scratch = scratch.as_mut_ptr();
-    // SAFETY: as for the block scan, and the scratch has the size that was asked for.
-    unsafe { cuda::launch(gpu, serrate_device_scan, &args) }
+    // SAFETY: as above.
+    unsafe { cuda::launch_with_scratch(gpu, serrate_device_scan, cumsum) }
 }

@@ -4,25 +4,25 @@ mod cpu;
 mod cuda;
 
 use crate::check;
-use crate::error::{Result, invalid};
+use crate::error::{Result, ensure, invalid};
 use crate::layout::Dim;
 use crate::torch::{DType, Device, Op, Tensor, op};
 
 pub const INCLUSIVE: Op = op!("asynchronous_inclusive_cumsum(Tensor t_in) -> Tensor", inclusive);
 
-fn inclusive(input: &Tensor) -> Result<Tensor> {
+pub fn inclusive(input: &Tensor) -> Result<Tensor> {
     scan_flattened(input, 0)
 }
 
 pub const EXCLUSIVE: Op = op!("asynchronous_exclusive_cumsum(Tensor t_in) -> Tensor", exclusive);
 
-fn exclusive(input: &Tensor) -> Result<Tensor> {
+pub fn exclusive(input: &Tensor) -> Result<Tensor> {
     scan_flattened(input, 1)
 }
 
 pub const COMPLETE: Op = op!("asynchronous_complete_cumsum(Tensor t_in) -> Tensor", complete);
 
-fn complete(input: &Tensor) -> Result<Tensor> {
+pub fn complete(input: &Tensor) -> Result<Tensor> {
     check::dtype("t_in", input, DType::INDICES)?;
     let (rows, len) = match *input.sizes() {
         [len] => (ONE_ROW, len),
@@ -32,6 +32,15 @@ fn complete(input: &Tensor) -> Result<Tensor> {
     let sizes = &[rows.size, len + 1][2 - input.rank()..];
     let columns = Dim { size: len + 1, stride: input.strides()[input.rank() - 1] };
     Scan { input, rows, columns, shift: 1 }.run(sizes)
+}
+
+pub const BATCHED_COMPLETE: Op =
+    op!("asynchronous_batched_complete_cumsum(Tensor values) -> Tensor", batched_complete);
+
+pub fn batched_complete(values: &Tensor) -> Result<Tensor> {
+    check::dtype("values", values, DType::INDICES)?;
+    ensure!(values.rank() == 2, "values must be 2-D, got shape {:?}", values.sizes());
+    complete(values)
 }
 
 const ONE_ROW: Dim = Dim { size: 1, stride: 0 };

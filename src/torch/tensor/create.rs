@@ -93,6 +93,21 @@ impl Tensor {
         Ok((self.copy_unless(flat.is_some())?, dim))
     }
 
+    /// A view with these sizes, which repeats dims of size 1, and dims that are missing at the end.
+    pub fn expanded(&self, sizes: &[usize]) -> Result<impl Deref<Target = Self> + use<'_>> {
+        if sizes == self.sizes() {
+            return Ok(MaybeCopied::Original(self));
+        }
+        let mut strides = vec![0; sizes.len()];
+        for (dim, &size) in self.sizes().iter().enumerate().filter(|&(_, &size)| size != 1) {
+            assert_eq!(size, sizes[dim]);
+            strides[dim] = self.strides()[dim];
+        }
+        checked_bytes(sizes, self.dtype)?;
+        // SAFETY: the caller can only read the view.
+        unsafe { self.strided_alias(sizes, &strides, 0) }.map(MaybeCopied::Copy)
+    }
+
     /// Itself, or a copy if its elements are misaligned, as `torch.frombuffer` allows.
     pub(in crate::torch) fn aligned(self) -> Result<Self> {
         match self.data.addr() % self.dtype.size() {
@@ -113,7 +128,18 @@ impl Tensor {
     /// # Safety
     /// The result is not written while another tensor reads or writes the same elements.
     unsafe fn alias(&self, sizes: &[usize], start: usize) -> Result<Self> {
-        let strides = contiguous_strides(sizes);
+        // SAFETY: the caller owes the same.
+        unsafe { self.strided_alias(sizes, &contiguous_strides(sizes), start) }
+    }
+
+    /// # Safety
+    /// As for [`Self::alias`].
+    unsafe fn strided_alias(
+        &self,
+        sizes: &[usize],
+        strides: &[usize],
+        start: usize,
+    ) -> Result<Self> {
         // SAFETY: both arrays have `sizes.len()` entries, and the handle is new.
         unsafe {
             Self::from_handle(abi::aoti_torch__reinterpret_tensor(

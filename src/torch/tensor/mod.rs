@@ -109,6 +109,12 @@ impl Tensor {
         unsafe { slice::from_raw_parts(self.sizes, self.rank) }
     }
 
+    /// The sizes as an op takes them.
+    #[cfg(feature = "tch")]
+    pub fn shape(&self) -> &[i64] {
+        bytemuck::cast_slice(self.sizes())
+    }
+
     /// In elements.
     pub fn strides(&self) -> &[usize] {
         // SAFETY: the tensor owns `rank` strides, none of them negative.
@@ -135,6 +141,13 @@ impl Tensor {
 
     pub fn is_contiguous(&self) -> bool {
         self.flat().is_some_and(|dim| dim.size <= 1 || dim.stride == 1)
+    }
+
+    /// Whether each element is as far from the first as it is in `other`.
+    pub fn is_laid_out_like(&self, other: &Self) -> bool {
+        let same_stride = |dim| self.stride_bytes(dim) == other.stride_bytes(dim);
+        (self.dtype, self.sizes()) == (other.dtype, other.sizes())
+            && (self.is_empty() || (0..self.rank).all(same_stride))
     }
 
     /// The first element's address on the tensor's device, or null if there is no element.

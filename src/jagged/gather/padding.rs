@@ -22,13 +22,23 @@ impl Padding {
             DType::BF16 => Self::repeat(bytes_of(&bf16::from_f32(value as f32))),
             DType::I32 => Self::repeat(bytes_of(&(value as i32))),
             DType::I64 => Self::repeat(bytes_of(&(value as i64))),
-            // PyTorch knows every other dtype, for a few microseconds.
-            _ => {
-                let mut double = Tensor::empty(&[1], DType::F64, Device::Cpu)?;
-                double.elements_mut()[0] = value;
-                Self::repeat(double.copy_as(dtype)?.bytes())
-            }
+            _ => Self::converted(value, dtype)?,
         })
+    }
+
+    /// Exact for int64, where a double would lose the low bits of an id.
+    pub fn integer(value: i64, dtype: DType) -> Result<Self> {
+        match dtype {
+            DType::I64 | DType::U64 => Ok(Self::repeat(bytes_of(&value))),
+            _ => Self::new(value as f64, dtype),
+        }
+    }
+
+    /// PyTorch knows every dtype, for a few microseconds.
+    fn converted(value: f64, dtype: DType) -> Result<Self> {
+        let mut double = Tensor::empty(&[1], DType::F64, Device::Cpu)?;
+        double.elements_mut()[0] = value;
+        Ok(Self::repeat(double.copy_as(dtype)?.bytes()))
     }
 
     fn repeat(element: &[u8]) -> Self {

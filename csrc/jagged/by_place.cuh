@@ -1,0 +1,64 @@
+// Computes each row of a jagged output from its place: its segment, and its position in that.
+//
+// A block owns a tile of the output, whose pieces are rows. What it computes is a Rule:
+//   Row locate(segment, position)   runs once per row, and distrusts both arguments.
+//   start(row, column)              issues the loads for one Unit of that row, and
+//   Unit finish(started, row, column) uses them, once the thread has started all its units.
+// Every output element is written exactly once.
+#pragma once
+
+#include "common/access.cuh"
+#include "jagged/segments.cuh"
+
+namespace serrate::jagged {
+
+struct JaggedOutput {
+  void* data;
+  Extent extent;
+  Indices offsets;  // one or more
+};
+
+static_assert(sizeof(JaggedOutput) == 64);
+
+template <class Rule>
+__global__ __launch_bounds__(kTileThreads) void by_place_kernel(
+    const Tiling tiling, const __grid_constant__ JaggedOutput output,
+    const __grid_constant__ Rule rule) {
+  using Row = typename Rule::Row;
+  const Tile tile(tiling);
+  Row* rows = Tile::table<Row>();
+  visit_runs(tile, output.offsets, [&](const Run& run) {
+    for (uint32_t i = 0; i < run.num_rows; ++i) {
+      rows[run.first_row + i] = rule.locate(run.segment, run.position + i);
+    }
+  });
+  __syncthreads();
+
+  const auto unit_at = [](int i) { return i * kTileThreads + threadIdx.x; };
+  const auto row_and_column = [&](int i) {
+    const auto [row, column] = tile.piece_and_column(min(unit_at(i), tile.num_units - 1));
+    return Division<uint32_t>{row, row == 0 ? column + static_cast<uint32_t>(tile.skipped) : column};
+  };
+  decltype(rule.start(Row{}, 0)) started[Rule::kUnitsPerThread];
+#pragma unroll
+  for (int i = 0; i < Rule::kUnitsPerThread; ++i) {
+    const auto [row, column] = row_and_column(i);
+    started[i] = rule.start(rows[row], column);
+  }
+  auto* units = static_cast<typename Rule::Unit*>(output.data) + tile.first_unit;
+#pragma unroll
+  for (int i = 0; i < Rule::kUnitsPerThread; ++i) {
+    if (unit_at(i) >= tile.num_units) return;
+    const auto [row, column] = row_and_column(i);
+    store_streaming(units + unit_at(i), rule.finish(started[i], rows[row], column));
+  }
+}
+
+template <class Rule>
+cudaError_t launch_by_place(const JaggedOutput& output, const Rule& rule, cudaStream_t stream) {
+  const Tiling tiling(output.extent, kTileThreads * Rule::kUnitsPerThread);
+  const Grid grid = tiling.grid(sizeof(typename Rule::Row));
+  return launch(by_place_kernel<Rule>, grid, stream, tiling, output, rule);
+}
+
+}  // namespace serrate::jagged

@@ -1,0 +1,30 @@
+// A gather and nothing else: padding, unpadding and selecting segments, for any dtype.
+//
+// Memory limits the speed, except for a jagged output with rows of a few bytes, where finding each
+// row's segment does.
+
+#include "jagged/gather.cuh"
+
+namespace serrate::jagged {
+namespace {
+
+template <class Unit>
+__global__ __launch_bounds__(kTileThreads) void copy_kernel(const Tiling tiling,
+                                                            const __grid_constant__ Gather gather) {
+  const Tile tile(tiling);
+  const Origins origins(tile, gather.unit_stride);
+  gather.locator.locate(tile, origins);
+  Packets<Unit>::gathered(tile, origins, gather, gather.source).store(tile, gather.output);
+}
+
+}  // namespace
+
+extern "C" cudaError_t serrate_copy(const Gather& gather, cudaStream_t stream) {
+  return with_width<kMaxAccessBytes>(gather.unit_bytes, [&](auto bytes) {
+    using Unit = Word<bytes>;
+    return launch_gather(copy_kernel<Unit>, gather.extent, Packets<Unit>::kUnitsPerTile, stream,
+                         gather);
+  });
+}
+
+}  // namespace serrate::jagged

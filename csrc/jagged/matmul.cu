@@ -1,0 +1,188 @@
+// The forward pass of `matmul.cuh`: a weighted sum of each segment's rows.
+//
+// A *team* of threads adds up one stretch of rows, for one tile of columns. Its lanes lie side by
+// side across the tile, and behind each other down the rows. Rust sizes the team to the mean
+// segment, from one thread to the whole block.
+//
+// No team gets more than one *window* of rows, so a long segment is shared. Windows lie on a fixed
+// grid over `values`, and there is a team for each segment and one for each window:
+//
+//   windows    |       0       |       1       |       2       |
+//   segments   |a a a|b b b b b b b b b b b b b b b|c c c c c|
+//   teams      |  a  |    b    |   window 1    | 2 |    c    |
+//
+// The teams of a long segment leave partial sums, which a second kernel adds up. Reading `values`
+// limits the speed.
+
+#include "jagged/matmul.cuh"
+#include "jagged/segments.cuh"
+
+namespace serrate::jagged {
+
+struct WeightedSumArgs {
+  Matmul matmul;
+  Divisor num_column_tiles;
+  int64_t num_windows;  // 0 if no segment can be longer than one
+  // Two rows of Wide sums per window: for the long segment that runs into it, and for the one that
+  // begins in it.
+  void* partial_sums;
+  uint8_t log2_column_lanes;  // at most a warp
+  uint8_t log2_team_size;     // at most a block
+  uint8_t log2_window_rows;
+
+  __device__ int64_t window_rows() const { return int64_t{1} << log2_window_rows; }
+  __device__ int64_t window_of(int64_t row) const { return row >> log2_window_rows; }
+};
+
+static_assert(sizeof(WeightedSumArgs) == 216);
+
+namespace {
+
+constexpr int kThreads = 128;
+constexpr int kRowsInFlight = 4;
+
+struct Stretch {
+  static constexpr int64_t kWhole = -1;
+
+  int64_t segment;
+  int64_t first_position;
+  Matmul::Rows rows;
+  int64_t partial_row;  // or kWhole, if it is all of its segment
+};
+
+__device__ Stretch stretch_of_segment(const WeightedSumArgs& args, int64_t segment) {
+  const Matmul::Rows rows = args.matmul.rows_of(segment);
+  if (rows.count <= args.window_rows()) return {segment, 0, rows, Stretch::kWhole};
+  const int64_t window = args.window_of(rows.first);
+  const int64_t count = (window + 1) * args.window_rows() - rows.first;
+  return {segment, 0, {rows.first, count}, 2 * window + 1};
+}
+
+// Even a window without a long segment has its sum written, which bad offsets may read.
+__device__ Stretch stretch_of_window(const WeightedSumArgs& args, int64_t window) {
+  const Indices& offsets = args.matmul.offsets;
+  const int64_t first = window * args.window_rows();
+  const int64_t segment = SegmentRange::all(offsets).find(first, offsets);
+  const Stretch nothing = {0, 0, {}, 2 * window};
+  if (!is_real(segment, offsets)) return nothing;
+  const Matmul::Rows rows = args.matmul.rows_of(segment);
+  const int64_t position = first - rows.first;
+  if (rows.count <= args.window_rows() || position <= 0) return nothing;
+  return {segment, position, {first, clamp(rows.count - position, args.window_rows())}, 2 * window};
+}
+
+// One thread's share of a stretch: one unit of every `step`th row from `lane` on.
+template <class T, int N>
+__device__ Sums<T, N> add_rows(const Matmul& matmul, const Stretch& stretch, uint32_t unit,
+                               int lane, int step) {
+  const uint32_t head = matmul.units_per_head.divide_narrow(unit).quotient;
+  const char* weight = matmul.weights.at(stretch.segment * matmul.num_heads.value + head,
+                                         stretch.first_position + lane);
+  const char* value = matmul.values.at(stretch.rows.first + lane, unit);
+  const int64_t weight_step = step * matmul.weights.column_stride;
+  const int64_t value_step = step * matmul.values.row_stride;
+
+  Sums<T, N> sums;
+  for (int left = stretch.rows.count - lane; left > 0; left -= kRowsInFlight * step) {
+    T weights[kRowsInFlight];
+    Vector<T, N> values[kRowsInFlight];
+#pragma unroll
+    for (int i = 0; i < kRowsInFlight; ++i, weight += weight_step, value += value_step) {
+      values[i] = load_or_zeros<Vector<T, N>>(i * step < left, value);
+      weights[i] = load_or_zeros<T>(i * step < left, weight);
+    }
+#pragma unroll
+    for (int i = 0; i < kRowsInFlight; ++i) sums.add(values[i], widen(weights[i]));
+  }
+  return sums;
+}
+
+// Leaves each column's total with the team's first lane for it. The whole block calls this.
+template <class W, int N>
+__device__ void add_across_team(Vector<W, N>& sums, int column_lanes, int team_size) {
+  for (int distance = column_lanes; distance < min(team_size, kWarpSize); distance *= 2) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) sums.at[i] += __shfl_xor_sync(kWholeWarp, sums.at[i], distance);
+  }
+  if (team_size <= kWarpSize) return;
+
+  __shared__ W of_thread[N][kThreads];
+#pragma unroll
+  for (int i = 0; i < N; ++i) of_thread[i][threadIdx.x] = sums.at[i];
+  __syncthreads();
+  if ((threadIdx.x & (team_size - 1)) >= column_lanes) return;
+  for (int other = kWarpSize; other < team_size; other += kWarpSize) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) sums.at[i] += of_thread[i][threadIdx.x + other];
+  }
+}
+
+template <class T, int N>
+__global__ __launch_bounds__(kThreads) void weighted_sum_kernel(
+    const __grid_constant__ WeightedSumArgs args) {
+  const Matmul& matmul = args.matmul;
+  const int column_lanes = 1 << args.log2_column_lanes, team_size = 1 << args.log2_team_size;
+  const int row_lane = (threadIdx.x & (team_size - 1)) >> args.log2_column_lanes;
+  const auto [task, tile] = args.num_column_tiles.divide(thread_in_grid() >> args.log2_team_size);
+  const uint32_t unit = tile * column_lanes + (threadIdx.x & (column_lanes - 1));
+  const int64_t window = task - matmul.num_segments();
+  const bool has_work = unit < matmul.units_per_row && window < args.num_windows;
+
+  Stretch stretch = {};
+  if (has_work) {
+    stretch = window < 0 ? stretch_of_segment(args, task) : stretch_of_window(args, window);
+  }
+  Sums<T, N> sums =
+      add_rows<T, N>(matmul, stretch, unit, row_lane, team_size >> args.log2_column_lanes);
+  add_across_team(sums.sums, column_lanes, team_size);
+
+  if (!has_work || row_lane > 0) return;
+  if (stretch.partial_row == Stretch::kWhole) {
+    static_cast<Vector<T, N>*>(matmul.output)[task * matmul.units_per_row + unit] = sums.rounded();
+  } else {
+    auto* partial_sums = static_cast<Sums<T, N>*>(args.partial_sums);
+    partial_sums[stretch.partial_row * matmul.units_per_row + unit] = sums;
+  }
+}
+
+// A thread owns one unit of the output, and has nothing to do unless its segment is long.
+template <class T, int N>
+__global__ __launch_bounds__(kThreads) void add_partial_sums_kernel(
+    const __grid_constant__ WeightedSumArgs args) {
+  const Matmul& matmul = args.matmul;
+  const auto [sums_row, column] = matmul.units_per_head.divide(thread_in_grid());
+  const auto [segment, head] = matmul.num_heads.divide(sums_row);
+  if (segment >= matmul.num_segments()) return;
+  const Matmul::Rows rows = matmul.rows_of(segment);
+  if (rows.count <= args.window_rows()) return;
+
+  const auto* partial_sums = static_cast<const Sums<T, N>*>(args.partial_sums) +
+                             head * matmul.units_per_head.value + column;
+  const int64_t first = args.window_of(rows.first);
+  const int64_t last = args.window_of(rows.first + rows.count - 1);
+  Sums<T, N> total = partial_sums[(2 * first + 1) * matmul.units_per_row];
+#pragma unroll 8
+  for (int64_t window = first + 1; window <= last; ++window) {
+    const Sums<T, N> part = partial_sums[2 * window * matmul.units_per_row];
+#pragma unroll
+    for (int i = 0; i < N; ++i) total.sums.at[i] += part.sums.at[i];
+  }
+  static_cast<Vector<T, N>*>(matmul.output)[thread_in_grid()] = total.rounded();
+}
+
+}  // namespace
+
+extern "C" cudaError_t serrate_weighted_sum(const WeightedSumArgs& args, cudaStream_t stream) {
+  const int64_t num_segments = args.matmul.num_segments();
+  const int64_t num_teams = (num_segments + args.num_windows) * args.num_column_tiles.value;
+  const Grid teams = Grid::of_threads(num_teams << args.log2_team_size, kThreads);
+  const Grid units = Grid::of_threads(num_segments * args.matmul.units_per_row, kThreads);
+  return with_vector(args.matmul.type, [&](auto element, auto width) {
+    using T = decltype(element);
+    const cudaError_t status = launch(weighted_sum_kernel<T, width>, teams, stream, args);
+    if (status != cudaSuccess || args.num_windows == 0) return status;
+    return launch(add_partial_sums_kernel<T, width>, units, stream, args);
+  });
+}
+
+}  // namespace serrate::jagged

@@ -1,0 +1,86 @@
+// How a contiguous output is shared out, so that any distribution of lengths fills the GPU alike.
+//
+// The output is a sequence of equally long *pieces*, such as rows, and a piece is a sequence of
+// *units*, which are what one load fetches. It is cut into *tiles* of equal size, one per block,
+// with no regard for pieces. A block first looks each piece of its tile up, into a table in shared
+// memory, and then produces the units from that table.
+#pragma once
+
+#include <algorithm>
+
+#include "common/divisor.cuh"
+#include "common/launch.cuh"
+
+namespace serrate::jagged {
+
+constexpr int kTileThreads = 256;
+
+struct Extent {
+  int64_t num_units;
+  Divisor units_per_piece;
+};
+
+struct Tiling {
+  // Bounds the table. Tiles of the very shortest pieces shrink to fit.
+  static constexpr uint32_t kMaxWholePieces = 2048;
+
+  Extent extent;
+  uint32_t period;   // the units in a piece, or in a tile if those are fewer
+  uint32_t inverse;  // 2^31 / period, rounded up
+  uint32_t units_per_tile;
+
+  // Takes a power of two up to 2^14.
+  Tiling(const Extent& extent, uint32_t max_units_per_tile)
+      : extent(extent),
+        period(std::min<uint64_t>(extent.units_per_piece.value, max_units_per_tile)),
+        inverse(ceil_div(int64_t{1} << 31, period)),
+        units_per_tile(std::min(max_units_per_tile, period * kMaxWholePieces)) {}
+
+  Grid grid(size_t bytes_per_piece) const {
+    const size_t max_pieces = ceil_div(units_per_tile, period) + 1;
+    return {ceil_div(extent.num_units, units_per_tile), kTileThreads, max_pieces * bytes_per_piece};
+  }
+};
+
+// The block's tile. Its units and pieces count from 0, which keeps the arithmetic in 32 bits: with
+// narrow units, integer instructions are what limits the speed.
+class Tile {
+ public:
+  int64_t first_unit;
+  int64_t first_piece;
+  uint32_t num_units;
+  uint32_t num_pieces;
+  uint32_t period;
+  // Columns stay below `period`. So where pieces are longer than tiles, the columns of piece 0
+  // count from this far into it.
+  int64_t skipped;
+
+  __device__ explicit Tile(const Tiling& tiling)
+      : period(tiling.period), inverse_(tiling.inverse) {
+    const Extent& extent = tiling.extent;
+    first_unit = int64_t{blockIdx.x} * tiling.units_per_tile;
+    num_units = min(extent.num_units - first_unit, int64_t{tiling.units_per_tile});
+    const auto [piece, column] = extent.units_per_piece.divide(first_unit);
+    first_piece = piece;
+    lead_ = period - min(extent.units_per_piece.value - column, uint64_t{period});
+    skipped = column - lead_;
+    num_pieces = piece_and_column(num_units - 1).quotient + 1;
+  }
+
+  __device__ Division<uint32_t> piece_and_column(uint32_t unit) const {
+    const uint32_t piece = __umulhi(2 * (lead_ + unit), inverse_);
+    return {piece, lead_ + unit - piece * period};
+  }
+
+  template <class Entry>
+  __device__ static Entry* table() {
+    extern __shared__ uint4 dynamic_shared_memory[];
+    return reinterpret_cast<Entry*>(dynamic_shared_memory);
+  }
+
+ private:
+  uint32_t inverse_;
+  uint32_t lead_;  // the column of unit 0
+};
+
+}  // namespace serrate::jagged

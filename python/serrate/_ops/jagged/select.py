@@ -1,0 +1,61 @@
+"""Selecting segments. That and adding their copies back up are each other's gradient."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from serrate._autograd import differentiable, gradient_op
+from serrate._registry import Kernel, composite_op, native_op
+
+
+def _fake_select(
+    values: Tensor, lengths: Tensor, indices: Tensor, num_rows: int | None
+) -> tuple[Tensor, Tensor]:
+    size = torch.library.get_ctx().new_dynamic_size() if num_rows is None else num_rows
+    return values.new_empty(size, values.shape[1]), lengths.new_empty(indices.shape)
+
+
+def _fake_index_add(grad_output: Tensor, lengths: Tensor, indices: Tensor, num_rows: int) -> Tensor:
+    return grad_output.new_empty(num_rows, grad_output.shape[1])
+
+
+class JaggedIndexSelect(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, kernel: Kernel, constants: tuple[Any, ...], source: Tensor) -> Any:
+        ctx.save_for_backward(*constants[:2])
+        ctx.source_shape = source.shape
+        ctx.set_materialize_grads(False)  # The lengths have none.
+        return kernel(source, *constants)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return None, None, None
+        return None, None, _index_add(grad, *ctx.saved_tensors, ctx.source_shape[0])
+
+
+class JaggedIndexAdd(torch.autograd.Function):
+    forward = staticmethod(JaggedIndexSelect.forward)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return None, None, None
+        select = torch.ops.serrate.jagged_index_select.default
+        return None, None, select(grad, *ctx.saved_tensors, ctx.source_shape[0])[0]
+
+
+_select = differentiable(native_op("_jagged_index_select", _fake_select), JaggedIndexSelect)
+_index_add = gradient_op("_jagged_index_select_backward", _fake_index_add, JaggedIndexAdd)
+
+
+# FBGEMM has `int?`, for which every new number of rows would compile again.
+@composite_op(
+    "jagged_index_select(Tensor values, Tensor lengths, Tensor indices, "
+    "SymInt? num_dense_output_rows=None) -> Tensor[]"
+)
+def jagged_index_select(
+    values: Tensor, lengths: Tensor, indices: Tensor, num_dense_output_rows: int | None = None
+) -> list[Tensor]:
+    return list(_select(values, lengths, indices, num_dense_output_rows))

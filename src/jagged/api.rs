@@ -1,0 +1,123 @@
+//! The jagged ops on `tch::Tensor`. Offsets that an op would return unchanged are left out.
+
+use tch::Tensor;
+
+use super::{convert, cumsum, elementwise, matmul, range, select};
+use crate::torch::tch::expose;
+
+expose! {
+    /// The dense form of `values`. It has no dim for the row if they are 1-D.
+    ///
+    /// ```
+    /// use tch::Tensor;
+    ///
+    /// let (values, offsets) = (Tensor::from_slice(&[1, 2, 3]), Tensor::from_slice(&[0, 1, 3]));
+    /// let dense = serrate::jagged::jagged_to_padded_dense(&values, &[&offsets], &[2], -1.0)?;
+    /// assert_eq!(dense, Tensor::from_slice2(&[[1, -1], [2, 3]]));
+    /// # Ok::<(), serrate::Error>(())
+    /// ```
+    fn jagged_to_padded_dense(
+        values: &Tensor, offsets: &[&Tensor], max_lengths: &[i64], padding_value: f64,
+    ) -> Tensor = convert::to_dense(values, offsets, max_lengths, padding_value);
+
+    /// [`jagged_to_padded_dense`] for one level, padded with zeros.
+    fn jagged_2d_to_dense(values: &Tensor, offsets: &Tensor, max_sequence_length: i64) -> Tensor =
+        convert::matrix_to_dense(values, offsets, max_sequence_length);
+
+    /// [`jagged_to_padded_dense`] for one level of 1-D values, with exact int64 padding.
+    fn jagged_1d_to_dense(
+        values: &Tensor, offsets: &Tensor, max_sequence_length: i64, padding_value: i64,
+    ) -> Tensor = convert::vector_to_dense(values, offsets, max_sequence_length, padding_value);
+
+    /// The first `total_l` jagged rows of `dense`, with zeros in dropped ones. `None` stands for
+    /// the last offset, and waits for the GPU. This and padding are each other's gradient.
+    fn dense_to_jagged(dense: &Tensor, x_offsets: &[&Tensor], total_l: Option<i64>) -> Tensor =
+        convert::to_jagged(dense, x_offsets, total_l);
+
+    /// The dense form of `x_values`, plus `y`. It promotes and broadcasts.
+    fn jagged_dense_elementwise_add(
+        x_values: &Tensor, x_offsets: &[&Tensor], y: &Tensor,
+    ) -> Tensor = elementwise::add_to_dense(x_values, y, x_offsets);
+
+    /// `x_values` plus the jagged rows of `y`.
+    fn jagged_dense_elementwise_add_jagged_output(
+        x_values: &Tensor, x_offsets: &[&Tensor], y: &Tensor,
+    ) -> Tensor = elementwise::add(x_values, y, x_offsets);
+
+    /// `x_values` plus the jagged rows of `y_0`, and then plus those of `y_1`.
+    fn jagged_dense_dense_elementwise_add_jagged_output(
+        x_values: &Tensor, x_offsets: &[&Tensor], y_0: &Tensor, y_1: &Tensor,
+    ) -> Tensor = elementwise::add_both(x_values, y_0, y_1, x_offsets);
+
+    /// `x_values` times the jagged rows of `y`.
+    fn jagged_dense_elementwise_mul(
+        x_values: &Tensor, x_offsets: &[&Tensor], y: &Tensor,
+    ) -> Tensor = elementwise::multiply(x_values, y, x_offsets);
+
+    /// The gradients of [`jagged_dense_elementwise_mul`] for `x_values` and `y`.
+    fn jagged_dense_elementwise_mul_backward(
+        grad_output: &Tensor, x_offsets: &[&Tensor], y: &Tensor, x_values: &Tensor,
+    ) -> (Tensor, Tensor) = {
+        let for_y = elementwise::padded_product(grad_output, x_values, x_offsets, y.shape())?;
+        Ok((elementwise::multiply(grad_output, y, x_offsets)?, for_y))
+    };
+
+    /// The dense form of `jagged_values`, plus or times `operation_dense`, in the first's dtype.
+    fn jagged_to_dense_elementwise(
+        jagged_values: &Tensor, operation_dense: &Tensor, jagged_offsets: &[&Tensor],
+        jagged_max_lengths: &[i64], padding_value: f64, multiply: bool,
+    ) -> Tensor = elementwise::to_dense_with(
+        jagged_values, operation_dense, jagged_offsets, jagged_max_lengths, padding_value, multiply,
+    );
+
+    /// The jagged rows of `dense`, plus or times `jagged_values`, in the first's dtype.
+    fn dense_to_jagged_elementwise(
+        dense: &Tensor, jagged_values: &Tensor, jagged_offsets: &[&Tensor], multiply: bool,
+    ) -> Tensor = elementwise::to_jagged_with(dense, jagged_values, jagged_offsets, multiply);
+
+    /// `x` plus or times `y`, in the first's dtype.
+    fn jagged_jagged_elementwise(x: &Tensor, y: &Tensor, multiply: bool) -> Tensor =
+        elementwise::combine_values(x, y, multiply);
+
+    /// For `v [B * H, N]` and `a_values [R, H * D]`, each segment's first `N` rows, weighted and
+    /// summed per head into `[B * H, D]`.
+    fn batched_dense_vec_jagged_2d_mul(v: &Tensor, a_values: &Tensor, a_offsets: &Tensor) -> Tensor =
+        matmul::weighted_sums(v, a_values, a_offsets);
+
+    /// The gradients of [`batched_dense_vec_jagged_2d_mul`] for `v` and `a_values`.
+    fn batched_dense_vec_jagged_2d_mul_backward(
+        grad_output: &Tensor, v: &Tensor, a_values: &Tensor, a_offsets: &Tensor,
+    ) -> (Tensor, Tensor) = Ok((
+        matmul::dot_products(grad_output, a_values, a_offsets, v.shape())?,
+        matmul::outer_products(grad_output, v, a_offsets, a_values.shape())?,
+    ));
+
+    /// The rows of the segments `indices`, one after the other, and their lengths. Without the
+    /// number of rows, it waits for the GPU.
+    fn jagged_index_select(
+        values: &Tensor, lengths: &Tensor, indices: &Tensor, num_dense_output_rows: Option<i64>,
+    ) -> (Tensor, Tensor) = select::select(values, lengths, indices, num_dense_output_rows);
+
+    /// The gradient of [`jagged_index_select`], for values of `num_rows` rows.
+    fn jagged_index_select_backward(
+        grad_output: &Tensor, lengths: &Tensor, indices: &Tensor, num_rows: i64,
+    ) -> Tensor = select::index_add(grad_output, lengths, indices, num_rows);
+
+    /// `[2, 0, 3]` gives `[2, 2, 5]`.
+    fn asynchronous_inclusive_cumsum(t_in: &Tensor) -> Tensor = cumsum::inclusive(t_in);
+
+    /// `[2, 0, 3]` gives `[0, 2, 2]`.
+    fn asynchronous_exclusive_cumsum(t_in: &Tensor) -> Tensor = cumsum::exclusive(t_in);
+
+    /// `[2, 0, 3]` gives `[0, 2, 2, 5]`, and so does each row of a 2-D tensor.
+    fn asynchronous_complete_cumsum(t_in: &Tensor) -> Tensor = cumsum::complete(t_in);
+
+    /// [`asynchronous_complete_cumsum`] of a 2-D tensor.
+    fn asynchronous_batched_complete_cumsum(values: &Tensor) -> Tensor =
+        cumsum::batched_complete(values);
+
+    /// Each element's position in its segment: starts `[0, 2, 2]` and a size of 5 give
+    /// `[0, 1, 0, 1, 2]`.
+    fn offsets_range(offsets: &Tensor, range_size: i64) -> Tensor =
+        range::offsets_range(offsets, range_size);
+}

@@ -1,0 +1,189 @@
+//! Threads share out the rows of whichever tensor is being computed, and work in blocks of columns.
+
+use std::ops::Range;
+
+use multiversion::multiversion;
+
+use super::Matmul;
+use crate::error::Result;
+use crate::jagged::place::{Place, fill_by_place};
+use crate::jagged::rows::{BLOCK_LEN, HostMatrix, RowLayout, blocks};
+use crate::number::{Wide, with_wide};
+use crate::torch::{DType, Tensor, parallel};
+
+pub fn weighted_sums(
+    matmul: &Matmul,
+    weights: &Tensor,
+    values: &Tensor,
+    sums: &mut Tensor,
+) -> Result<()> {
+    with_factors(matmul, [weights, values], |factors| {
+        for_each_stretch(matmul, sums, |first, rows| {
+            with_wide!(factors.dtype, add_rows(factors, first, rows));
+        });
+    })
+}
+
+pub fn dot_products(
+    matmul: &Matmul,
+    sums: &Tensor,
+    values: &Tensor,
+    weights: &mut Tensor,
+) -> Result<()> {
+    with_factors(matmul, [sums, values], |factors| {
+        for_each_stretch(matmul, weights, |first, rows| {
+            with_wide!(factors.dtype, multiply_rows(factors, first, rows));
+        });
+    })
+}
+
+pub fn outer_products(
+    matmul: &Matmul,
+    sums: &Tensor,
+    weights: &Tensor,
+    values: &mut Tensor,
+) -> Result<()> {
+    with_factors(matmul, [sums, weights], |factors| {
+        with_wide!(factors.dtype, scale_sums(factors, values));
+    })
+}
+
+/// The two tensors that are given.
+struct Factors<'a> {
+    matmul: &'a Matmul<'a>,
+    offsets: &'a [i64],
+    matrices: [HostMatrix<'a>; 2],
+    dtype: DType,
+}
+
+impl Factors<'_> {
+    /// The rows and the first column of the values that belong to a row of weights or sums.
+    fn head(&self, row: usize) -> (Range<usize>, usize) {
+        let &Matmul { num_heads, head_width, max_length, num_rows, .. } = self.matmul;
+        let clamped = |index: usize| (self.offsets[index].max(0) as usize).min(num_rows);
+        let (start, end) = (clamped(row / num_heads), clamped(row / num_heads + 1));
+        (start..end.clamp(start, start + max_length), row % num_heads * head_width)
+    }
+}
+
+fn with_factors(matmul: &Matmul, tensors: [&Tensor; 2], work: impl FnOnce(&Factors)) -> Result<()> {
+    let [left, right] = tensors.map(|tensor| tensor.copy_unless(RowLayout::of(tensor).is_dense()));
+    let (left, right, offsets) = (left?, right?, matmul.offsets.indices()?);
+    let matrices = [HostMatrix::of(&left), HostMatrix::of(&right)];
+    work(&Factors { matmul, offsets: &offsets, matrices, dtype: left.dtype() });
+    Ok(())
+}
+
+/// Shares out the rows of weights or sums. `work` gets the index of its first.
+fn for_each_stretch(matmul: &Matmul, output: &mut Tensor, work: impl Fn(usize, &mut [u8]) + Sync) {
+    let (num_rows, element_bytes) = (output.sizes()[0], output.dtype().size());
+    let row_bytes = output.sizes()[1] * element_bytes;
+    let mean_length = (matmul.num_rows / matmul.num_segments).min(matmul.max_length);
+    let bytes_read = mean_length.saturating_mul(matmul.head_width * element_bytes);
+    let task_rows = parallel::task_len(num_rows, row_bytes.saturating_add(bytes_read));
+    let tasks = output.bytes_mut().chunks_mut(task_rows * row_bytes).enumerate();
+    parallel::for_each(tasks, |(task, rows)| work(task * task_rows, rows));
+}
+
+fn shifted(columns: &Range<usize>, by: usize) -> Range<usize> {
+    columns.start + by..columns.end + by
+}
+
+/// Cuts `0..len` into blocks.
+fn block_ranges(len: usize) -> impl Iterator<Item = Range<usize>> {
+    (0..len).step_by(BLOCK_LEN).map(move |start| start..len.min(start + BLOCK_LEN))
+}
+
+#[multiversion(targets("x86_64+avx2"))]
+fn add_rows<W: Wide>(factors: &Factors<'_>, first: usize, output: &mut [u8]) {
+    let (dtype, [weights, values]) = (factors.dtype, factors.matrices);
+    let [mut sums, mut weights_buffer, mut buffer] = [[W::zeroed(); BLOCK_LEN]; 3];
+    for (row, output) in (first..).zip(output.chunks_mut(factors.matmul.head_width * dtype.size()))
+    {
+        let (rows, first_column) = factors.head(row);
+        for (columns, block) in blocks(output, dtype) {
+            let sums = &mut sums[..columns.len()];
+            sums.fill(W::zeroed());
+            for positions in block_ranges(rows.len()) {
+                let weights = weights.part(row, positions.clone(), &mut weights_buffer);
+                for (row, &weight) in shifted(&positions, rows.start).zip(weights) {
+                    let terms = values.part(row, shifted(&columns, first_column), &mut buffer);
+                    for (sum, &term) in sums.iter_mut().zip(terms) {
+                        *sum = sum.plus(weight.times(term));
+                    }
+                }
+            }
+            W::narrow(sums, dtype, block);
+        }
+    }
+}
+
+#[multiversion(targets("x86_64+avx2"))]
+fn multiply_rows<W: Wide>(factors: &Factors<'_>, first: usize, output: &mut [u8]) {
+    let (dtype, [sums, values]) = (factors.dtype, factors.matrices);
+    let [mut dots, mut sums_buffer, mut buffer] = [[W::zeroed(); BLOCK_LEN]; 3];
+    for (row, output) in (first..).zip(output.chunks_mut(factors.matmul.max_length * dtype.size()))
+    {
+        let (rows, first_column) = factors.head(row);
+        for (positions, block) in blocks(output, dtype) {
+            let dots = &mut dots[..positions.len()];
+            dots.fill(W::zeroed());
+            for columns in block_ranges(factors.matmul.head_width) {
+                let left = sums.part(row, columns.clone(), &mut sums_buffer);
+                for (dot, row) in dots.iter_mut().zip(rows.start + positions.start..rows.end) {
+                    let right = values.part(row, shifted(&columns, first_column), &mut buffer);
+                    *dot = dot.plus(dot_product(left, right));
+                }
+            }
+            W::narrow(dots, dtype, block);
+        }
+    }
+}
+
+/// With eight running sums, which the compiler keeps in a vector.
+#[inline(always)]
+fn dot_product<W: Wide>(left: &[W], right: &[W]) -> W {
+    let ((lefts, left_rest), (rights, right_rest)) =
+        (left.as_chunks::<8>(), right.as_chunks::<8>());
+    let mut sums = [W::zeroed(); 8];
+    for (left, right) in lefts.iter().zip(rights) {
+        sums = std::array::from_fn(|lane| sums[lane].plus(left[lane].times(right[lane])));
+    }
+    let rest = left_rest.iter().zip(right_rest).map(|(&left, &right)| left.times(right));
+    sums.into_iter().chain(rest).fold(W::zeroed(), W::plus)
+}
+
+fn scale_sums<W: Wide>(factors: &Factors, output: &mut Tensor) {
+    let fill = |buffers: &mut _, place: Place, run: &mut [u8]| {
+        scale_run::<W>(factors, buffers, place, run);
+    };
+    fill_by_place(output, factors.offsets, || [[W::zeroed(); BLOCK_LEN]; 3], fill);
+}
+
+#[multiversion(targets("x86_64+avx2"))]
+fn scale_run<W: Wide>(
+    factors: &Factors<'_>,
+    buffers: &mut [[W; BLOCK_LEN]; 3],
+    place: Place,
+    run: &mut [u8],
+) {
+    let Some((segment, first)) = place.inside() else { return run.fill(0) };
+    let (dtype, [sums, weights]) = (factors.dtype, factors.matrices);
+    let &Matmul { num_heads, head_width, max_length, .. } = factors.matmul;
+    let [products, weight_buffer, buffer] = buffers;
+    let mut rows = run.chunks_mut(num_heads * head_width * dtype.size());
+    for (position, output) in (first..max_length).zip(&mut rows) {
+        for (row, head) in (segment * num_heads..).zip(output.chunks_mut(head_width * dtype.size()))
+        {
+            let weight = weights.part(row, position..position + 1, weight_buffer)[0];
+            for (columns, block) in blocks(head, dtype) {
+                let products = &mut products[..columns.len()];
+                for (product, &sum) in products.iter_mut().zip(sums.part(row, columns, buffer)) {
+                    *product = weight.times(sum);
+                }
+                W::narrow(products, dtype, block);
+            }
+        }
+    }
+    rows.for_each(|dropped| dropped.fill(0));
+}

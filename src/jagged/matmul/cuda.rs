@@ -1,0 +1,170 @@
+//! The twins of the structs in `csrc/jagged/matmul.cuh` and `matmul.cu`, and the forward plan.
+
+use super::Matmul;
+use crate::cuda::{self, Indices, Status, Stream, VectorType};
+use crate::divisor::Divisor;
+use crate::error::Result;
+use crate::jagged::rows::{DeviceMatrix, RowLayout};
+use crate::layout::MAX_ACCESS_BYTES;
+use crate::torch::{DType, Tensor};
+
+#[repr(C)]
+struct MatmulArgs {
+    weights: DeviceMatrix,
+    values: DeviceMatrix,
+    sums: DeviceMatrix,
+    output: *mut u8,
+    offsets: Indices,
+    num_rows: usize,
+    max_length: Divisor,
+    num_heads: Divisor,
+    units_per_head: Divisor,
+    units_per_row: u32,
+    vector_type: VectorType,
+}
+
+#[repr(C)]
+struct WeightedSumArgs {
+    matmul: MatmulArgs,
+    num_column_tiles: Divisor,
+    num_windows: usize,
+    partial_sums: *mut u8,
+    log2_column_lanes: u8,
+    log2_team_size: u8,
+    log2_window_rows: u8,
+}
+
+const _: () = assert!(size_of::<MatmulArgs>() == 176);
+const _: () = assert!(size_of::<WeightedSumArgs>() == 216);
+
+unsafe extern "C" {
+    fn serrate_weighted_sum(args: &WeightedSumArgs, stream: Stream) -> Status;
+    fn serrate_dot_products(args: &MatmulArgs, stream: Stream) -> Status;
+    fn serrate_outer_products(args: &MatmulArgs, stream: Stream) -> Status;
+}
+
+pub fn weighted_sums(
+    gpu: i32,
+    matmul: &Matmul,
+    weights: &Tensor,
+    values: &Tensor,
+    sums: &mut Tensor,
+) -> Result<()> {
+    let args = MatmulArgs::new(matmul, [Some(weights), Some(values), None], sums);
+    let (width, units_per_row) = (values.sizes()[1], args.units_per_row as usize);
+    let longest = matmul.max_length.min(matmul.num_rows);
+    let mean_length = (matmul.num_rows / matmul.num_segments).min(longest);
+    let unit_bytes = width / units_per_row * values.dtype().size();
+    let team = Team::plan(units_per_row, unit_bytes, mean_length, longest);
+
+    let has_windows = longest > team.window_rows;
+    let num_windows = if has_windows { matmul.num_rows.div_ceil(team.window_rows) } else { 0 };
+    let wide = if values.dtype().size() == 2 { DType::F32 } else { values.dtype() };
+    let allocate = || Tensor::empty(&[num_windows, 2, width], wide, sums.device());
+    let mut partial_sums = has_windows.then(allocate).transpose()?;
+    let args = WeightedSumArgs {
+        matmul: args,
+        num_column_tiles: units_per_row.div_ceil(team.column_lanes).into(),
+        num_windows,
+        partial_sums: partial_sums.as_mut().map(Tensor::as_mut_ptr).unwrap_or_default(),
+        log2_column_lanes: team.column_lanes.ilog2() as u8,
+        log2_team_size: (team.column_lanes * team.row_lanes).ilog2() as u8,
+        log2_window_rows: team.window_rows.ilog2() as u8,
+    };
+    // SAFETY: all tensors are on `gpu`, and have one dtype and the sizes of `matmul`.
+    unsafe { cuda::launch(gpu, serrate_weighted_sum, &args) }
+}
+
+pub fn dot_products(
+    gpu: i32,
+    matmul: &Matmul,
+    sums: &Tensor,
+    values: &Tensor,
+    weights: &mut Tensor,
+) -> Result<()> {
+    let args = MatmulArgs::new(matmul, [None, Some(values), Some(sums)], weights);
+    // SAFETY: as above.
+    unsafe { cuda::launch(gpu, serrate_dot_products, &args) }
+}
+
+pub fn outer_products(
+    gpu: i32,
+    matmul: &Matmul,
+    sums: &Tensor,
+    weights: &Tensor,
+    values: &mut Tensor,
+) -> Result<()> {
+    let args = MatmulArgs::new(matmul, [Some(weights), None, Some(sums)], values);
+    // SAFETY: as above.
+    unsafe { cuda::launch(gpu, serrate_outer_products, &args) }
+}
+
+impl MatmulArgs {
+    /// From two of the weights, the values and the sums.
+    fn new(matmul: &Matmul, inputs: [Option<&Tensor>; 3], output: &mut Tensor) -> Self {
+        let [weights, values, sums] = inputs;
+        let widest = values.into_iter().chain(sums).map(|input| RowLayout::of(input).widest_unit());
+        let unit = widest.fold(1 << matmul.head_width.trailing_zeros(), usize::min);
+        let matrix = |input: Option<&Tensor>, unit| {
+            input.map(|input| DeviceMatrix::of(input, unit)).unwrap_or_default()
+        };
+        Self {
+            weights: matrix(weights, 1),
+            values: matrix(values, unit),
+            sums: matrix(sums, unit),
+            output: output.as_mut_ptr(),
+            offsets: Indices::of(matmul.offsets),
+            num_rows: matmul.num_rows,
+            max_length: matmul.max_length.into(),
+            num_heads: matmul.num_heads.into(),
+            units_per_head: (matmul.head_width / unit).into(),
+            units_per_row: (matmul.num_heads * matmul.head_width / unit) as u32,
+            vector_type: VectorType::new(output.dtype(), unit),
+        }
+    }
+}
+
+/// The threads that add up one stretch of rows. All three sizes are powers of two.
+#[derive(Debug, PartialEq)]
+struct Team {
+    column_lanes: usize,
+    row_lanes: usize,
+    window_rows: usize,
+}
+
+impl Team {
+    const BLOCK_THREADS: usize = 128;
+    /// Chosen on an H100, for the benchmarks' J1 to J3.
+    const FEWEST_ROWS_PER_LANE: usize = 4;
+    const MOST_ROWS_PER_LANE: usize = 32;
+
+    fn plan(units_per_row: usize, unit_bytes: usize, mean_length: usize, longest: usize) -> Self {
+        // Narrow tiles make for long windows, and so for few partial sums.
+        let most_columns = if unit_bytes == MAX_ACCESS_BYTES { 16 } else { 32 };
+        let column_lanes = units_per_row.next_power_of_two().min(most_columns);
+        let wanted_lanes = (mean_length / Self::FEWEST_ROWS_PER_LANE).max(1);
+        let row_lanes = (1 << wanted_lanes.ilog2()).min(Self::BLOCK_THREADS / column_lanes);
+        // One thread adds up a segment's windows, which should take no longer than a window does.
+        let balanced = (longest * row_lanes).isqrt().next_power_of_two();
+        Self {
+            column_lanes,
+            row_lanes,
+            window_rows: balanced.max(row_lanes * Self::MOST_ROWS_PER_LANE),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_team_fits_the_mean_segment() {
+        let team =
+            |column_lanes, row_lanes, window_rows| Team { column_lanes, row_lanes, window_rows };
+        assert_eq!(Team::plan(32, 16, 512, 1024), team(16, 8, 256));
+        assert_eq!(Team::plan(25, 4, 3, 10), team(32, 1, 32));
+        assert_eq!(Team::plan(1, 4, 0, 0), team(1, 1, 32));
+        assert_eq!(Team::plan(1, 4, 1 << 30, 1 << 30), team(1, 128, 1 << 19));
+    }
+}

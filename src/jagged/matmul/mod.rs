@@ -1,0 +1,127 @@
+//! The product of a batch of vectors with a batch of jagged matrices, for B segments and H heads:
+//!
+//! `sums[b * H + h, d] = Σ weights[b * H + h, l] * values[offsets[b] + l, h * D + d]`
+//!
+//! where `l` runs over the segment's first `weights.size(1)` rows. The forward pass computes
+//! `sums`, and each gradient one of the other two tensors.
+
+mod cpu;
+mod cuda;
+
+use super::shape;
+use crate::check;
+use crate::error::{Result, ensure};
+use crate::torch::{DType, Device, Op, Tensor, op};
+
+pub const WEIGHTED_SUMS: Op = op!(
+    "_batched_dense_vec_jagged_2d_mul(Tensor v, Tensor a_values, Tensor a_offsets) -> Tensor",
+    weighted_sums,
+);
+
+pub fn weighted_sums(weights: &Tensor, values: &Tensor, offsets: &Tensor) -> Result<Tensor> {
+    check_factors([("v", weights), ("a_values", values)])?;
+    let sizes = [shape::matrix("v", weights)?, shape::matrix("a_values", values)?];
+    let matmul = Matmul::new(sizes, offsets, weights.device())?;
+    let mut sums = Tensor::empty(&matmul.sums_sizes(), weights.dtype(), weights.device())?;
+    match sums.device() {
+        _ if sums.is_empty() => {}
+        Device::Cpu => cpu::weighted_sums(&matmul, weights, values, &mut sums)?,
+        Device::Cuda(gpu) => cuda::weighted_sums(gpu, &matmul, weights, values, &mut sums)?,
+    }
+    Ok(sums)
+}
+
+pub const DOT_PRODUCTS: Op = op!(
+    "_batched_dense_vec_jagged_2d_mul_backward_v(Tensor grad_output, Tensor a_values, \
+     Tensor a_offsets, SymInt[] v_shape) -> Tensor",
+    dot_products,
+);
+
+/// The gradient for the weights.
+pub fn dot_products(
+    sums: &Tensor,
+    values: &Tensor,
+    offsets: &Tensor,
+    weights_sizes: &[i64],
+) -> Result<Tensor> {
+    check_factors([("grad_output", sums), ("a_values", values)])?;
+    let sizes = [shape::matrix_of("v", weights_sizes)?, shape::matrix("a_values", values)?];
+    let matmul = Matmul::new(sizes, offsets, sums.device())?;
+    check::sizes("grad_output", sums, &matmul.sums_sizes())?;
+    if sums.is_empty() {
+        return Tensor::zeros(&sizes[0], sums.dtype(), sums.device());
+    }
+    let mut weights = Tensor::empty(&sizes[0], sums.dtype(), sums.device())?;
+    match weights.device() {
+        _ if weights.is_empty() => {}
+        Device::Cpu => cpu::dot_products(&matmul, sums, values, &mut weights)?,
+        Device::Cuda(gpu) => cuda::dot_products(gpu, &matmul, sums, values, &mut weights)?,
+    }
+    Ok(weights)
+}
+
+pub const OUTER_PRODUCTS: Op = op!(
+    "_batched_dense_vec_jagged_2d_mul_backward_a_values(Tensor grad_output, Tensor v, \
+     Tensor a_offsets, SymInt[] a_values_shape) -> Tensor",
+    outer_products,
+);
+
+/// The gradient for the values.
+pub fn outer_products(
+    sums: &Tensor,
+    weights: &Tensor,
+    offsets: &Tensor,
+    values_sizes: &[i64],
+) -> Result<Tensor> {
+    check_factors([("grad_output", sums), ("v", weights)])?;
+    let sizes = [shape::matrix("v", weights)?, shape::matrix_of("a_values", values_sizes)?];
+    let matmul = Matmul::new(sizes, offsets, sums.device())?;
+    check::sizes("grad_output", sums, &matmul.sums_sizes())?;
+    let mut values = Tensor::empty(&sizes[1], sums.dtype(), sums.device())?;
+    match values.device() {
+        _ if values.is_empty() => {}
+        Device::Cpu => cpu::outer_products(&matmul, sums, weights, &mut values)?,
+        Device::Cuda(gpu) => cuda::outer_products(gpu, &matmul, sums, weights, &mut values)?,
+    }
+    Ok(values)
+}
+
+fn check_factors([(first_name, first), (name, second)]: [(&str, &Tensor); 2]) -> Result<()> {
+    check::device(name, second, first.device())?;
+    check::dtype(first_name, first, DType::NUMBERS)?;
+    check::dtype(name, second, &[first.dtype()])
+}
+
+/// The sizes that the three tensors share.
+struct Matmul<'a> {
+    offsets: &'a Tensor,
+    num_segments: usize,
+    num_heads: usize,
+    head_width: usize,
+    max_length: usize,
+    /// Of the values.
+    num_rows: usize,
+}
+
+impl<'a> Matmul<'a> {
+    /// From the sizes of the weights and of the values.
+    fn new(sizes: [[usize; 2]; 2], offsets: &'a Tensor, device: Device) -> Result<Self> {
+        let [[num_vectors, max_length], [num_rows, width]] = sizes;
+        let num_segments = shape::level("a_offsets", offsets, device)?;
+        ensure!(
+            num_segments == 0 || num_vectors.is_multiple_of(num_segments),
+            "B, {num_segments} doesn't divide v.size(0), {num_vectors}"
+        );
+        let num_heads = num_vectors.checked_div(num_segments).unwrap_or(1);
+        ensure!(
+            width.is_multiple_of(num_heads),
+            "H, {num_heads} doesn't divide a_values.size(1), {width}"
+        );
+        let head_width = width / num_heads.max(1);
+        Ok(Self { offsets, num_segments, num_heads, head_width, max_length, num_rows })
+    }
+
+    fn sums_sizes(&self) -> [usize; 2] {
+        [self.num_segments * self.num_heads, self.head_width]
+    }
+}

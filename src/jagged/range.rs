@@ -1,0 +1,48 @@
+//! Each element's position in its segment: starts `[0, 2, 2]` and a size of 5 give `[0, 1, 0, 1, 2]`.
+
+use super::place::{JaggedOutput, Place, fill_by_place};
+use crate::check;
+use crate::cuda::{self, Status, Stream};
+use crate::error::Result;
+use crate::torch::{DType, Device, Element, Op, Tensor, op};
+
+unsafe extern "C" {
+    fn serrate_offsets_range(output: &JaggedOutput, stream: Stream) -> Status;
+}
+
+pub const OFFSETS_RANGE: Op =
+    op!("offsets_range(Tensor offsets, SymInt range_size) -> Tensor", offsets_range);
+
+/// The last segment ends at `size`, and elements before the first one are 0.
+pub fn offsets_range(starts: &Tensor, size: i64) -> Result<Tensor> {
+    let (dtype, device) = (starts.dtype(), starts.device());
+    check::indices("offsets", starts, device)?;
+    let size = check::size("range_size", size)?;
+    if starts.is_empty() {
+        return Tensor::zeros(&[size], dtype, device);
+    }
+    let mut positions = Tensor::empty(&[size], dtype, device)?;
+    match device {
+        _ if size == 0 => {}
+        Device::Cpu if dtype == DType::I32 => {
+            count(&starts.indices()?, &mut positions, |i| i as i32)
+        }
+        Device::Cpu => count(&starts.indices()?, &mut positions, |i| i as i64),
+        Device::Cuda(gpu) => {
+            let output = JaggedOutput::new(&mut positions, starts, 1);
+            // SAFETY: both tensors are on `gpu`, have one dtype, and are not empty.
+            unsafe { cuda::launch(gpu, serrate_offsets_range, &output) }?;
+        }
+    }
+    Ok(positions)
+}
+
+fn count<T: Element>(starts: &[i64], positions: &mut Tensor, cast: impl Fn(usize) -> T + Sync) {
+    let fill = |(): &mut (), place: Place, run: &mut [u8]| {
+        let Some(first) = place.position else { return run.fill(0) };
+        for (index, slot) in bytemuck::cast_slice_mut(run).iter_mut().enumerate() {
+            *slot = cast(first.wrapping_add(index));
+        }
+    };
+    fill_by_place(positions, starts, || (), fill);
+}

@@ -1,0 +1,108 @@
+//! How the rows of a tensor lie in memory, and the views through which kernels read them.
+
+use std::ops::Range;
+
+use crate::layout::{Dim, access_bytes};
+use crate::number::Wide;
+use crate::torch::{DType, Tensor};
+
+#[derive(Clone, Copy)]
+pub struct RowLayout {
+    /// In elements.
+    pub width: usize,
+    /// In bytes, between the elements of a row.
+    pub element_stride: usize,
+    pub element_bytes: usize,
+    /// In bytes. It divides the address of every row.
+    alignment: usize,
+}
+
+impl RowLayout {
+    /// The rows are the last dim, or single elements if there is only one dim.
+    pub fn of(tensor: &Tensor) -> Self {
+        let dim = |dim| Dim { size: tensor.sizes()[dim], stride: tensor.strides()[dim] };
+        match tensor.rank() {
+            1 => Self::new(tensor, [dim(0)], Dim { size: 1, stride: 1 }),
+            rank => Self::new(tensor, (0..rank - 1).map(dim), dim(rank - 1)),
+        }
+    }
+
+    pub fn new(tensor: &Tensor, outer: impl IntoIterator<Item = Dim>, row: Dim) -> Self {
+        let element_bytes = tensor.dtype().size();
+        let strides = outer.into_iter().filter(|dim| dim.size > 1).map(|dim| dim.stride);
+        Self {
+            width: row.size,
+            element_stride: if row.size > 1 { row.stride * element_bytes } else { element_bytes },
+            element_bytes,
+            alignment: access_bytes(
+                strides.map(|stride| stride * element_bytes).chain([tensor.as_ptr().addr()]),
+            ),
+        }
+    }
+
+    /// Whether a row's elements follow each other.
+    pub fn is_dense(&self) -> bool {
+        self.element_stride == self.element_bytes
+    }
+
+    /// The most elements that a GPU thread can load at a time, anywhere along any row.
+    pub fn widest_unit(&self) -> usize {
+        let bytes = access_bytes([self.alignment, self.width * self.element_bytes]);
+        if self.is_dense() { (bytes / self.element_bytes).max(1) } else { 1 }
+    }
+}
+
+/// The twin of `Matrix` in `csrc/jagged/matrix.cuh`.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct DeviceMatrix {
+    data: *const u8,
+    row_stride: usize,
+    column_stride: usize,
+}
+
+impl DeviceMatrix {
+    /// Of a 2-D tensor, read `unit` elements at a time.
+    pub fn of(tensor: &Tensor, unit: usize) -> Self {
+        let (row_stride, column_stride) = (tensor.stride_bytes(0), tensor.stride_bytes(1) * unit);
+        Self { data: tensor.as_ptr(), row_stride, column_stride }
+    }
+}
+
+/// A 2-D CPU tensor of numbers, whose rows are dense.
+#[derive(Clone, Copy)]
+pub struct HostMatrix<'a> {
+    bytes: &'a [u8],
+    row_stride: usize,
+    dtype: DType,
+}
+
+impl<'a> HostMatrix<'a> {
+    pub fn of(tensor: &'a Tensor) -> Self {
+        assert!(tensor.is_empty() || RowLayout::of(tensor).is_dense());
+        Self { bytes: tensor.bytes(), row_stride: tensor.stride_bytes(0), dtype: tensor.dtype() }
+    }
+
+    /// Part of a row, in `buffer` if it has to be converted.
+    #[inline(always)]
+    pub fn part<'b, W: Wide>(
+        &'b self,
+        row: usize,
+        columns: Range<usize>,
+        buffer: &'b mut [W],
+    ) -> &'b [W] {
+        let (row, size) = (&self.bytes[row * self.row_stride..], self.dtype.size());
+        W::widened(self.dtype, &row[columns.start * size..columns.end * size], buffer)
+    }
+}
+
+/// The CPU kernels convert this many elements at a time, in arrays on the stack.
+pub const BLOCK_LEN: usize = 1024;
+
+/// Cuts a row of output into blocks, each with its columns.
+pub fn blocks(row: &mut [u8], dtype: DType) -> impl Iterator<Item = (Range<usize>, &mut [u8])> {
+    let size = dtype.size();
+    let starts = (0..).step_by(BLOCK_LEN);
+    let blocks = starts.zip(row.chunks_mut(BLOCK_LEN * size));
+    blocks.map(move |(start, block)| (start..start + block.len() / size, block))
+}

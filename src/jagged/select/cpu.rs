@@ -1,0 +1,84 @@
+use std::iter::successors;
+
+use super::{Measures, Selection};
+use crate::error::Result;
+use crate::jagged::place::{Place, fill_by_place};
+use crate::jagged::rows::{BLOCK_LEN, blocks};
+use crate::number::{Wide, with_wide};
+use crate::torch::{DType, Device, Tensor};
+
+pub fn measure(lengths: &[i64], indices: &[i64], measures: &mut Measures) {
+    for (count, &length) in measures.source_counts.elements_mut().iter_mut().zip(lengths) {
+        *count = length.max(0);
+    }
+    let counts = measures.output_counts.elements_mut::<i64>();
+    let segments = measures.segments.elements_mut();
+    for ((count, segment), &index) in counts.iter_mut().zip(segments).zip(indices) {
+        *segment = (index as usize).min(lengths.len()) as u32;
+        *count = lengths.get(index as usize).copied().unwrap_or(0);
+    }
+    let selected_lengths = &mut measures.selected_lengths;
+    i64::narrow(counts, selected_lengths.dtype(), selected_lengths.bytes_mut());
+    counts.iter_mut().for_each(|count| *count = (*count).max(0));
+}
+
+pub fn index_add(grad: &Tensor, selection: &Selection, sums: &mut Tensor) -> Result<()> {
+    let segments: &[u32] = selection.segments.elements();
+    let mut first = Tensor::empty(selection.source_offsets.sizes(), DType::I64, Device::Cpu)?;
+    let mut next = Tensor::empty(&[segments.len()], DType::I64, Device::Cpu)?;
+    let (first, next) = (first.elements_mut(), next.elements_mut());
+    first.fill(-1);
+    for (selected, &segment) in segments.iter().enumerate().rev() {
+        next[selected] = std::mem::replace(&mut first[segment as usize], selected as i64);
+    }
+
+    let copies = Copies { grad: &*grad.contiguous()?, first, next, selection };
+    with_wide!(grad.dtype(), add_copies(&copies, sums));
+    Ok(())
+}
+
+struct Copies<'a> {
+    /// Contiguous, so that a run of rows is one slice.
+    grad: &'a Tensor,
+    /// A linked list for each segment, of the selections that name it. It ends with -1.
+    first: &'a [i64],
+    next: &'a [i64],
+    selection: &'a Selection<'a>,
+}
+
+impl Copies<'_> {
+    /// For each copy of the row at `place`, the bytes of `grad` from there on.
+    fn of(&self, place: &Place) -> impl Iterator<Item = &[u8]> + Clone {
+        let output_offsets: &[i64] = self.selection.output_offsets.elements();
+        let (bytes, row_bytes) =
+            (self.grad.bytes(), self.grad.sizes()[1] * self.grad.dtype().size());
+        let link = |selected: i64| usize::try_from(selected).ok();
+        let first = place.segment.and_then(|segment| link(self.first[segment]));
+        let position = place.position.unwrap_or(0);
+        successors(first, move |&selected| link(self.next[selected])).filter_map(move |selected| {
+            let row = (output_offsets[selected] as usize).checked_add(position)?;
+            bytes.get(row.checked_mul(row_bytes)?..)
+        })
+    }
+}
+
+fn add_copies<W: Wide>(copies: &Copies, output: &mut Tensor) {
+    let dtype = output.dtype();
+    let fill = |[sums, buffer]: &mut [[W; BLOCK_LEN]; 2], place: Place, run: &mut [u8]| {
+        let copies = copies.of(&place);
+        for (elements, block) in blocks(run, dtype) {
+            let sums = &mut sums[..elements.len()];
+            sums.fill(W::zeroed());
+            for copy in copies.clone() {
+                // `grad` ends early if the caller asked for fewer rows than were selected.
+                let [start, end] =
+                    [elements.start, elements.end].map(|at| copy.len().min(at * dtype.size()));
+                let terms = W::widened(dtype, &copy[start..end], buffer);
+                sums.iter_mut().zip(terms).for_each(|(sum, &term)| *sum = sum.plus(term));
+            }
+            W::narrow(sums, dtype, block);
+        }
+    };
+    let source_offsets = copies.selection.source_offsets.elements();
+    fill_by_place(output, source_offsets, || [[W::zeroed(); BLOCK_LEN]; 2], fill);
+}

@@ -1,0 +1,119 @@
+//! Arithmetic on the dtypes of [`DType::NUMBERS`], for the CPU kernels.
+
+use bytemuck::{cast_slice, cast_slice_mut};
+use half::slice::HalfFloatSliceExt;
+use half::{bf16, f16};
+
+use crate::torch::{DType, Element};
+
+/// The dtype of a sum or product, by PyTorch's rules.
+pub fn promoted(left: DType, right: DType) -> DType {
+    use DType::{BF16, F16, F32, F64, I32, I64};
+    let rank = |dtype| [I32, I64, F16, BF16, F32, F64].iter().position(|&known| known == dtype);
+    match (left, right) {
+        (F16, BF16) | (BF16, F16) => F32,
+        _ => std::cmp::max_by_key(left, right, |&dtype| rank(dtype)),
+    }
+}
+
+/// What `bf16::to_f32` does, less the branch for NaN that keeps a loop from vectorising.
+#[inline(always)]
+pub fn widen_bf16(value: bf16) -> f32 {
+    f32::from_bits(u32::from(value.to_bits()) << 16)
+}
+
+/// A type that sums and products are computed in. Integers wrap.
+///
+/// A kernel is generic over this alone, and converts its tensors' bytes a block at a time.
+pub trait Wide: Element {
+    fn plus(self, other: Self) -> Self;
+    fn times(self, other: Self) -> Self;
+
+    /// Converts elements of `dtype`, as `Tensor.to` does.
+    fn widen(dtype: DType, bytes: &[u8], target: &mut [Self]);
+    /// Rounds to elements of `dtype`, as `Tensor.to` does.
+    fn narrow(values: &[Self], dtype: DType, target: &mut [u8]);
+
+    /// The elements in `bytes`, converted into `buffer` unless they are of this type.
+    #[inline(always)]
+    fn widened<'a>(dtype: DType, bytes: &'a [u8], buffer: &'a mut [Self]) -> &'a [Self] {
+        if dtype == Self::DTYPE {
+            return cast_slice(bytes);
+        }
+        let target = &mut buffer[..bytes.len() / dtype.size()];
+        Self::widen(dtype, bytes, target);
+        target
+    }
+}
+
+#[inline(always)]
+fn map<A: Copy, B>(source: &[A], target: &mut [B], convert: impl Fn(A) -> B) {
+    target.iter_mut().zip(source).for_each(|(slot, &value)| *slot = convert(value));
+}
+
+macro_rules! wide {
+    ($($Type:ty: $plus:path, $times:path;)*) => {$(
+        impl Wide for $Type {
+            #[inline(always)]
+            fn plus(self, other: Self) -> Self {
+                $plus(self, other)
+            }
+
+            #[inline(always)]
+            fn times(self, other: Self) -> Self {
+                $times(self, other)
+            }
+
+            #[inline(always)]
+            fn widen(dtype: DType, bytes: &[u8], target: &mut [Self]) {
+                match dtype {
+                    DType::F16 if Self::DTYPE == DType::F32 => {
+                        cast_slice::<_, f16>(bytes).convert_to_f32_slice(cast_slice_mut(target));
+                    }
+                    DType::F16 => map(cast_slice(bytes), target, |v: f16| v.to_f32() as Self),
+                    DType::BF16 => map(cast_slice(bytes), target, |v| widen_bf16(v) as Self),
+                    DType::F32 => map(cast_slice(bytes), target, |v: f32| v as Self),
+                    DType::F64 => map(cast_slice(bytes), target, |v: f64| v as Self),
+                    DType::I32 => map(cast_slice(bytes), target, |v: i32| v as Self),
+                    _ => map(cast_slice(bytes), target, |v: i64| v as Self),
+                }
+            }
+
+            #[inline(always)]
+            fn narrow(values: &[Self], dtype: DType, target: &mut [u8]) {
+                match dtype {
+                    DType::F16 if Self::DTYPE == DType::F32 => {
+                        cast_slice_mut::<_, f16>(target).convert_from_f32_slice(cast_slice(values));
+                    }
+                    DType::F16 => map(values, cast_slice_mut(target), |v| f16::from_f32(v as f32)),
+                    DType::BF16 => map(values, cast_slice_mut(target), |v| bf16::from_f32(v as f32)),
+                    DType::F32 => map(values, cast_slice_mut(target), |v| v as f32),
+                    DType::F64 => map(values, cast_slice_mut(target), |v| v as f64),
+                    DType::I32 => map(values, cast_slice_mut(target), |v| v as i32),
+                    _ => map(values, cast_slice_mut(target), |v| v as i64),
+                }
+            }
+        }
+    )*};
+}
+
+wide! {
+    f32: std::ops::Add::add, std::ops::Mul::mul;
+    f64: std::ops::Add::add, std::ops::Mul::mul;
+    i32: i32::wrapping_add, i32::wrapping_mul;
+    i64: i64::wrapping_add, i64::wrapping_mul;
+}
+
+/// Calls a function that is generic over [`Wide`], with the type for a dtype.
+macro_rules! with_wide {
+    ($dtype:expr, $function:ident($($argument:expr),* $(,)?)) => {
+        match $dtype {
+            $crate::torch::DType::F64 => $function::<f64>($($argument),*),
+            $crate::torch::DType::I32 => $function::<i32>($($argument),*),
+            $crate::torch::DType::I64 => $function::<i64>($($argument),*),
+            _ => $function::<f32>($($argument),*),
+        }
+    };
+}
+
+pub(crate) use with_wide;

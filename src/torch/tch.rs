@@ -1,0 +1,138 @@
+//! Turns an op's function into a public one on `tch::Tensor`.
+//!
+//! A handle of the C ABI and a `tch::Tensor` both own an `at::Tensor` from `new`, so each side can
+//! take over the other's pointer, and no element is copied.
+
+use std::mem::ManuallyDrop;
+
+use super::boxed::Argument;
+use super::{Tensor, abi};
+use crate::error::{self, Result, ensure, invalid};
+
+/// Why an op failed. It reads as the `RuntimeError` does in Python.
+#[derive(Debug, thiserror::Error)]
+#[error("{op}: {cause}")]
+pub struct Error {
+    op: &'static str,
+    cause: error::Error,
+}
+
+impl Error {
+    /// Whether an allocation failed, so that a smaller batch might succeed.
+    pub fn is_out_of_memory(&self) -> bool {
+        use crate::cuda::LaunchFailure::OutOfMemory;
+        matches!(self.cause, error::Error::OutOfMemory { .. } | error::Error::Launch(OutOfMemory))
+    }
+}
+
+/// Declares public functions, each of which lends its arguments to an expression of ops.
+macro_rules! expose {
+    ($(
+        $(#[$doc:meta])*
+        fn $name:ident($($argument:ident: $Type:ty),* $(,)?) -> $Output:ty = $call:expr;
+    )*) => {$(
+        $(#[$doc])*
+        pub fn $name($($argument: $Type),*) -> Result<$Output, $crate::Error> {
+            use $crate::torch::tch::{Input, run};
+            run(stringify!($name), || {
+                $(let $argument = &$argument.own(stringify!($argument))?;)*
+                $(let $argument = <$Type>::lend($argument);)*
+                $call
+            })
+        }
+    )*};
+}
+
+pub(crate) use expose;
+
+pub fn run<T: Output>(op: &'static str, call: impl FnOnce() -> Result<T>) -> Result<T::Tch, Error> {
+    abi::load().and_then(|()| call()).map(T::into_tch).map_err(|cause| Error { op, cause })
+}
+
+type Owner<I> = <<I as Input>::Argument as Argument>::Owner;
+
+/// A parameter of a public function.
+pub trait Input: Sized {
+    /// The op's parameter for it.
+    type Argument: Argument;
+
+    fn own(self, name: &str) -> Result<Owner<Self>>;
+
+    fn lend(owner: &Owner<Self>) -> <Self::Argument as Argument>::Lent<'_> {
+        Self::Argument::lend(owner)
+    }
+}
+
+impl Input for &tch::Tensor {
+    type Argument = &'static Tensor;
+
+    fn own(self, name: &str) -> Result<Tensor> {
+        ensure!(self.defined(), "{name} must be a tensor, got an undefined one");
+        ensure!(!self.is_sparse(), "{name} must be strided, got a sparse tensor");
+        ensure!(
+            !(self.requires_grad() && abi::is_grad_enabled()),
+            "{name} requires a gradient, which these functions do not record. Detach it, or call \
+             under tch::no_grad"
+        );
+        // PyTorch's dispatcher would resolve these lazy views. Any other tensor stays as it is.
+        let resolved = self.f_resolve_conj().and_then(|tensor| tensor.f_resolve_neg());
+        let mut owned = ManuallyDrop::new(resolved.map_err(|error| invalid!("{name}: {error}"))?);
+        // SAFETY: `owned` will not free its pointer.
+        let tensor = unsafe { Tensor::from_handle(owned.as_mut_ptr().cast()) };
+        tensor.and_then(Tensor::aligned).map_err(|error| error.of_argument(name))
+    }
+}
+
+impl Input for &[&tch::Tensor] {
+    type Argument = &'static [Tensor];
+
+    fn own(self, name: &str) -> Result<Vec<Tensor>> {
+        self.iter().map(|tensor| tensor.own(name)).collect()
+    }
+}
+
+impl Input for &[i64] {
+    type Argument = &'static [i64];
+
+    fn own(self, _: &str) -> Result<Vec<i64>> {
+        Ok(self.to_vec())
+    }
+}
+
+macro_rules! scalars {
+    ($($Type:ty),*) => {$(
+        impl Input for $Type {
+            type Argument = Self;
+
+            fn own(self, _: &str) -> Result<Self> {
+                Ok(self)
+            }
+        }
+    )*};
+}
+
+scalars!(bool, i64, f64, Option<i64>);
+
+/// What an op returns.
+pub trait Output {
+    type Tch;
+
+    fn into_tch(self) -> Self::Tch;
+}
+
+impl Output for Tensor {
+    type Tch = tch::Tensor;
+
+    fn into_tch(self) -> tch::Tensor {
+        // SAFETY: the handle is ours to give away.
+        unsafe { tch::Tensor::from_ptr(self.into_handle().cast()) }
+    }
+}
+
+impl<A: Output, B: Output> Output for (A, B) {
+    type Tch = (A::Tch, B::Tch);
+
+    fn into_tch(self) -> Self::Tch {
+        (self.0.into_tch(), self.1.into_tch())
+    }
+}

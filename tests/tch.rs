@@ -1,0 +1,125 @@
+//! The Rust API, as a program that depends on serrate would call it.
+
+use serrate::{Error, fp8, jagged};
+use tch::{Device, Kind, Tensor};
+
+fn flat(tensor: &Tensor) -> Vec<f64> {
+    tensor.to_device(Device::Cpu).to_kind(Kind::Double).flatten(0, -1).try_into().unwrap()
+}
+
+#[track_caller]
+fn assert_holds(tensor: &Tensor, expected: &[i32]) {
+    assert_eq!(flat(tensor), expected.iter().copied().map(f64::from).collect::<Vec<_>>());
+}
+
+fn every_function(device: Device) -> Result<(), Error> {
+    let ids = |items: &[i64]| Tensor::from_slice(items).to_device(device);
+    let floats = |items: &[i64], sizes: &[i64]| ids(items).to_kind(Kind::Float).reshape(sizes);
+    let (lengths, level) = (ids(&[1, 3]), ids(&[0, 1, 4]));
+    let (x, y) = (floats(&[1, 2, 3, 4], &[4, 1]), floats(&[10, 20, 30, 40], &[2, 2, 1]));
+    let offsets = &[&level];
+
+    let dense = jagged::jagged_to_padded_dense(&x, offsets, &[2], -1.0)?;
+    assert_eq!((dense.size(), dense.device()), (vec![2, 2, 1], device));
+    assert_holds(&dense, &[1, -1, 2, 3]);
+    assert_holds(&jagged::jagged_2d_to_dense(&x, &level, 2)?, &[1, 0, 2, 3]);
+    assert_holds(&jagged::jagged_1d_to_dense(&x.squeeze(), &level, 2, 9)?, &[1, 9, 2, 3]);
+    assert_holds(&jagged::dense_to_jagged(&y, offsets, None)?, &[10, 30, 40, 0]);
+    assert_holds(&jagged::dense_to_jagged(&y.transpose(0, 1), offsets, Some(2))?, &[10, 20]);
+
+    assert_holds(&jagged::jagged_dense_elementwise_add(&x, offsets, &y)?, &[11, 20, 32, 43]);
+    let sums = jagged::jagged_dense_elementwise_add_jagged_output(&x, offsets, &y)?;
+    assert_holds(&sums, &[11, 32, 43, 4]);
+    let sums = jagged::jagged_dense_dense_elementwise_add_jagged_output(&x, offsets, &y, &dense)?;
+    assert_holds(&sums, &[12, 34, 46, 4]);
+    assert_holds(&jagged::jagged_dense_elementwise_mul(&x, offsets, &y)?, &[10, 60, 120, 0]);
+    let (for_x, for_y) = jagged::jagged_dense_elementwise_mul_backward(&(&x + 1), offsets, &y, &x)?;
+    assert_holds(&for_x, &[20, 90, 160, 0]);
+    assert_holds(&for_y, &[2, 0, 6, 12]);
+    let products = jagged::jagged_to_dense_elementwise(&x, &y, offsets, &[2], 5.0, true)?;
+    assert_holds(&products, &[10, 100, 60, 120]);
+    assert_holds(&jagged::dense_to_jagged_elementwise(&y, &x, offsets, false)?, &[11, 32, 43, 4]);
+    assert_holds(&jagged::jagged_jagged_elementwise(&x, &x, true)?, &[1, 4, 9, 16]);
+
+    let v = y.squeeze();
+    let sums = jagged::batched_dense_vec_jagged_2d_mul(&v, &x, &level)?;
+    assert_holds(&sums, &[10, 180]);
+    let (for_v, for_x) =
+        jagged::batched_dense_vec_jagged_2d_mul_backward(&sums.ones_like(), &v, &x, &level)?;
+    assert_holds(&for_v, &[1, 0, 2, 3]);
+    assert_holds(&for_x, &[10, 30, 40, 0]);
+
+    let indices = ids(&[0, 1, 0]);
+    let (rows, selected) = jagged::jagged_index_select(&x, &lengths, &indices, None)?;
+    assert_holds(&rows, &[1, 2, 3, 4, 1]);
+    assert_holds(&selected, &[1, 3, 1]);
+    assert_holds(
+        &jagged::jagged_index_select_backward(&rows, &lengths, &indices, 4)?,
+        &[2, 2, 3, 4],
+    );
+
+    assert_holds(&jagged::asynchronous_inclusive_cumsum(&lengths)?, &[1, 4]);
+    assert_holds(&jagged::asynchronous_exclusive_cumsum(&lengths)?, &[0, 1]);
+    assert_holds(&jagged::asynchronous_complete_cumsum(&lengths)?, &[0, 1, 4]);
+    assert_holds(
+        &jagged::asynchronous_batched_complete_cumsum(&lengths.view([2, 1]))?,
+        &[0, 1, 0, 3],
+    );
+    assert_holds(&jagged::offsets_range(&level, 5)?, &[0, 0, 1, 2, 0]);
+
+    let half = |value| Tensor::full([1, 64], value, (Kind::BFloat16, device));
+    let (codes, scale) = fp8::fused_cat_fp8(&half(896), &half(2), false)?;
+    assert_eq!(codes.kind(), Kind::Float8e4m3fn);
+    assert_holds(&codes, &[[448; 64], [1; 64]].concat());
+    assert_holds(&scale, &[2]);
+    Ok(())
+}
+
+#[test]
+fn every_function_on_the_cpu() -> Result<(), Error> {
+    every_function(Device::Cpu)
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn every_function_on_the_gpu() -> Result<(), Error> {
+    // SAFETY: it is PyTorch's own library, which the linker drops because nothing names it.
+    std::mem::forget(unsafe { libloading::Library::new("libtorch_cuda.so") }.unwrap());
+    every_function(Device::Cuda(0))
+}
+
+#[test]
+fn no_input_is_copied() -> Result<(), Error> {
+    // A copy of these 4 PiB could not be allocated.
+    let values = Tensor::from_slice(&[7.0_f32]).expand([1 << 50], false);
+    let offsets = Tensor::from_slice(&[(1_i64 << 50) - 1, 1 << 50]);
+    assert_holds(&jagged::jagged_1d_to_dense(&values, &offsets, 2, 0)?, &[7, 0]);
+    Ok(())
+}
+
+#[test]
+fn a_lazily_negated_view_is_resolved() -> Result<(), Error> {
+    let negated = Tensor::from_slice(&[1, 2]).internal_neg_view();
+    assert_holds(&jagged::asynchronous_inclusive_cumsum(&negated)?, &[-1, -3]);
+    Ok(())
+}
+
+#[test]
+fn a_gradient_is_never_silently_dropped() {
+    let x = Tensor::ones([2, 2], tch::kind::FLOAT_CPU).set_requires_grad(true);
+    let square = || jagged::jagged_jagged_elementwise(&x, &x, true);
+    assert!(square().unwrap_err().to_string().contains(": x requires a gradient"));
+    assert_holds(&tch::no_grad(square).unwrap(), &[1; 4]);
+}
+
+#[test]
+fn errors_name_the_op_and_the_argument() {
+    let floats = Tensor::ones([2], tch::kind::FLOAT_CPU);
+    let error_of = |offsets: &Tensor| jagged::offsets_range(offsets, 1).unwrap_err().to_string();
+    assert_eq!(error_of(&floats), "offsets_range: offsets must be int32 or int64, got float32");
+    assert!(error_of(&Tensor::new()).ends_with("offsets must be a tensor, got an undefined one"));
+    assert!(error_of(&floats.to_sparse_sparse_dim(1)).contains("offsets must be strided"));
+
+    let too_large = jagged::offsets_range(&Tensor::from_slice(&[0]), 1 << 58).unwrap_err();
+    assert!(too_large.is_out_of_memory(), "{too_large}");
+}
