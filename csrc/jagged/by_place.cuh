@@ -1,9 +1,9 @@
 // Computes each row of a jagged output from its place: its segment, and its position in that.
 //
 // A block owns a tile of the output, whose pieces are rows. What it computes is a Rule:
-//   Row locate(segment, position)   runs once per row, and distrusts both arguments.
-//   start(row, column)              issues the loads for one Unit of that row, and
-//   Unit finish(started, row, column) uses them, once the thread has started all its units.
+//   describe(segment, position)   is as for `look_up_rows`, and its entries are Rows.
+//   start(row, column)            issues the loads for one Unit of a row.
+//   finish(started, row, column)  returns that Unit, once the thread has started all of its own.
 // Every output element is written exactly once.
 #pragma once
 
@@ -26,13 +26,8 @@ __global__ __launch_bounds__(kTileThreads) void by_place_kernel(
     const __grid_constant__ Rule rule) {
   using Row = typename Rule::Row;
   const Tile tile(tiling);
-  Row* rows = Tile::table<Row>();
-  visit_runs(tile, output.offsets, [&](const Run& run) {
-    for (uint32_t i = 0; i < run.num_rows; ++i) {
-      rows[run.first_row + i] = rule.locate(run.segment, run.position + i);
-    }
-  });
-  __syncthreads();
+  look_up_rows(tile, output.offsets,
+               [&](int64_t segment, uint64_t position) { return rule.describe(segment, position); });
 
   const auto unit_at = [](int i) { return i * kTileThreads + threadIdx.x; };
   const auto row_and_column = [&](int i) {
@@ -43,14 +38,14 @@ __global__ __launch_bounds__(kTileThreads) void by_place_kernel(
 #pragma unroll
   for (int i = 0; i < Rule::kUnitsPerThread; ++i) {
     const auto [row, column] = row_and_column(i);
-    started[i] = rule.start(rows[row], column);
+    started[i] = rule.start(Tile::entry<Row>(row), column);
   }
   auto* units = static_cast<typename Rule::Unit*>(output.data) + tile.first_unit;
 #pragma unroll
   for (int i = 0; i < Rule::kUnitsPerThread; ++i) {
     if (unit_at(i) >= tile.num_units) return;
     const auto [row, column] = row_and_column(i);
-    store_streaming(units + unit_at(i), rule.finish(started[i], rows[row], column));
+    store_streaming(units + unit_at(i), rule.finish(started[i], Tile::entry<Row>(row), column));
   }
 }
 

@@ -45,47 +45,69 @@ __device__ T apply(bool multiply, T left, T right) {
   return static_cast<T>(multiply ? widen(left) * widen(right) : widen(left) + widen(right));
 }
 
+__device__ __half2 apply(bool multiply, __half2 left, __half2 right) {
+  return multiply ? __hmul2_rn(left, right) : __hadd2_rn(left, right);
+}
+
+__device__ __nv_bfloat162 apply(bool multiply, __nv_bfloat162 left, __nv_bfloat162 right) {
+  return multiply ? __hmul2_rn(left, right) : __hadd2_rn(left, right);
+}
+
+// 16-bit floats go in pairs. Taken singly, each load would be unpacked, and so waited for, before
+// the next one is issued.
+template <class T>
+using Lanes = std::conditional_t<
+    sizeof(T) != 2, T, std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>>;
+
 template <class Unit>
-__device__ void apply(const CombineArgs& args, Packets<Unit>& left, const Packets<Unit>& right) {
+using Share = Packets<Unit, 2>;
+
+template <class Unit>
+__device__ void apply(const CombineArgs& args, Share<Unit>& left, const Share<Unit>& right) {
   with_number(args.precision, [&](auto element) {
-    constexpr int kWidth = kMaxAccessBytes / sizeof(element);
-    using Elements = Vector<decltype(element), kWidth>;
+    using T = Lanes<decltype(element)>;
+    using Bits = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
+    constexpr int kWidth = kMaxAccessBytes / sizeof(T);
+    using Elements = Vector<Bits, kWidth>;
 #pragma unroll
-    for (int i = 0; i < Packets<Unit>::kCount; ++i) {
+    for (int i = 0; i < Share<Unit>::kCount; ++i) {
       auto lefts = bit_cast<Elements>(left.at[i]);
       const auto rights = bit_cast<Elements>(right.at[i]);
 #pragma unroll
       for (int k = 0; k < kWidth; ++k) {
-        lefts.at[k] = apply(args.multiply, lefts.at[k], rights.at[k]);
+        const T result = apply(args.multiply, bit_cast<T>(lefts.at[k]), bit_cast<T>(rights.at[k]));
+        lefts.at[k] = bit_cast<Bits>(result);
       }
-      left.at[i] = bit_cast<typename Packets<Unit>::Packet>(lefts);
+      left.at[i] = bit_cast<typename Share<Unit>::Packet>(lefts);
     }
   });
 }
 
-// For tensors of one dtype. That is a run-time switch, taken once per thread.
 template <class Unit>
+__device__ Share<Unit> load_operand(const Tile& tile, const Operand& operand) {
+  if (operand.is_packed && tile.num_units % Share<Unit>::kUnitsEach == 0) {
+    return Share<Unit>::loaded(tile, operand.data);
+  }
+  return Share<Unit>::of_units(
+      tile, [&](uint32_t unit) { return operand.load<Unit>(tile.first_unit + unit); });
+}
+
+// For tensors of one dtype. That is a run-time switch, taken once per thread.
+template <class Unit, bool kHasOperand, bool kHasSecond>
 __global__ __launch_bounds__(kTileThreads) void combine_kernel(
     const Tiling tiling, const __grid_constant__ CombineArgs args) {
-  using Share = Packets<Unit>;
   const Gather& gather = args.gather;
   const Tile tile(tiling);
-
+  const Origins origins = {tile, gather.unit_stride};
+  Share<Unit> operand, second;
   // The operand needs no locating, so its loads are in flight while the block locates.
-  Share operand;
-  if (args.operand.is_packed && tile.num_units % Share::kUnitsEach == 0) {
-    operand = Share::loaded(tile, args.operand.data);
-  } else if (args.operand.data) {
-    operand = Share::of_units(
-        tile, [&](uint32_t unit) { return args.operand.load<Unit>(tile.first_unit + unit); });
-  }
+  if (kHasOperand) operand = load_operand<Unit>(tile, args.operand);
+  gather.locator.locate(origins);
 
-  const Origins origins(tile, gather.unit_stride);
-  gather.locator.locate(tile, origins);
-  Share result = Share::gathered(tile, origins, gather, gather.source), second;
-  if (args.second_source) second = Share::gathered(tile, origins, gather, args.second_source);
-  if (args.operand.data) apply(args, result, operand);
-  if (args.second_source) apply(args, result, second);
+  auto result = Share<Unit>::gathered(origins, gather, gather.source);
+  if (kHasSecond) second = Share<Unit>::gathered(origins, gather, args.second_source);
+  if (kHasOperand) apply<Unit>(args, result, operand);
+  if (kHasSecond) apply<Unit>(args, result, second);
   result.store(tile, gather.output);
 }
 
@@ -97,8 +119,8 @@ __global__ __launch_bounds__(kTileThreads) void mixed_kernel(
     const Tiling tiling, const __grid_constant__ CombineArgs args) {
   const Gather& gather = args.gather;
   const Tile tile(tiling);
-  const Origins origins(tile, gather.unit_stride);
-  gather.locator.locate(tile, origins);
+  const Origins origins = {tile, gather.unit_stride};
+  gather.locator.locate(origins);
 
   const auto load_all = [&](Number dtype, T (&values)[kMixedPerThread], auto load_unit) {
     with_number(dtype, [&](auto stored) {
@@ -143,7 +165,10 @@ extern "C" cudaError_t serrate_combine(const CombineArgs& args, cudaStream_t str
   // No number is narrower than two bytes.
   return with_width<kMaxAccessBytes / 2>(args.gather.unit_bytes / 2, [&](auto halves) {
     using Unit = Word<2 * halves>;
-    return launch_gather(combine_kernel<Unit>, args.gather.extent, Packets<Unit>::kUnitsPerTile,
+    const auto kernel = !args.operand.data   ? combine_kernel<Unit, false, true>
+                        : args.second_source ? combine_kernel<Unit, true, true>
+                                             : combine_kernel<Unit, true, false>;
+    return launch_gather(kernel, args.gather.extent, Share<Unit>::kUnitsPerTile,
                          stream, args);
   });
 }

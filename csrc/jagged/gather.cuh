@@ -31,10 +31,9 @@ struct Gather {
 static_assert(sizeof(Gather) == 560);
 
 // One thread's share of a tile.
-template <class Unit>
+template <class Unit, int Count>
 struct Packets {
-  // On an H100, 32 bytes in flight per thread copy wide rows 1% faster than 64, and 2% than 128.
-  static constexpr int kCount = 2;
+  static constexpr int kCount = Count;
   static constexpr int kUnitsEach = kMaxAccessBytes / sizeof(Unit);
   static constexpr int kUnitsPerTile = kTileThreads * kCount * kUnitsEach;
 
@@ -58,10 +57,10 @@ struct Packets {
     return packets;
   }
 
-  __device__ static Packets gathered(const Tile& tile, const Origins& origins, const Gather& gather,
+  __device__ static Packets gathered(const Origins& origins, const Gather& gather,
                                      const char* source) {
     const auto padding = gather.padding_as<Unit>();
-    return of_units(tile, [&](uint32_t unit) { return origins.load(source, unit, padding); });
+    return of_units(origins.tile, [&](uint32_t unit) { return origins.load(source, unit, padding); });
   }
 
   // From an array laid out like the output, for a tile that ends with a whole packet.
@@ -100,7 +99,7 @@ template <class Args>
 cudaError_t launch_gather(void (*kernel)(Tiling, Args), const Extent& extent, int units_per_tile,
                           cudaStream_t stream, const Args& args) {
   const Tiling tiling(extent, units_per_tile);
-  return launch(kernel, tiling.grid(sizeof(Origins::Entry)), stream, tiling, args);
+  return launch(kernel, tiling.grid(sizeof(Origin)), stream, tiling, args);
 }
 
 }  // namespace serrate::jagged

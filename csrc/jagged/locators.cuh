@@ -10,64 +10,78 @@
 // inside the source, or padding.
 #pragma once
 
-#include "common/access.cuh"
 #include "jagged/segments.cuh"
 
 namespace serrate::jagged {
 
-// For each piece of a tile: the byte offset at which it begins in the source, and how many of its
-// units come from there. The rest of it is padding.
-class Origins {
- public:
-  using Entry = uint64_t;
-
-  __device__ Origins(const Tile& tile, int64_t unit_stride)
-      : tile_(tile), unit_stride_(unit_stride) {}
-
-  __device__ void set(uint32_t piece, int64_t offset, int64_t num_units) const {
-    const int64_t skipped = piece == 0 ? tile_.skipped : 0;
-    const int64_t num_left = clamp(num_units - skipped, tile_.period);
-    entries()[piece] = num_left ? pack(offset + skipped * unit_stride_, num_left) : 0;
-  }
-
-  // The run's first `num_copied` rows come from `offset` on, and the others are padding.
-  __device__ void set(const Run& run, uint32_t num_copied, int64_t offset, int64_t stride) const {
-    Entry* rows = entries() + run.first_row;
-    Entry entry = pack(offset, tile_.period);
-    for (uint32_t i = 0; i < run.num_rows; ++i, entry += stride) {
-      rows[i] = i < num_copied ? entry : 0;
-    }
-    if (run.first_row == 0 && num_copied > 0) rows[0] += tile_.skipped * unit_stride_;
-  }
-
-  // Returns `padding`, or reads the tile's unit from `source`.
-  template <class Unit>
-  __device__ Unit load(const char* source, uint32_t unit, Unit padding) const {
-    const auto [piece, column] = tile_.piece_and_column(unit);
-    const Entry entry = entries()[piece];
-    const char* address = source + (entry & kOffsetMask) + column * unit_stride_;
-    return column < static_cast<uint32_t>(entry >> kOffsetBits) ? serrate::load<Unit>(address)
-                                                                : padding;
-  }
-
- private:
+// Where a piece comes from: the byte offset at which it begins in the source, and how many of its
+// units are there. The rest of it is padding.
+struct Origin {
   static constexpr int kOffsetBits = 48;
-  static constexpr Entry kOffsetMask = (Entry{1} << kOffsetBits) - 1;
 
-  __device__ static Entry pack(Entry offset, Entry num_units) {
-    return num_units << kOffsetBits | offset;
+  uint64_t bits;
+
+  __device__ static Origin of(uint64_t offset, uint64_t num_units) {
+    return {num_units << kOffsetBits | offset};
   }
-
-  __device__ static Entry* entries() { return Tile::table<Entry>(); }
-
-  const Tile& tile_;
-  int64_t unit_stride_;
+  __device__ uint64_t offset() const { return bits & ((uint64_t{1} << kOffsetBits) - 1); }
+  __device__ uint32_t num_units() const { return bits >> kOffsetBits; }
 };
 
-// How many rows of a run lie before position `limit`.
-__device__ inline uint32_t rows_before(uint64_t limit, uint64_t position, uint32_t num_rows) {
-  return position < limit ? min(limit - position, uint64_t{num_rows}) : 0;
-}
+// A tile's table of origins.
+struct Origins {
+  const Tile& tile;
+  int64_t unit_stride;  // bytes from one unit of a piece to the next, in the source
+
+  // Fills the table from a function of a piece of the output, which gives an offset and a number
+  // of units.
+  template <class Describe>
+  __device__ void look_up_pieces(Describe describe) const {
+    for (uint32_t piece = threadIdx.x; piece < tile.num_pieces; piece += kTileThreads) {
+      const auto [offset, num_units] = describe(tile.first_piece + piece);
+      const int64_t skipped = piece == 0 ? tile.skipped : 0;
+      const int64_t num_left = clamp(num_units - skipped, tile.period);
+      of(piece) = num_left ? Origin::of(offset + skipped * unit_stride, num_left) : Origin{};
+    }
+    __syncthreads();
+  }
+
+  // Completes a table that was filled with whole rows.
+  __device__ void skip_into_first_row() const {
+    if (tile.skipped == 0) return;
+    if (threadIdx.x == 0 && of(0).num_units()) of(0).bits += tile.skipped * unit_stride;
+    __syncthreads();
+  }
+
+  // Reads a unit of the tile from `source`, or returns `padding`.
+  template <class Unit>
+  __device__ Unit load(const char* source, uint32_t unit, Unit padding) const {
+    const auto [piece, column] = tile.piece_and_column(unit);
+    const Origin origin = of(piece);
+    const char* address = source + origin.offset() + column * unit_stride;
+    if (column >= origin.num_units()) return padding;
+    // Narrower units share their cache line with the thread's next load.
+    return sizeof(Unit) == kMaxAccessBytes ? load_once<Unit>(address) : serrate::load<Unit>(address);
+  }
+
+  __device__ static Origin& of(uint32_t piece) { return Tile::entry<Origin>(piece); }
+};
+
+// Evenly spaced rows of the source, and then padding.
+struct RowRun {
+  Origin first;
+  int64_t stride;
+  uint32_t num_copied;
+
+  __device__ Origin operator[](uint32_t row) const {
+    return {row < num_copied ? first.bits + row * stride : 0};
+  }
+};
+
+struct Piece {
+  int64_t offset;
+  int64_t num_units;
+};
 
 // Walks down the levels, from a dense position to the row of `values` that sits there.
 //
@@ -86,12 +100,7 @@ struct FromJagged {
   int64_t rows_per_piece;
   int64_t units_per_row;
 
-  struct Rows {
-    uint64_t first;
-    int64_t count;
-  };
-
-  __device__ Rows rows_of(int64_t piece) const {
+  __device__ Piece describe(int64_t piece) const {
     auto [item, rest] = levels[0].pieces_per_segment.divide(piece);
     for (int depth = 0;; ++depth) {
       const bool is_last = depth + 1 == num_levels;
@@ -101,16 +110,16 @@ struct FromJagged {
       const uint64_t end = clamp(level.offsets[item + 1], level.num_children);
       item = level.offsets[item] + position.quotient;
       if (item >= end) return {};
-      if (is_last) return {item, min(static_cast<int64_t>(end - item), rows_per_piece)};
+      if (is_last) {
+        const int64_t row = item, num_rows = min(static_cast<int64_t>(end - item), rows_per_piece);
+        return {row * row_stride, num_rows * units_per_row};
+      }
       rest = position.remainder;
     }
   }
 
-  __device__ void locate(const Tile& tile, const Origins& origins) const {
-    for (uint32_t piece = threadIdx.x; piece < tile.num_pieces; piece += kTileThreads) {
-      const Rows rows = rows_of(tile.first_piece + piece);
-      origins.set(piece, rows.first * row_stride, rows.count * units_per_row);
-    }
+  __device__ void locate(const Origins& origins) const {
+    origins.look_up_pieces([this](int64_t piece) { return describe(piece); });
   }
 };
 
@@ -144,16 +153,17 @@ struct FromDense {
     return offset + item * batch_stride;
   }
 
-  __device__ void locate(const Tile& tile, const Origins& origins) const {
+  __device__ void locate(const Origins& origins) const {
+    const Tile& tile = origins.tile;
     const auto offsets_at = [&](int depth) -> const Indices& { return levels[depth].offsets; };
     const SegmentRange* ranges = ranges_of(tile, num_levels, offsets_at);
     const Level& last = levels[num_levels - 1];
-    visit_runs(tile, last.offsets, ranges[num_levels - 1], [&](const Run& run) {
-      const int64_t offset = offset_of(run.segment, ranges);
-      const uint64_t limit = offset == kDropped ? 0 : last.max_length;
-      origins.set(run, rows_before(limit, run.position, run.num_rows),
-                  offset + run.position * last.stride, last.stride);
+    look_up_rows(tile, last.offsets, ranges[num_levels - 1], [&](int64_t segment, uint64_t position) {
+      const int64_t offset = offset_of(segment, ranges);
+      return RowRun{Origin::of(offset + position * last.stride, tile.period), last.stride,
+                    offset == kDropped ? 0 : rows_before(last.max_length, position)};
     });
+    origins.skip_into_first_row();
   }
 };
 
@@ -165,14 +175,15 @@ struct FromSelection {
   uint64_t num_source_rows;
   int64_t row_stride;  // in bytes
 
-  __device__ void locate(const Tile& tile, const Origins& origins) const {
-    visit_runs(tile, output_offsets, [&](const Run& run) {
-      const int64_t index = is_real(run.segment, output_offsets) ? indices[run.segment] : -1;
-      const uint64_t row =
-          is_real(index, source_offsets) ? source_offsets[index] + run.position : num_source_rows;
-      origins.set(run, rows_before(num_source_rows, row, run.num_rows), row * row_stride,
-                  row_stride);
+  __device__ void locate(const Origins& origins) const {
+    look_up_rows(origins.tile, output_offsets, [&](int64_t segment, uint64_t position) {
+      const int64_t index = is_real(segment, output_offsets) ? indices[segment] : -1;
+      if (!is_real(index, source_offsets)) return RowRun{};
+      const uint64_t row = source_offsets[index] + position;
+      return RowRun{Origin::of(row * row_stride, origins.tile.period), row_stride,
+                    rows_before(num_source_rows, row)};
     });
+    origins.skip_into_first_row();
   }
 };
 
@@ -187,10 +198,8 @@ struct InOrder {
     return group * group_stride + row_in_group * row_stride;
   }
 
-  __device__ void locate(const Tile& tile, const Origins& origins) const {
-    for (uint32_t row = threadIdx.x; row < tile.num_pieces; row += kTileThreads) {
-      origins.set(row, offset_of(tile.first_piece + row), INT64_MAX);
-    }
+  __device__ void locate(const Origins& origins) const {
+    origins.look_up_pieces([this](int64_t row) { return Piece{offset_of(row), INT64_MAX}; });
   }
 };
 
@@ -205,17 +214,16 @@ struct Locator {
   };
 
   // The whole block calls this, and can then read the origins.
-  __device__ void locate(const Tile& tile, const Origins& origins) const {
+  __device__ void locate(const Origins& origins) const {
     if (kind == Kind::kFromJagged) {
-      from_jagged.locate(tile, origins);
+      from_jagged.locate(origins);
     } else if (kind == Kind::kFromDense) {
-      from_dense.locate(tile, origins);
+      from_dense.locate(origins);
     } else if (kind == Kind::kFromSelection) {
-      from_selection.locate(tile, origins);
+      from_selection.locate(origins);
     } else {
-      in_order.locate(tile, origins);
+      in_order.locate(origins);
     }
-    __syncthreads();
   }
 };
 

@@ -5,79 +5,101 @@
 #include "jagged/matmul.cuh"
 
 namespace serrate::jagged {
+
+struct DotProductArgs {
+  Matmul matmul;
+  Divisor stretches_per_row;  // of the weights
+  int32_t stretch_length;
+  uint8_t log2_column_lanes;
+  uint8_t log2_team_size;  // at most a warp
+};
+
+static_assert(sizeof(DotProductArgs) == 200);
+
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kThreads = 128;
 constexpr int kRowsInFlight = 4;
-constexpr int kMaxGroupSize = 16;
 
 // weights[b * H + h, l] = the dot product of sums[b * H + h] and head h of row l of segment b.
 //
-// A lane owns one weight, and finds its two vectors. A group of neighbouring lanes then reads each
-// of its members' vectors together, so that both loads and stores are coalesced.
+// A team of up to a warp owns a stretch of one row of weights. Its lanes lie side by side across
+// the head, and behind each other down the segment.
 template <class T, int N>
 __global__ __launch_bounds__(kThreads) void dot_products_kernel(
-    const __grid_constant__ Matmul matmul, const int group_size) {
+    const __grid_constant__ DotProductArgs args) {
   using Unit = Vector<T, N>;
-  const auto [sums_row, position] = matmul.max_length.divide(thread_in_grid());
-  const auto [segment, head] = matmul.num_heads.divide(sums_row);
-  const bool has_weight = segment < matmul.num_segments();
-  const Matmul::Rows rows = has_weight ? matmul.rows_of(segment) : Matmul::Rows{};
-  const uint32_t num_units = matmul.units_per_head.value;
-  const char* own_values =
-      position < rows.count ? matmul.values.at(rows.first + position, head * num_units) : nullptr;
-  const char* own_sums = matmul.sums.at(sums_row, 0);
+  const Matmul& matmul = args.matmul;
+  const int column_lanes = 1 << args.log2_column_lanes, team_size = 1 << args.log2_team_size;
+  const int row_lanes = team_size >> args.log2_column_lanes, member = threadIdx.x & (team_size - 1);
+  const int column_lane = member & (column_lanes - 1), row_lane = member >> args.log2_column_lanes;
 
-  const int member = threadIdx.x & (group_size - 1);
-  const auto of_member = [&](const char* address, int other) {
-    return bit_cast<const char*>(
-        __shfl_sync(kWholeWarp, bit_cast<uint64_t>(address), other, group_size));
-  };
-  Wide<T> weight = 0;
-  const int num_members = __any_sync(kWholeWarp, own_values != nullptr) ? group_size : 0;
-  for (int first = 0; first < num_members; first += kRowsInFlight) {
-    const char *values[kRowsInFlight], *sums[kRowsInFlight];
-#pragma unroll
-    for (int i = 0; i < kRowsInFlight; ++i) {
-      values[i] = first + i < group_size ? of_member(own_values, first + i) : nullptr;
-      sums[i] = of_member(own_sums, first + i);
-    }
+  // The heads of a stretch are neighbours, since they read the same rows.
+  const auto [task, head] = matmul.num_heads.divide(thread_in_grid() >> args.log2_team_size);
+  const auto [segment, stretch] = args.stretches_per_row.divide(task);
+  const bool has_work = segment < matmul.num_segments();
+  const Matmul::Rows rows = has_work ? matmul.rows_of(segment) : Matmul::Rows{};
+  const int64_t sums_row = segment * matmul.num_heads.value + head;
+  const int stretch_length = args.stretch_length;
+  const int64_t first = stretch * stretch_length;
+  const int num_rows = clamp(rows.count - first, stretch_length);
+  const int num_weights = has_work ? clamp(matmul.max_length.value - first, stretch_length) : 0;
+
+  T* weights = static_cast<T*>(matmul.output) + sums_row * matmul.max_length.value + first;
+  for (int i = num_rows + member; i < num_weights; i += team_size) weights[i] = T{};
+
+  const uint32_t num_units = matmul.units_per_head.value;
+  const char* values = matmul.values.at(rows.first + first + row_lane, head * num_units);
+  const int64_t step = row_lanes * matmul.values.row_stride;
+  for (int row = row_lane; __any_sync(kWholeWarp, row < num_rows);
+       row += kRowsInFlight * row_lanes, values += kRowsInFlight * step) {
     Wide<T> dots[kRowsInFlight] = {};
-    for (uint32_t unit = member; unit < num_units; unit += group_size) {
-      Unit lefts[kRowsInFlight], rights[kRowsInFlight];
+    for (uint32_t unit = column_lane; unit < num_units && row < num_rows; unit += column_lanes) {
+      const auto sums = load<Unit>(matmul.sums.at(sums_row, unit));
+      Unit terms[kRowsInFlight];
 #pragma unroll
       for (int i = 0; i < kRowsInFlight; ++i) {
-        lefts[i] = load_or_zeros<Unit>(values[i], values[i] + unit * matmul.values.column_stride);
-        rights[i] = load_or_zeros<Unit>(values[i], sums[i] + unit * matmul.sums.column_stride);
+        terms[i] = load_or_zeros<Unit>(row + i * row_lanes < num_rows,
+                                       values + i * step + unit * matmul.values.column_stride);
       }
 #pragma unroll
       for (int i = 0; i < kRowsInFlight; ++i) {
 #pragma unroll
-        for (int k = 0; k < N; ++k) dots[i] += widen(lefts[i].at[k]) * widen(rights[i].at[k]);
+        for (int k = 0; k < N; ++k) dots[i] += widen(sums.at[k]) * widen(terms[i].at[k]);
       }
     }
-    for (int distance = 1; distance < group_size; distance *= 2) {
+    for (int distance = 1; distance < column_lanes; distance *= 2) {
 #pragma unroll
       for (auto& dot : dots) dot += __shfl_xor_sync(kWholeWarp, dot, distance);
     }
 #pragma unroll
     for (int i = 0; i < kRowsInFlight; ++i) {
-      if (member == first + i) weight = dots[i];
+      const int position = row + i * row_lanes;
+      if (column_lane == 0 && position < num_rows) weights[position] = static_cast<T>(dots[i]);
     }
   }
-  if (has_weight) static_cast<T*>(matmul.output)[thread_in_grid()] = static_cast<T>(weight);
 }
 
 // values[offsets[b] + l, h * D + d] = weights[b * H + h, l] * sums[b * H + h, d].
 template <class T, int N>
 struct OuterProduct {
   using Unit = Vector<T, N>;
-  static constexpr int kUnitsPerThread = 4;
+  static constexpr int kUnitsPerThread = 8;
 
   // Of head 0. Null for a row without weights.
   struct Row {
     const char* weight;
     const char* sums;
+  };
+
+  struct Run {
+    Row first;
+    int64_t weight_stride;
+    uint32_t num_weighted;
+
+    __device__ Row operator[](uint32_t row) const {
+      return {row < num_weighted ? first.weight + row * weight_stride : nullptr, first.sums};
+    }
   };
 
   struct Factors {
@@ -87,10 +109,12 @@ struct OuterProduct {
 
   Matmul matmul;
 
-  __device__ Row locate(int64_t segment, uint64_t position) const {
-    if (!is_real(segment, matmul.offsets) || position >= matmul.max_length.value) return {};
+  __device__ Run describe(int64_t segment, uint64_t position) const {
+    if (!is_real(segment, matmul.offsets)) return {};
     const int64_t row = segment * matmul.num_heads.value;
-    return {matmul.weights.at(row, position), matmul.sums.at(row, 0)};
+    return {{matmul.weights.at(row, position), matmul.sums.at(row, 0)},
+            matmul.weights.column_stride,
+            rows_before(matmul.max_length.value, position)};
   }
 
   __device__ Factors start(const Row& row, uint32_t column) const {
@@ -112,14 +136,13 @@ struct OuterProduct {
 
 }  // namespace
 
-extern "C" cudaError_t serrate_dot_products(const Matmul& matmul, cudaStream_t stream) {
-  int group_size = 1;
-  while (group_size < std::min<int64_t>(matmul.units_per_head.value, kMaxGroupSize)) group_size *= 2;
-  const int64_t num_weights =
-      matmul.num_segments() * matmul.num_heads.value * matmul.max_length.value;
+extern "C" cudaError_t serrate_dot_products(const DotProductArgs& args, cudaStream_t stream) {
+  const Matmul& matmul = args.matmul;
+  const int64_t num_teams =
+      matmul.num_segments() * matmul.num_heads.value * args.stretches_per_row.value;
+  const Grid grid = Grid::of_threads(num_teams << args.log2_team_size, kThreads);
   return with_vector(matmul.type, [&](auto element, auto width) {
-    return launch(dot_products_kernel<decltype(element), width>,
-                  Grid::of_threads(num_weights, kThreads), stream, matmul, group_size);
+    return launch(dot_products_kernel<decltype(element), width>, grid, stream, args);
   });
 }
 

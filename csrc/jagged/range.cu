@@ -10,10 +10,17 @@ template <class T>
 struct Position {
   using Row = T;
   using Unit = T;
-  static constexpr int kUnitsPerThread = 8;
+  static constexpr int kUnitsPerThread = 16;
 
-  __device__ T locate(int64_t segment, uint64_t position) const {
-    return segment < 0 ? 0 : position;
+  struct Run {
+    T first;
+    uint32_t step;
+
+    __device__ T operator[](uint32_t row) const { return first + row * step; }
+  };
+
+  __device__ Run describe(int64_t segment, T position) const {
+    return segment < 0 ? Run{} : Run{position, 1};
   }
   __device__ T start(T position, uint32_t) const { return position; }
   __device__ T finish(T position, T, uint32_t) const { return position; }

@@ -5,6 +5,7 @@
 // offsets hold, a search ends, and ends in one of those.
 #pragma once
 
+#include "common/access.cuh"
 #include "common/indices.cuh"
 #include "jagged/tile.cuh"
 
@@ -14,6 +15,11 @@ constexpr int kMaxLevels = 8;
 
 __device__ inline bool is_real(int64_t segment, const Indices& offsets) {
   return segment >= 0 && segment < offsets.size - 1;
+}
+
+// How many of a tile's rows from `position` on may lie before `limit`.
+__device__ inline uint32_t rows_before(uint64_t limit, uint64_t position) {
+  return position < limit ? min(limit - position, uint64_t{UINT32_MAX}) : 0;
 }
 
 // The segments first..last, among which one thread searches.
@@ -35,14 +41,19 @@ struct SegmentRange {
     }
     return low;
   }
-
-  // Takes a single load if the item is in the first segment.
-  __device__ int64_t find_near_first(int64_t item, const Indices& offsets) const {
-    int64_t low = first, step = 1;
-    for (; low + step <= last && offsets[low + step] <= item; step *= 2) low += step;
-    return SegmentRange{low, min(low + step - 1, last)}.find(item, offsets);
-  }
 };
+
+// The whole warp calls this.
+template <class T>
+__device__ T of_lane(const T& value, int lane) {
+  struct Words {
+    uint32_t at[sizeof(T) / 4];
+  };
+  auto words = bit_cast<Words>(value);
+#pragma unroll
+  for (uint32_t& word : words.at) word = __shfl_sync(kWholeWarp, word, lane);
+  return bit_cast<T>(words);
+}
 
 // Searches 32 ways at a time. The whole warp calls this.
 __device__ inline int64_t find_as_warp(int64_t item, const Indices& offsets) {
@@ -77,43 +88,86 @@ __device__ const SegmentRange* ranges_of(const Tile& tile, int num_levels, Offse
   return ranges;
 }
 
-// Rows that follow each other in one segment.
-struct Run {
-  int64_t segment;
-  uint64_t position;   // of the first row in its segment: any value at all, under bad offsets
-  uint32_t first_row;  // in the tile
-  uint32_t num_rows;
-};
+// Writes each lane's run into the table: a short one by that lane, and a long one by all.
+template <class Run>
+__device__ void fill_as_warp(uint32_t first_row, uint32_t num_rows, const Run& run) {
+  using Entry = decltype(run[0]);
+  constexpr uint32_t kLongestShort = 12;
+  const bool is_long = num_rows > kLongestShort;
+#pragma unroll 1
+  for (uint32_t i = 0; i < (is_long ? 0 : num_rows); ++i) Tile::entry<Entry>(first_row + i) = run[i];
 
-// Cuts a tile whose pieces are rows into runs, and has one thread visit each. A thread takes a few
-// consecutive rows, so it searches once and then steps from segment to segment.
-template <class Visit>
-__device__ void visit_runs(const Tile& tile, const Indices& offsets, const SegmentRange& range,
-                           Visit visit) {
-  // Odd, so that threads that fill a table write to different banks.
-  const uint32_t share = (tile.num_pieces + kTileThreads - 1) / kTileThreads | 1;
-  uint32_t row = threadIdx.x * share;
-  const uint32_t stop = min(row + share, tile.num_pieces);
-  if (row >= stop) return;
-
-  int64_t segment = range.find(tile.first_piece + row, offsets);
-  while (true) {
-    const int64_t item = tile.first_piece + row;
-    const uint64_t start = offsets[max(segment, int64_t{0})];
-    const uint64_t end = segment + 1 < offsets.size ? offsets[segment + 1] : INT64_MAX;
-    const uint32_t num_rows = min(end - item - 1, uint64_t{stop - row - 1}) + 1;
-    visit(Run{segment, item - start, row, num_rows});
-    if ((row += num_rows) == stop) return;
-    const SegmentRange later = {min(segment + 1, offsets.size - 1), range.last};
-    segment = later.find_near_first(item + num_rows, offsets);
+  for (uint32_t lanes = __ballot_sync(kWholeWarp, is_long); lanes != 0; lanes &= lanes - 1) {
+    const int owner = __ffs(lanes) - 1;
+    const Run long_run = of_lane(run, owner);
+    const uint32_t first = of_lane(first_row, owner), count = of_lane(num_rows, owner);
+#pragma unroll 1
+    for (uint32_t i = threadIdx.x % kWarpSize; i < count; i += kWarpSize) {
+      Tile::entry<Entry>(first + i) = long_run[i];
+    }
   }
 }
 
-// The same for offsets of one level. The whole block calls this.
-template <class Visit>
-__device__ void visit_runs(const Tile& tile, const Indices& offsets, Visit visit) {
+// Looks the rows of a tile up, into its table. The whole block calls this, and can then read that.
+//
+// `describe(segment, position)` returns a Run: what the rows from that place to the end of the
+// segment have in common. `run[i]` is the entry for the i-th of them. Under bad offsets the
+// position may be any value at all.
+template <class Describe>
+__device__ void look_up_rows(const Tile& tile, const Indices& offsets, const SegmentRange& range,
+                             Describe describe) {
+  using Run = decltype(describe(0, 0));
+  const auto run_from = [&](int64_t segment, uint32_t row) {
+    const uint64_t start = offsets[max(segment, int64_t{0})];
+    return describe(segment, tile.first_piece + row - start);
+  };
+
+  // With many rows, a search for each would limit the speed, so threads take a segment each. That
+  // needs segments that are not mostly empty, and that do not overlap.
+  const uint64_t num_later = range.last - range.first;
+  const uint32_t last = num_later;
+  const auto start_of = [&](uint32_t later) -> uint32_t {
+    const int64_t offset = max(offsets[range.first + later], tile.first_piece);
+    return min(offset - tile.first_piece, int64_t{tile.num_pieces});
+  };
+  bool is_by_segment = tile.num_pieces > kTileThreads && num_later < 4 * tile.num_pieces;
+  if (is_by_segment) {
+    bool overlaps = false;
+#pragma unroll 4
+    for (uint32_t i = threadIdx.x + 1; i < last; i += kTileThreads) {
+      overlaps |= offsets[range.first + i] > offsets[range.first + i + 1];
+    }
+    is_by_segment = !__syncthreads_or(overlaps);
+  }
+
+  if (is_by_segment) {
+    // Neighbours go to different warps, so that all share the work of a few long segments.
+    constexpr int kWarps = kTileThreads / kWarpSize;
+    const uint32_t rank = threadIdx.x % kWarpSize * kWarps + threadIdx.x / kWarpSize;
+    for (uint32_t i = rank; i - rank <= last; i += kTileThreads) {
+      uint32_t first_row = 0, num_rows = 0;
+      Run run = {};
+      if (i <= last) {
+        first_row = i == 0 ? 0 : start_of(i);
+        num_rows = (i == last ? tile.num_pieces : start_of(i + 1)) - first_row;
+        run = run_from(range.first + i, first_row);
+      }
+      fill_as_warp(first_row, num_rows, run);
+    }
+  } else {
+    for (uint32_t row = threadIdx.x; row < tile.num_pieces; row += kTileThreads) {
+      const int64_t segment = range.find(tile.first_piece + row, offsets);
+      Tile::entry<decltype(Run{}[0])>(row) = run_from(segment, row)[0];
+    }
+  }
+  __syncthreads();
+}
+
+// The same for offsets of one level.
+template <class Describe>
+__device__ void look_up_rows(const Tile& tile, const Indices& offsets, Describe describe) {
   const auto offsets_at = [&](int) -> const Indices& { return offsets; };
-  visit_runs(tile, offsets, *ranges_of(tile, 1, offsets_at), visit);
+  look_up_rows(tile, offsets, *ranges_of(tile, 1, offsets_at), describe);
 }
 
 }  // namespace serrate::jagged

@@ -72,20 +72,24 @@ __global__ __launch_bounds__(kThreads) void bounds_kernel(const IndexAddArgs arg
 template <class T, int N>
 struct SumOfCopies {
   using Unit = Vector<T, N>;
-  static constexpr int kUnitsPerThread = 2;
+  static constexpr int kUnitsPerThread = 4;
   static constexpr int kCopiesInFlight = 4;
 
-  // Most rows are selected once, so the first copy is looked up ahead of time.
+  // Most rows are selected once, so the first copy is looked up ahead of time. It is its own run.
   struct Row {
     uint64_t first_copy;
     uint64_t position;
     int64_t others_begin;
     int64_t others_end;
+
+    __device__ Row operator[](uint32_t row) const {
+      return {first_copy + row, position + row, others_begin, others_end};
+    }
   };
 
   IndexAddArgs args;
 
-  __device__ Row locate(int64_t segment, uint64_t position) const {
+  __device__ Row describe(int64_t segment, uint64_t position) const {
     if (!is_real(segment, args.output.offsets)) return {args.num_grad_rows};
     const int64_t begin = args.bounds[segment], end = args.bounds[segment + 1];
     return {begin < end ? args.first_rows[begin] + position : args.num_grad_rows, position,

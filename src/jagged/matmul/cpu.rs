@@ -78,8 +78,7 @@ fn with_factors(matmul: &Matmul, tensors: [&Tensor; 2], work: impl FnOnce(&Facto
 fn for_each_stretch(matmul: &Matmul, output: &mut Tensor, work: impl Fn(usize, &mut [u8]) + Sync) {
     let (num_rows, element_bytes) = (output.sizes()[0], output.dtype().size());
     let row_bytes = output.sizes()[1] * element_bytes;
-    let mean_length = (matmul.num_rows / matmul.num_segments).min(matmul.max_length);
-    let bytes_read = mean_length.saturating_mul(matmul.head_width * element_bytes);
+    let bytes_read = matmul.mean_length().saturating_mul(matmul.head_width * element_bytes);
     let task_rows = parallel::task_len(num_rows, row_bytes.saturating_add(bytes_read));
     let tasks = output.bytes_mut().chunks_mut(task_rows * row_bytes).enumerate();
     parallel::for_each(tasks, |(task, rows)| work(task * task_rows, rows));

@@ -34,12 +34,22 @@ struct WeightedSumArgs {
     log2_window_rows: u8,
 }
 
+#[repr(C)]
+struct DotProductArgs {
+    matmul: MatmulArgs,
+    stretches_per_row: Divisor,
+    stretch_length: u32,
+    log2_column_lanes: u8,
+    log2_team_size: u8,
+}
+
+const _: () = assert!(size_of::<DotProductArgs>() == 200);
 const _: () = assert!(size_of::<MatmulArgs>() == 176);
 const _: () = assert!(size_of::<WeightedSumArgs>() == 216);
 
 unsafe extern "C" {
     fn serrate_weighted_sum(args: &WeightedSumArgs, stream: Stream) -> Status;
-    fn serrate_dot_products(args: &MatmulArgs, stream: Stream) -> Status;
+    fn serrate_dot_products(args: &DotProductArgs, stream: Stream) -> Status;
     fn serrate_outer_products(args: &MatmulArgs, stream: Stream) -> Status;
 }
 
@@ -53,12 +63,10 @@ pub fn weighted_sums(
     let args = MatmulArgs::new(matmul, [Some(weights), Some(values), None], sums);
     let (width, units_per_row) = (values.sizes()[1], args.units_per_row as usize);
     let longest = matmul.max_length.min(matmul.num_rows);
-    let mean_length = (matmul.num_rows / matmul.num_segments).min(longest);
-    let unit_bytes = width / units_per_row * values.dtype().size();
-    let team = Team::plan(units_per_row, unit_bytes, mean_length, longest);
+    let team = Team::for_sums(units_per_row, args.vector_type.bytes(), matmul.mean_length(), longest);
 
-    let has_windows = longest > team.window_rows;
-    let num_windows = if has_windows { matmul.num_rows.div_ceil(team.window_rows) } else { 0 };
+    let has_windows = longest > team.most_rows;
+    let num_windows = if has_windows { matmul.num_rows.div_ceil(team.most_rows) } else { 0 };
     let wide = if values.dtype().size() == 2 { DType::F32 } else { values.dtype() };
     let allocate = || Tensor::empty(&[num_windows, 2, width], wide, sums.device());
     let mut partial_sums = has_windows.then(allocate).transpose()?;
@@ -69,7 +77,7 @@ pub fn weighted_sums(
         partial_sums: partial_sums.as_mut().map(Tensor::as_mut_ptr).unwrap_or_default(),
         log2_column_lanes: team.column_lanes.ilog2() as u8,
         log2_team_size: (team.column_lanes * team.row_lanes).ilog2() as u8,
-        log2_window_rows: team.window_rows.ilog2() as u8,
+        log2_window_rows: team.most_rows.ilog2() as u8,
     };
     // SAFETY: all tensors are on `gpu`, and have one dtype and the sizes of `matmul`.
     unsafe { cuda::launch(gpu, serrate_weighted_sum, &args) }
@@ -83,6 +91,14 @@ pub fn dot_products(
     weights: &mut Tensor,
 ) -> Result<()> {
     let args = MatmulArgs::new(matmul, [None, Some(values), Some(sums)], weights);
+    let team = Team::for_dot_products(args.units_per_row as usize / matmul.num_heads, args.vector_type.bytes(), matmul.mean_length());
+    let args = DotProductArgs {
+        matmul: args,
+        stretches_per_row: matmul.max_length.div_ceil(team.most_rows).into(),
+        stretch_length: team.most_rows as u32,
+        log2_column_lanes: team.column_lanes.ilog2() as u8,
+        log2_team_size: (team.column_lanes * team.row_lanes).ilog2() as u8,
+    };
     // SAFETY: as above.
     unsafe { cuda::launch(gpu, serrate_dot_products, &args) }
 }
@@ -129,7 +145,7 @@ impl MatmulArgs {
 struct Team {
     column_lanes: usize,
     row_lanes: usize,
-    window_rows: usize,
+    most_rows: usize,
 }
 
 impl Team {
@@ -138,7 +154,7 @@ impl Team {
     const FEWEST_ROWS_PER_LANE: usize = 4;
     const MOST_ROWS_PER_LANE: usize = 32;
 
-    fn plan(units_per_row: usize, unit_bytes: usize, mean_length: usize, longest: usize) -> Self {
+    fn for_sums(units_per_row: usize, unit_bytes: usize, mean_length: usize, longest: usize) -> Self {
         // Narrow tiles make for long windows, and so for few partial sums.
         let most_columns = if unit_bytes == MAX_ACCESS_BYTES { 16 } else { 32 };
         let column_lanes = units_per_row.next_power_of_two().min(most_columns);
@@ -149,8 +165,19 @@ impl Team {
         Self {
             column_lanes,
             row_lanes,
-            window_rows: balanced.max(row_lanes * Self::MOST_ROWS_PER_LANE),
+            most_rows: balanced.max(row_lanes * Self::MOST_ROWS_PER_LANE),
         }
+    }
+
+    const DOT_COLUMNS: usize = 32;
+
+    fn for_dot_products(units_per_head: usize, unit_bytes: usize, mean_length: usize) -> Self {
+        // A narrow unit is too little work for a lane to pay for its part in the sum across lanes.
+        let wanted_columns = if unit_bytes == MAX_ACCESS_BYTES { units_per_head } else { units_per_head.min(4).max(units_per_head / 8) };
+        let column_lanes = wanted_columns.next_power_of_two().min(32);
+        let row_lanes = mean_length.next_power_of_two().min(32 / column_lanes);
+        let rows_per_lane = (Self::DOT_COLUMNS / units_per_head.div_ceil(column_lanes)).max(4).next_power_of_two();
+        Self { column_lanes, row_lanes, most_rows: row_lanes * rows_per_lane }
     }
 }
 
@@ -161,10 +188,10 @@ mod tests {
     #[test]
     fn a_team_fits_the_mean_segment() {
         let team =
-            |column_lanes, row_lanes, window_rows| Team { column_lanes, row_lanes, window_rows };
-        assert_eq!(Team::plan(32, 16, 512, 1024), team(16, 8, 256));
-        assert_eq!(Team::plan(25, 4, 3, 10), team(32, 1, 32));
-        assert_eq!(Team::plan(1, 4, 0, 0), team(1, 1, 32));
-        assert_eq!(Team::plan(1, 4, 1 << 30, 1 << 30), team(1, 128, 1 << 19));
+            |column_lanes, row_lanes, most_rows| Team { column_lanes, row_lanes, most_rows };
+        assert_eq!(Team::for_sums(32, 16, 512, 1024), team(16, 8, 256));
+        assert_eq!(Team::for_sums(25, 4, 3, 10), team(32, 1, 32));
+        assert_eq!(Team::for_sums(1, 4, 0, 0), team(1, 1, 32));
+        assert_eq!(Team::for_sums(1, 4, 1 << 30, 1 << 30), team(1, 128, 1 << 19));
     }
 }

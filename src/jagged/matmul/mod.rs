@@ -121,6 +121,11 @@ impl<'a> Matmul<'a> {
         Ok(Self { offsets, num_segments, num_heads, head_width, max_length, num_rows })
     }
 
+    /// An estimate, since only the device may see the offsets.
+    fn mean_length(&self) -> usize {
+        (self.num_rows / self.num_segments).min(self.max_length)
+    }
+
     fn sums_sizes(&self) -> [usize; 2] {
         [self.num_segments * self.num_heads, self.head_width]
     }
