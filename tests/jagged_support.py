@@ -21,6 +21,7 @@ many_tiles = pytest.mark.parametrize(
     [
         pytest.param([0, 70_001, 1, 0], 70_000, 8, id="one long segment"),
         pytest.param([0, 1, 2, 0, 0, 3] * 20_000, 2, 1, id="many short segments"),
+        pytest.param([0, 1, 30, 2, 90] * 9000, 40, 1, id="many narrow rows"),
         pytest.param([5] + [0] * 40_000 + [5], 5, 4, id="a long gap"),
         pytest.param([2, 0, 1], 2, 70_001, id="rows longer than a tile"),
         pytest.param(list(range(300)), 250, 50, id="odd width"),

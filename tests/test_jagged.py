@@ -220,6 +220,17 @@ def test_hostile_offsets_give_only_input_or_padding(levels, device):
     assert set(ops.dense_to_jagged(dense, offsets, 600)[0].unique().tolist()) <= {0, 1, 2}
 
 
+@pytest.mark.parametrize("noise", [3, 30, 2000, 2**61])
+def test_hostile_offsets_of_many_narrow_rows(noise, device):
+    """Enough rows for the GPU to look them up by segment, where it can."""
+    offsets = torch.arange(60_001, device=device) * 10
+    offsets[::7] += torch.randint_like(offsets[::7], -noise, noise + 1)
+    dense = torch.ones(60_000, 8, 1, device=device)
+    first, second = (ops.dense_to_jagged(dense, [offsets], 600_000)[0] for _ in range(2))
+    assert set(first.unique().tolist()) == {0, 1}
+    assert_same_bits(first, second)
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [

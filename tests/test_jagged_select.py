@@ -138,7 +138,7 @@ def test_a_size_that_depends_on_the_lengths_compiles(device):
         (lambda v, n, i: (v, n.float(), i), "lengths must be int32 or int64, got float32"),
         (lambda v, n, i: (v, n, i[None]), "indices must be 1-D, got shape [1, 1]"),
         (lambda v, n, i: (v, n, i, -1), "num_dense_output_rows must not be negative, got -1"),
-        (lambda v, n, i: (v, n.expand(2**32), i), "lengths must have fewer than 2^32 entries"),
+        (lambda v, n, i: (v, n.expand(2**31), i), "lengths must have fewer than 2^31 entries"),
     ],
 )
 def test_errors(call, message, device):
@@ -185,11 +185,22 @@ class TestOffsetsRange:
         args = offsets_of(lengths, device)[:-1], sum(lengths)
         assert_same_bits(ops.offsets_range(*args), torch.ops.fbgemm.offsets_range(*args))
 
-    @given(starts=st.lists(hostile, min_size=1, max_size=70))
+    @pytest.mark.parametrize("longest", [3, 40, 600, 2048, 9000])
+    def test_long_segments_among_short_ones(self, longest, device):
+        lengths = torch.randint(longest + 1, (3_000_000 // (longest + 20),))
+        lengths[torch.randint(len(lengths), (9,))] = torch.tensor(
+            [2047, 2048, 2049] * 2 + [70_000] * 3
+        )
+        starts = offsets_of(lengths, device, first=5000)
+        args = starts, int(starts[-1]) + 4097
+        assert_same_bits(ops.offsets_range(*args), _reference.offsets_range(*args))
+
+    @given(starts=st.lists(hostile | st.integers(0, 20_000), min_size=1, max_size=70))
     def test_hostile_starts_leave_every_element_written(self, starts, device):
-        positions = ops.offsets_range(*tensors(starts, device=device), 600).tolist()
-        for item, position in enumerate(positions):
-            assert position % 2**64 in {0, *((item - start) % 2**64 for start in starts)}
+        (starts,) = tensors(starts, device=device)
+        positions = ops.offsets_range(starts, 20_000)
+        distances = torch.arange(20_000, device=device) - starts[:, None]
+        assert ((positions == 0) | (positions == distances).any(0)).all()
 
     def test_errors(self, device):
         with raises("offsets_range: range_size must not be negative, got -1"):

@@ -51,19 +51,6 @@ __device__ T load_streaming(const void* address) {
   return bit_cast<T>(__ldcs(static_cast<const Word<sizeof(T)>*>(address)));
 }
 
-// For 16 bytes that this multiprocessor will not read again, though others may. They bypass its L1
-// cache, which then keeps the offsets that it searches.
-template <class T>
-__device__ T load_once(const void* address) {
-  if constexpr (sizeof(T) == 16) {
-  uint4 bits;
-  asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
-      : "=r"(bits.x), "=r"(bits.y), "=r"(bits.z), "=r"(bits.w)
-      : "l"(address));
-  return bit_cast<T>(bits);
-  } else return T{};
-}
-
 // For output, which should not push data that will be read again out of the cache.
 template <class T>
 __device__ void store_streaming(void* address, const T& value) {

@@ -19,7 +19,9 @@ struct Divisor {
   uint64_t value;
   uint64_t reciprocal;
 
-  __host__ __device__ static Divisor of(uint64_t value) { return {value, value ? UINT64_MAX / value : 0}; }
+  __host__ __device__ static Divisor of(uint64_t value) {
+    return {value, value ? UINT64_MAX / value : 0};
+  }
 
   __device__ Division<uint64_t> divide(uint64_t dividend) const {
     return corrected<uint64_t>(dividend, __umul64hi(dividend, reciprocal));

@@ -43,7 +43,8 @@ cudaError_t launch(void (*kernel)(Parameters...), const Grid& grid, cudaStream_t
   if (grid.num_blocks > INT32_MAX) return cudaErrorInvalidConfiguration;
   // What <<<>>> does, less its copies of the arguments and 0.2 us.
   void* addresses[] = {const_cast<Parameters*>(&arguments)...};
-  cudaLaunchKernel(reinterpret_cast<const void*>(kernel), dim3(grid.num_blocks), dim3(grid.threads_per_block), addresses, grid.shared_bytes, stream);
+  cudaLaunchKernel(reinterpret_cast<const void*>(kernel), dim3(grid.num_blocks),
+                   dim3(grid.threads_per_block), addresses, grid.shared_bytes, stream);
   return cudaGetLastError();
 }
 

@@ -40,6 +40,11 @@ struct Sums {
     for (int i = 0; i < N; ++i) sums.at[i] += factor * widen(terms.at[i]);
   }
 
+  __device__ void add(Sums others) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) sums.at[i] += others.sums.at[i];
+  }
+
   __device__ Vector<T, N> rounded() const {
     Vector<T, N> result;
 #pragma unroll

@@ -26,13 +26,15 @@ __global__ __launch_bounds__(kTileThreads) void by_place_kernel(
     const __grid_constant__ Rule rule) {
   using Row = typename Rule::Row;
   const Tile tile(tiling);
-  look_up_rows(tile, output.offsets,
-               [&](int64_t segment, uint64_t position) { return rule.describe(segment, position); });
+  look_up_rows(tile, output.offsets, [&](int64_t segment, uint64_t position) {
+    return rule.describe(segment, position);
+  });
 
   const auto unit_at = [](int i) { return i * kTileThreads + threadIdx.x; };
   const auto row_and_column = [&](int i) {
     const auto [row, column] = tile.piece_and_column(min(unit_at(i), tile.num_units - 1));
-    return Division<uint32_t>{row, row == 0 ? column + static_cast<uint32_t>(tile.skipped) : column};
+    return Division<uint32_t>{row,
+                              row == 0 ? column + static_cast<uint32_t>(tile.skipped) : column};
   };
   decltype(rule.start(Row{}, 0)) started[Rule::kUnitsPerThread];
 #pragma unroll

@@ -56,21 +56,19 @@ __device__ __nv_bfloat162 apply(bool multiply, __nv_bfloat162 left, __nv_bfloat1
 // 16-bit floats go in pairs. Taken singly, each load would be unpacked, and so waited for, before
 // the next one is issued.
 template <class T>
-using Lanes = std::conditional_t<
-    sizeof(T) != 2, T, std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>>;
+using Lanes =
+    std::conditional_t<sizeof(T) != 2, T,
+                       std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>>;
 
 template <class Unit>
-using Share = Packets<Unit, 2>;
-
-template <class Unit>
-__device__ void apply(const CombineArgs& args, Share<Unit>& left, const Share<Unit>& right) {
+__device__ void apply(const CombineArgs& args, Packets<Unit>& left, const Packets<Unit>& right) {
   with_number(args.precision, [&](auto element) {
     using T = Lanes<decltype(element)>;
     using Bits = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
     constexpr int kWidth = kMaxAccessBytes / sizeof(T);
     using Elements = Vector<Bits, kWidth>;
 #pragma unroll
-    for (int i = 0; i < Share<Unit>::kCount; ++i) {
+    for (int i = 0; i < Packets<Unit>::kCount; ++i) {
       auto lefts = bit_cast<Elements>(left.at[i]);
       const auto rights = bit_cast<Elements>(right.at[i]);
 #pragma unroll
@@ -78,17 +76,17 @@ __device__ void apply(const CombineArgs& args, Share<Unit>& left, const Share<Un
         const T result = apply(args.multiply, bit_cast<T>(lefts.at[k]), bit_cast<T>(rights.at[k]));
         lefts.at[k] = bit_cast<Bits>(result);
       }
-      left.at[i] = bit_cast<typename Share<Unit>::Packet>(lefts);
+      left.at[i] = bit_cast<typename Packets<Unit>::Packet>(lefts);
     }
   });
 }
 
 template <class Unit>
-__device__ Share<Unit> load_operand(const Tile& tile, const Operand& operand) {
-  if (operand.is_packed && tile.num_units % Share<Unit>::kUnitsEach == 0) {
-    return Share<Unit>::loaded(tile, operand.data);
+__device__ Packets<Unit> load_operand(const Tile& tile, const Operand& operand) {
+  if (operand.is_packed && tile.num_units % Packets<Unit>::kUnitsEach == 0) {
+    return Packets<Unit>::loaded(tile, operand.data);
   }
-  return Share<Unit>::of_units(
+  return Packets<Unit>::of_units(
       tile, [&](uint32_t unit) { return operand.load<Unit>(tile.first_unit + unit); });
 }
 
@@ -99,13 +97,13 @@ __global__ __launch_bounds__(kTileThreads) void combine_kernel(
   const Gather& gather = args.gather;
   const Tile tile(tiling);
   const Origins origins = {tile, gather.unit_stride};
-  Share<Unit> operand, second;
+  Packets<Unit> operand, second;
   // The operand needs no locating, so its loads are in flight while the block locates.
   if (kHasOperand) operand = load_operand<Unit>(tile, args.operand);
   gather.locator.locate(origins);
 
-  auto result = Share<Unit>::gathered(origins, gather, gather.source);
-  if (kHasSecond) second = Share<Unit>::gathered(origins, gather, args.second_source);
+  auto result = Packets<Unit>::gathered(origins, gather, gather.source);
+  if (kHasSecond) second = Packets<Unit>::gathered(origins, gather, args.second_source);
   if (kHasOperand) apply<Unit>(args, result, operand);
   if (kHasSecond) apply<Unit>(args, result, second);
   result.store(tile, gather.output);
@@ -122,7 +120,7 @@ __global__ __launch_bounds__(kTileThreads) void mixed_kernel(
   const Origins origins = {tile, gather.unit_stride};
   gather.locator.locate(origins);
 
-  const auto load_all = [&](Number dtype, T (&values)[kMixedPerThread], auto load_unit) {
+  const auto load_all = [&](Number dtype, T(&values)[kMixedPerThread], auto load_unit) {
     with_number(dtype, [&](auto stored) {
       decltype(stored) loaded[kMixedPerThread];
 #pragma unroll
@@ -168,8 +166,7 @@ extern "C" cudaError_t serrate_combine(const CombineArgs& args, cudaStream_t str
     const auto kernel = !args.operand.data   ? combine_kernel<Unit, false, true>
                         : args.second_source ? combine_kernel<Unit, true, true>
                                              : combine_kernel<Unit, true, false>;
-    return launch_gather(kernel, args.gather.extent, Share<Unit>::kUnitsPerTile,
-                         stream, args);
+    return launch_gather(kernel, args.gather.extent, Packets<Unit>::kUnitsPerTile, stream, args);
   });
 }
 

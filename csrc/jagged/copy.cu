@@ -8,18 +8,13 @@
 namespace serrate::jagged {
 namespace {
 
-// On an H100, aligned rows copy 1% faster with two packets per thread than with four, and narrow
-// ones up to 20% slower.
-template <class Unit>
-using Share = Packets<Unit, sizeof(Unit) == kMaxAccessBytes ? 2 : 4>;
-
 template <class Unit>
 __global__ __launch_bounds__(kTileThreads) void copy_kernel(const Tiling tiling,
                                                             const __grid_constant__ Gather gather) {
   const Tile tile(tiling);
   const Origins origins = {tile, gather.unit_stride};
   gather.locator.locate(origins);
-  Share<Unit>::gathered(origins, gather, gather.source).store(tile, gather.output);
+  Packets<Unit>::gathered(origins, gather, gather.source).store(tile, gather.output);
 }
 
 }  // namespace
@@ -27,7 +22,7 @@ __global__ __launch_bounds__(kTileThreads) void copy_kernel(const Tiling tiling,
 extern "C" cudaError_t serrate_copy(const Gather& gather, cudaStream_t stream) {
   return with_width<kMaxAccessBytes>(gather.unit_bytes, [&](auto bytes) {
     using Unit = Word<bytes>;
-    return launch_gather(copy_kernel<Unit>, gather.extent, Share<Unit>::kUnitsPerTile, stream,
+    return launch_gather(copy_kernel<Unit>, gather.extent, Packets<Unit>::kUnitsPerTile, stream,
                          gather);
   });
 }

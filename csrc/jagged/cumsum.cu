@@ -109,7 +109,8 @@ extern "C" cudaError_t serrate_block_scan(const CumsumArgs& args, cudaStream_t s
   return launch(kernel, {args.num_rows, kThreads}, stream, args);
 }
 
-extern "C" cudaError_t serrate_device_scan(const WithScratch<CumsumArgs>& call, cudaStream_t stream) {
+extern "C" cudaError_t serrate_device_scan(const WithScratch<CumsumArgs>& call,
+                                           cudaStream_t stream) {
   return (call.args.is_int64 ? device_scan<uint64_t> : device_scan<uint32_t>)(call, stream);
 }
 

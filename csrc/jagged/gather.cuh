@@ -31,9 +31,10 @@ struct Gather {
 static_assert(sizeof(Gather) == 560);
 
 // One thread's share of a tile.
-template <class Unit, int Count>
+template <class Unit>
 struct Packets {
-  static constexpr int kCount = Count;
+  // On an H100, aligned rows are 1% faster with two than with four, and narrow ones 10% slower.
+  static constexpr int kCount = sizeof(Unit) == kMaxAccessBytes ? 2 : 4;
   static constexpr int kUnitsEach = kMaxAccessBytes / sizeof(Unit);
   static constexpr int kUnitsPerTile = kTileThreads * kCount * kUnitsEach;
 
@@ -60,7 +61,8 @@ struct Packets {
   __device__ static Packets gathered(const Origins& origins, const Gather& gather,
                                      const char* source) {
     const auto padding = gather.padding_as<Unit>();
-    return of_units(origins.tile, [&](uint32_t unit) { return origins.load(source, unit, padding); });
+    return of_units(origins.tile,
+                    [&](uint32_t unit) { return origins.load(source, unit, padding); });
   }
 
   // From an array laid out like the output, for a tile that ends with a whole packet.

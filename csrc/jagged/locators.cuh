@@ -60,8 +60,9 @@ struct Origins {
     const Origin origin = of(piece);
     const char* address = source + origin.offset() + column * unit_stride;
     if (column >= origin.num_units()) return padding;
-    // Narrower units share their cache line with the thread's next load.
-    return sizeof(Unit) == kMaxAccessBytes ? load_once<Unit>(address) : serrate::load<Unit>(address);
+    // Streaming leaves the L1 cache to the offsets, but a narrow unit's line is needed again.
+    return sizeof(Unit) == kMaxAccessBytes ? load_streaming<Unit>(address)
+                                           : serrate::load<Unit>(address);
   }
 
   __device__ static Origin& of(uint32_t piece) { return Tile::entry<Origin>(piece); }
@@ -158,11 +159,12 @@ struct FromDense {
     const auto offsets_at = [&](int depth) -> const Indices& { return levels[depth].offsets; };
     const SegmentRange* ranges = ranges_of(tile, num_levels, offsets_at);
     const Level& last = levels[num_levels - 1];
-    look_up_rows(tile, last.offsets, ranges[num_levels - 1], [&](int64_t segment, uint64_t position) {
-      const int64_t offset = offset_of(segment, ranges);
-      return RowRun{Origin::of(offset + position * last.stride, tile.period), last.stride,
-                    offset == kDropped ? 0 : rows_before(last.max_length, position)};
-    });
+    look_up_rows(
+        tile, last.offsets, ranges[num_levels - 1], [&](int64_t segment, uint64_t position) {
+          const int64_t offset = offset_of(segment, ranges);
+          return RowRun{Origin::of(offset + position * last.stride, tile.period), last.stride,
+                        offset == kDropped ? 0 : rows_before(last.max_length, position)};
+        });
     origins.skip_into_first_row();
   }
 };

@@ -26,6 +26,9 @@ struct WeightedSumArgs {
   // Two rows of Wide sums per window: for the long segment that runs into it, and for the one that
   // begins in it.
   void* partial_sums;
+  // If not 0, heads have this many elements and no alignment. Their units are then 16 bytes all the
+  // same, less for the last of a head, and the columns of `values` are elements.
+  uint32_t ragged_head_width;
   uint8_t log2_column_lanes;  // at most a warp
   uint8_t log2_team_size;     // at most a block
   uint8_t log2_window_rows;
@@ -40,6 +43,51 @@ namespace {
 
 constexpr int kThreads = 128;
 constexpr int kRowsInFlight = 4;
+
+// The columns that one thread sums.
+template <class T, int N, bool kIsRagged>
+struct Unit {
+  using Element = T;
+  using Elements = Vector<T, N>;
+  using Total = Sums<T, N>;
+
+  uint32_t head;
+  uint32_t column;  // of `values`
+  uint32_t size = N;
+
+  __device__ Unit(const WeightedSumArgs& args, uint32_t index) : column(index) {
+    const auto [quotient, in_head] = args.matmul.units_per_head.divide_narrow(index);
+    head = quotient;
+    if constexpr (kIsRagged) {
+      column = head * args.ragged_head_width + in_head * N;
+      size = args.ragged_head_width - in_head * N;
+    }
+  }
+
+  __device__ Elements load(bool is_wanted, const char* address) const {
+    if constexpr (!kIsRagged) return load_or_zeros<Elements>(is_wanted, address);
+    Elements elements;
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      elements.at[i] = load_or_zeros<T>(is_wanted && i < size, address + i * sizeof(T));
+    }
+    return elements;
+  }
+
+  __device__ void store(const WeightedSumArgs& args, int64_t segment, const Total& total) const {
+    const Matmul& matmul = args.matmul;
+    const Elements elements = total.rounded();
+    if constexpr (kIsRagged) {
+      const int64_t first = segment * matmul.num_heads.value * args.ragged_head_width + column;
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        if (i < size) static_cast<T*>(matmul.output)[first + i] = elements.at[i];
+      }
+    } else {
+      static_cast<Elements*>(matmul.output)[segment * matmul.units_per_row + column] = elements;
+    }
+  }
+};
 
 struct Stretch {
   static constexpr int64_t kWhole = -1;
@@ -72,29 +120,29 @@ __device__ Stretch stretch_of_window(const WeightedSumArgs& args, int64_t window
 }
 
 // One thread's share of a stretch: one unit of every `step`th row from `lane` on.
-template <class T, int N>
-__device__ Sums<T, N> add_rows(const Matmul& matmul, const Stretch& stretch, uint32_t unit,
-                               int lane, int step) {
-  const uint32_t head = matmul.units_per_head.divide_narrow(unit).quotient;
-  const char* weight = matmul.weights.at(stretch.segment * matmul.num_heads.value + head,
+template <class Unit>
+__device__ auto add_rows(const Matmul& matmul, const Stretch& stretch, const Unit& unit, int lane,
+                         int step) {
+  using T = typename Unit::Element;
+  const char* weight = matmul.weights.at(stretch.segment * matmul.num_heads.value + unit.head,
                                          stretch.first_position + lane);
-  const char* value = matmul.values.at(stretch.rows.first + lane, unit);
+  const char* value = matmul.values.at(stretch.rows.first + lane, unit.column);
   const int64_t weight_step = step * matmul.weights.column_stride;
   const int64_t value_step = step * matmul.values.row_stride;
 
-  Sums<T, N> sums;
+  typename Unit::Total total;
   for (int left = stretch.rows.count - lane; left > 0; left -= kRowsInFlight * step) {
     T weights[kRowsInFlight];
-    Vector<T, N> values[kRowsInFlight];
+    typename Unit::Elements values[kRowsInFlight];
 #pragma unroll
     for (int i = 0; i < kRowsInFlight; ++i, weight += weight_step, value += value_step) {
-      values[i] = load_or_zeros<Vector<T, N>>(i * step < left, value);
+      values[i] = unit.load(i * step < left, value);
       weights[i] = load_or_zeros<T>(i * step < left, weight);
     }
 #pragma unroll
-    for (int i = 0; i < kRowsInFlight; ++i) sums.add(values[i], widen(weights[i]));
+    for (int i = 0; i < kRowsInFlight; ++i) total.add(values[i], widen(weights[i]));
   }
-  return sums;
+  return total;
 }
 
 // Leaves each column's total with the team's first lane for it. The whole block calls this.
@@ -117,71 +165,73 @@ __device__ void add_across_team(Vector<W, N>& sums, int column_lanes, int team_s
   }
 }
 
-template <class T, int N>
+template <class Unit>
 __global__ __launch_bounds__(kThreads) void weighted_sum_kernel(
     const __grid_constant__ WeightedSumArgs args) {
   const Matmul& matmul = args.matmul;
   const int column_lanes = 1 << args.log2_column_lanes, team_size = 1 << args.log2_team_size;
   const int row_lane = (threadIdx.x & (team_size - 1)) >> args.log2_column_lanes;
   const auto [task, tile] = args.num_column_tiles.divide(thread_in_grid() >> args.log2_team_size);
-  const uint32_t unit = tile * column_lanes + (threadIdx.x & (column_lanes - 1));
+  const uint32_t index = tile * column_lanes + (threadIdx.x & (column_lanes - 1));
   const int64_t window = task - matmul.num_segments();
-  const bool has_work = unit < matmul.units_per_row && window < args.num_windows;
+  const bool has_work = index < matmul.units_per_row && window < args.num_windows;
 
   Stretch stretch = {};
   if (has_work) {
     stretch = window < 0 ? stretch_of_segment(args, task) : stretch_of_window(args, window);
   }
-  Sums<T, N> sums =
-      add_rows<T, N>(matmul, stretch, unit, row_lane, team_size >> args.log2_column_lanes);
-  add_across_team(sums.sums, column_lanes, team_size);
+  const Unit unit(args, index);
+  auto total = add_rows(matmul, stretch, unit, row_lane, team_size >> args.log2_column_lanes);
+  add_across_team(total.sums, column_lanes, team_size);
 
   if (!has_work || row_lane > 0) return;
-  if (stretch.partial_row == Stretch::kWhole) {
-    static_cast<Vector<T, N>*>(matmul.output)[task * matmul.units_per_row + unit] = sums.rounded();
-  } else {
-    auto* partial_sums = static_cast<Sums<T, N>*>(args.partial_sums);
-    partial_sums[stretch.partial_row * matmul.units_per_row + unit] = sums;
-  }
+  if (stretch.partial_row == Stretch::kWhole) return unit.store(args, task, total);
+  auto* partial_sums = static_cast<typename Unit::Total*>(args.partial_sums);
+  partial_sums[stretch.partial_row * matmul.units_per_row + index] = total;
 }
 
 // A thread owns one unit of the output, and has nothing to do unless its segment is long.
-template <class T, int N>
+template <class Unit>
 __global__ __launch_bounds__(kThreads) void add_partial_sums_kernel(
     const __grid_constant__ WeightedSumArgs args) {
   const Matmul& matmul = args.matmul;
-  const auto [sums_row, column] = matmul.units_per_head.divide(thread_in_grid());
+  const auto [sums_row, in_head] = matmul.units_per_head.divide(thread_in_grid());
   const auto [segment, head] = matmul.num_heads.divide(sums_row);
   if (segment >= matmul.num_segments()) return;
   const Matmul::Rows rows = matmul.rows_of(segment);
   if (rows.count <= args.window_rows()) return;
 
-  const auto* partial_sums = static_cast<const Sums<T, N>*>(args.partial_sums) +
-                             head * matmul.units_per_head.value + column;
+  const uint32_t index = head * matmul.units_per_head.value + in_head;
+  const auto* partial_sums = static_cast<const typename Unit::Total*>(args.partial_sums) + index;
   const int64_t first = args.window_of(rows.first);
   const int64_t last = args.window_of(rows.first + rows.count - 1);
-  Sums<T, N> total = partial_sums[(2 * first + 1) * matmul.units_per_row];
+  auto total = partial_sums[(2 * first + 1) * matmul.units_per_row];
 #pragma unroll 8
   for (int64_t window = first + 1; window <= last; ++window) {
-    const Sums<T, N> part = partial_sums[2 * window * matmul.units_per_row];
-#pragma unroll
-    for (int i = 0; i < N; ++i) total.sums.at[i] += part.sums.at[i];
+    total.add(partial_sums[2 * window * matmul.units_per_row]);
   }
-  static_cast<Vector<T, N>*>(matmul.output)[thread_in_grid()] = total.rounded();
+  Unit(args, index).store(args, segment, total);
+}
+
+template <class Unit>
+cudaError_t launch_weighted_sum(const WeightedSumArgs& args, cudaStream_t stream) {
+  const int64_t num_segments = args.matmul.num_segments();
+  const int64_t num_teams = (num_segments + args.num_windows) * args.num_column_tiles.value;
+  const Grid teams = Grid::of_threads(num_teams << args.log2_team_size, kThreads);
+  const cudaError_t status = launch(weighted_sum_kernel<Unit>, teams, stream, args);
+  if (status != cudaSuccess || args.num_windows == 0) return status;
+  const Grid units = Grid::of_threads(num_segments * args.matmul.units_per_row, kThreads);
+  return launch(add_partial_sums_kernel<Unit>, units, stream, args);
 }
 
 }  // namespace
 
 extern "C" cudaError_t serrate_weighted_sum(const WeightedSumArgs& args, cudaStream_t stream) {
-  const int64_t num_segments = args.matmul.num_segments();
-  const int64_t num_teams = (num_segments + args.num_windows) * args.num_column_tiles.value;
-  const Grid teams = Grid::of_threads(num_teams << args.log2_team_size, kThreads);
-  const Grid units = Grid::of_threads(num_segments * args.matmul.units_per_row, kThreads);
   return with_vector(args.matmul.type, [&](auto element, auto width) {
     using T = decltype(element);
-    const cudaError_t status = launch(weighted_sum_kernel<T, width>, teams, stream, args);
-    if (status != cudaSuccess || args.num_windows == 0) return status;
-    return launch(add_partial_sums_kernel<T, width>, units, stream, args);
+    constexpr int kWidth = decltype(width)::value, kWidest = kMaxAccessBytes / sizeof(T);
+    return args.ragged_head_width ? launch_weighted_sum<Unit<T, kWidest, true>>(args, stream)
+                                  : launch_weighted_sum<Unit<T, kWidth, false>>(args, stream);
   });
 }
 

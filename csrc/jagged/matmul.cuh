@@ -1,6 +1,7 @@
 // The three tensors of the vector-matrix product, for B segments and H heads of width D:
 //
-//   sums[b * H + h, d] = the sum over l of weights[b * H + h, l] * values[offsets[b] + l, h * D + d]
+//   sums[b * H + h, d] = the sum over l of weights[b * H + h, l] * values[offsets[b] + l, h * D +
+//   d]
 //
 // where l runs over the segment's first `max_length` rows. The forward pass computes `sums`, and
 // each gradient one of the other two. A unit is as many elements of one head as the alignment

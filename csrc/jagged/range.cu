@@ -1,36 +1,121 @@
 // Each element's position in its segment: starts [1, 3, 3] and a size of 6 give [0, 0, 1, 0, 1, 2].
-// The last segment ends with the output. Finding the segments limits the speed.
+//
+// There is nothing to read but the starts, so a search before the first store would be most of the
+// time. Instead a warp takes a *group* of consecutive segments, holds their starts in its lanes,
+// and writes their elements. Of a group with more elements than a *window*, it writes only those
+// up to the next multiple of that. A further warp for each window looks for such a group, and in
+// an even batch gives up at once.
 
-#include "jagged/by_place.cuh"
+#include "common/indices.cuh"
+#include "common/launch.cuh"
 
 namespace serrate::jagged {
+
+struct RangeArgs {
+  Indices starts;  // one or more
+  void* output;    // in their dtype
+  int64_t size;
+};
+
+static_assert(sizeof(RangeArgs) == 48);
+
 namespace {
 
-template <class T>
-struct Position {
-  using Row = T;
-  using Unit = T;
-  static constexpr int kUnitsPerThread = 16;
+constexpr int kThreads = 256;
+constexpr int64_t kWindow = 2048;
+constexpr int64_t kElementsPerGroup = 256;  // for segments of the mean length
 
-  struct Run {
-    T first;
-    uint32_t step;
+struct Groups {
+  RangeArgs args;
+  int64_t count;
+  int32_t group_size;  // a power of two, up to a warp
 
-    __device__ T operator[](uint32_t row) const { return first + row * step; }
-  };
-
-  __device__ Run describe(int64_t segment, T position) const {
-    return segment < 0 ? Run{} : Run{position, 1};
+  // The first group also has the elements before the first start.
+  __device__ int64_t begin(int64_t group) const {
+    if (group == 0 || group >= count) return group == 0 ? 0 : args.size;
+    return clamp(args.starts[group * group_size], args.size);
   }
-  __device__ T start(T position, uint32_t) const { return position; }
-  __device__ T finish(T position, T, uint32_t) const { return position; }
+
+  __device__ int64_t start_in_lane(int64_t group) const {
+    const int64_t segment = group * group_size + threadIdx.x % kWarpSize;
+    const bool exists = threadIdx.x % kWarpSize < group_size && segment < args.starts.size;
+    return exists ? args.starts[segment] : INT64_MAX;
+  }
+
+  // The group that holds `item`, or -1 as soon as that cannot be a long one.
+  __device__ int64_t find_long(int64_t item) const {
+    int64_t low = 0, low_begin = 0;
+    for (int64_t left = count;;) {
+      const int64_t step = (left + kWarpSize - 1) / kWarpSize;
+      const int64_t probe = begin(low + min((threadIdx.x % kWarpSize + 1) * step, left));
+      const int passed = __ffs(__ballot_sync(kWholeWarp, probe > item)) - 1;
+      if (passed > 0) low_begin = __shfl_sync(kWholeWarp, probe, passed - 1);
+      if (__shfl_sync(kWholeWarp, probe, passed) - low_begin <= kWindow) return -1;
+      low += passed * step;
+      left = min(step, left - passed * step);
+      if (left == 1) return low;
+    }
+  }
+
+  __device__ bool decrease_before(int64_t group) const {
+    for (int64_t other = group - 1 - threadIdx.x % kWarpSize;; other -= kWarpSize) {
+      if (__any_sync(kWholeWarp, other >= 0 && begin(other) > begin(other + 1))) return true;
+      if (__any_sync(kWholeWarp, other <= 0)) return false;
+    }
+  }
 };
+
+// Writes at most a window of elements, from the starts that the lanes hold.
+template <class T>
+__device__ void write_positions(const Groups& groups, int64_t start, int64_t begin, int64_t end) {
+  const int own_first = start < begin ? 0 : min(start - begin, kWindow);
+  T* output = static_cast<T*>(groups.args.output) + begin;
+  const int count = end - begin, lane = threadIdx.x % kWarpSize;
+  for (int item = lane; item - lane < count; item += kWarpSize) {
+    int owner = 0;
+    for (int step = groups.group_size / 2; step > 0; step /= 2) {
+      if (__shfl_sync(kWholeWarp, own_first, owner + step) <= item) owner += step;
+    }
+    const int64_t owner_start = __shfl_sync(kWholeWarp, start, owner);
+    const uint64_t position = static_cast<uint64_t>(begin + item) - owner_start;
+    if (item < count) output[item] = owner_start <= begin + item ? position : 0;
+  }
+}
+
+template <class T>
+__global__ __launch_bounds__(kThreads) void range_kernel(const __grid_constant__ Groups groups) {
+  const int64_t warp = thread_in_grid() / kWarpSize, size = groups.args.size;
+  if (warp >= groups.count) {
+    const int64_t first = (warp - groups.count + 1) * kWindow;
+    const int64_t group = first < size ? groups.find_long(first) : -1;
+    if (group < 0) return;
+    const int64_t start = groups.start_in_lane(group);
+    return write_positions<T>(groups, start, first, min(groups.begin(group + 1), first + kWindow));
+  }
+
+  const int64_t start = groups.start_in_lane(warp);
+  const int64_t begin = groups.begin(warp), end = groups.begin(warp + 1);
+  if (begin <= end) {
+    const int64_t stop = end - begin <= kWindow ? end : (begin / kWindow + 1) * kWindow;
+    write_positions<T>(groups, start, begin, stop);
+  } else if (!groups.decrease_before(warp)) {
+    // Starts that decrease can mislead the windows, and no element may stay unwritten.
+    for (int64_t item = threadIdx.x % kWarpSize; item < size; item += kWarpSize) {
+      static_cast<T*>(groups.args.output)[item] = 0;
+    }
+  }
+}
 
 }  // namespace
 
-extern "C" cudaError_t serrate_offsets_range(const JaggedOutput& output, cudaStream_t stream) {
-  return output.offsets.is_int64 ? launch_by_place(output, Position<uint64_t>{}, stream)
-                                 : launch_by_place(output, Position<uint32_t>{}, stream);
+extern "C" cudaError_t serrate_offsets_range(const RangeArgs& args, cudaStream_t stream) {
+  const int64_t mean_length = args.size / args.starts.size;
+  int32_t group_size = kWarpSize;
+  while (group_size > 1 && group_size * mean_length > kElementsPerGroup) group_size /= 2;
+  const Groups groups = {args, ceil_div(args.starts.size, group_size), group_size};
+  const int64_t num_warps = groups.count + (args.size - 1) / kWindow;
+  const auto kernel = args.starts.is_int64 ? range_kernel<uint64_t> : range_kernel<uint32_t>;
+  return launch(kernel, Grid::of_threads(num_warps * kWarpSize, kThreads), stream, groups);
 }
 
 }  // namespace serrate::jagged

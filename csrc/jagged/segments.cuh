@@ -95,7 +95,8 @@ __device__ void fill_as_warp(uint32_t first_row, uint32_t num_rows, const Run& r
   constexpr uint32_t kLongestShort = 12;
   const bool is_long = num_rows > kLongestShort;
 #pragma unroll 1
-  for (uint32_t i = 0; i < (is_long ? 0 : num_rows); ++i) Tile::entry<Entry>(first_row + i) = run[i];
+  for (uint32_t i = 0; i < (is_long ? 0 : num_rows); ++i)
+    Tile::entry<Entry>(first_row + i) = run[i];
 
   for (uint32_t lanes = __ballot_sync(kWholeWarp, is_long); lanes != 0; lanes &= lanes - 1) {
     const int owner = __ffs(lanes) - 1;

@@ -26,9 +26,6 @@ struct Extent {
 __host__ __device__ inline uint32_t slot_of(uint32_t piece) { return piece + piece / 16; }
 
 struct Tiling {
-  // Bounds the table. Tiles of the very shortest pieces shrink to fit.
-  static constexpr uint32_t kMaxWholePieces = 2048;
-
   Extent extent;
   uint32_t period;   // the units in a piece, or in a tile if those are fewer
   uint32_t inverse;  // 2^31 / period, rounded up
@@ -39,7 +36,16 @@ struct Tiling {
       : extent(extent),
         period(std::min<uint64_t>(extent.units_per_piece.value, max_units_per_tile)),
         inverse(ceil_div(int64_t{1} << 31, period)),
-        units_per_tile(std::min(max_units_per_tile, period * kMaxWholePieces)) {}
+        units_per_tile(std::min(max_units_per_tile, period * most_pieces(extent))) {}
+
+  // Short pieces are slow to look up, so their tiles shrink: to bound the table, and for a small
+  // output until there are enough of them to fill a GPU. A multiple of 16.
+  static uint32_t most_pieces(const Extent& extent) {
+    constexpr int64_t kWantedTiles = 2048, kLargestTable = 2048;
+    const int64_t num_pieces = extent.num_units / extent.units_per_piece.value;
+    const int64_t rounds = ceil_div(num_pieces, kWantedTiles * kTileThreads);
+    return std::min(rounds * kTileThreads, kLargestTable);
+  }
 
   Grid grid(size_t bytes_per_piece) const {
     const size_t max_pieces = ceil_div(units_per_tile, period) + 1;
@@ -61,8 +67,7 @@ class Tile {
   // count from this far into it.
   int64_t skipped;
 
-  __device__ explicit Tile(const Tiling& tiling)
-      : period(tiling.period), inverse_(tiling.inverse) {
+  __device__ explicit Tile(const Tiling& tiling) : period(tiling.period), inverse_(tiling.inverse) {
     const Extent& extent = tiling.extent;
     first_unit = int64_t{blockIdx.x} * tiling.units_per_tile;
     num_units = min(extent.num_units - first_unit, int64_t{tiling.units_per_tile});

@@ -25,8 +25,4 @@ impl VectorType {
     pub fn new(dtype: DType, width: usize) -> Self {
         Self { dtype: Number::of(dtype), width: width as u8 }
     }
-
-    pub fn bytes(self) -> usize {
-        DType::NUMBERS[usize::from(self.dtype.0)].size() * usize::from(self.width)
-    }
 }

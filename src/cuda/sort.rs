@@ -20,7 +20,7 @@ unsafe extern "C" {
     fn serrate_sort_pairs(call: &WithScratch<SortArgs>, stream: Stream) -> Status;
 }
 
-/// Sorts uint32 `keys`, none above `max_key`, with as many int64 `values`. Equal keys keep their
+/// Sorts int32 `keys`, all from 0 to `max_key`, with as many int64 `values`. Equal keys keep their
 /// order.
 pub fn sort_pairs(
     gpu: i32,
@@ -29,11 +29,11 @@ pub fn sort_pairs(
     max_key: u32,
 ) -> Result<(Tensor, Tensor)> {
     let (size, device) = (keys.numel(), Device::Cuda(gpu));
-    for (tensor, dtype) in [(keys, DType::U32), (values, DType::I64)] {
+    for (tensor, dtype) in [(keys, DType::I32), (values, DType::I64)] {
         assert!(tensor.dtype() == dtype && tensor.device() == device);
         assert!(tensor.is_contiguous() && tensor.numel() >= size);
     }
-    let mut sorted_keys = Tensor::empty(&[size], DType::U32, device)?;
+    let mut sorted_keys = Tensor::empty(&[size], DType::I32, device)?;
     let mut sorted_values = Tensor::empty(&[size], DType::I64, device)?;
     let args = SortArgs {
         keys: keys.as_ptr(),

@@ -96,12 +96,16 @@ expose! {
     /// number of rows, it waits for the GPU.
     fn jagged_index_select(
         values: &Tensor, lengths: &Tensor, indices: &Tensor, num_dense_output_rows: Option<i64>,
-    ) -> (Tensor, Tensor) = select::select(values, lengths, indices, num_dense_output_rows);
+    ) -> (Tensor, Tensor) = select::select(values, lengths, indices, num_dense_output_rows)
+        .map(|(rows, lengths, _)| (rows, lengths));
 
     /// The gradient of [`jagged_index_select`], for values of `num_rows` rows.
     fn jagged_index_select_backward(
         grad_output: &Tensor, lengths: &Tensor, indices: &Tensor, num_rows: i64,
-    ) -> Tensor = select::index_add(grad_output, lengths, indices, num_rows);
+    ) -> Tensor = {
+        let (_, selection) = select::measure(lengths, indices, grad_output.device())?;
+        select::index_add(grad_output, &selection, num_rows)
+    };
 
     /// `[2, 0, 3]` gives `[2, 2, 5]`.
     fn asynchronous_inclusive_cumsum(t_in: &Tensor) -> Tensor = cumsum::inclusive(t_in);

@@ -1,13 +1,23 @@
 //! Each element's position in its segment: starts `[0, 2, 2]` and a size of 5 give `[0, 1, 0, 1, 2]`.
 
-use super::place::{JaggedOutput, Place, fill_by_place};
+use super::place::{Place, fill_by_place};
 use crate::check;
-use crate::cuda::{self, Status, Stream};
+use crate::cuda::{self, Indices, Status, Stream};
 use crate::error::Result;
 use crate::torch::{DType, Device, Element, Op, Tensor, op};
 
+/// The twin of the struct in `csrc/jagged/range.cu`.
+#[repr(C)]
+struct RangeArgs {
+    starts: Indices,
+    output: *mut u8,
+    size: usize,
+}
+
+const _: () = assert!(size_of::<RangeArgs>() == 48);
+
 unsafe extern "C" {
-    fn serrate_offsets_range(output: &JaggedOutput, stream: Stream) -> Status;
+    fn serrate_offsets_range(args: &RangeArgs, stream: Stream) -> Status;
 }
 
 pub const OFFSETS_RANGE: Op =
@@ -29,9 +39,10 @@ pub fn offsets_range(starts: &Tensor, size: i64) -> Result<Tensor> {
         }
         Device::Cpu => count(&starts.indices()?, &mut positions, |i| i as i64),
         Device::Cuda(gpu) => {
-            let output = JaggedOutput::new(&mut positions, starts, 1);
+            let args =
+                RangeArgs { starts: Indices::of(starts), output: positions.as_mut_ptr(), size };
             // SAFETY: both tensors are on `gpu`, have one dtype, and are not empty.
-            unsafe { cuda::launch(gpu, serrate_offsets_range, &output) }?;
+            unsafe { cuda::launch(gpu, serrate_offsets_range, &args) }?;
         }
     }
     Ok(positions)

@@ -90,4 +90,4 @@ macro_rules! elements {
     };
 }
 
-elements!(u32: U32, i32: I32, i64: I64, f16: F16, bf16: BF16, f32: F32, f64: F64);
+elements!(i32: I32, i64: I64, f16: F16, bf16: BF16, f32: F32, f64: F64);

@@ -176,9 +176,9 @@ impl GatherArgs {
                 }
             }
             Locator::FromSelection(selection) => LocatorArgs::FromSelection {
-                output_offsets: Indices::of(&selection.output_offsets),
-                indices: Indices::of(selection.indices),
-                source_offsets: Indices::of(&selection.source_offsets),
+                output_offsets: Indices::of(selection.output_offsets),
+                indices: Indices::of(selection.segments),
+                source_offsets: Indices::of(selection.source_offsets),
                 num_source_rows: source.sizes()[0],
                 row_stride: source.stride_bytes(0),
             },

@@ -29,7 +29,7 @@ pub struct Gather<'a> {
 enum Locator<'a> {
     FromJagged(&'a [Tensor]),
     FromDense(&'a [Tensor]),
-    FromSelection(&'a Selection<'a>),
+    FromSelection(Selection<'a>),
     /// The same one, with the source seen as groups of rows of elements.
     InOrder([Dim; 3]),
 }
@@ -85,7 +85,7 @@ impl<'a> Gather<'a> {
     }
 
     /// The first `sizes[0]` rows of the selected segments of `values`.
-    pub fn select(values: &'a Tensor, selection: &'a Selection, sizes: &'a [usize]) -> Self {
+    pub fn select(values: &'a Tensor, selection: Selection<'a>, sizes: &'a [usize]) -> Self {
         let locator = Locator::FromSelection(selection);
         Self { source: values, locator, sizes, padding: Padding::ZERO }
     }

@@ -29,6 +29,7 @@ struct WeightedSumArgs {
     num_column_tiles: Divisor,
     num_windows: usize,
     partial_sums: *mut u8,
+    ragged_head_width: u32,
     log2_column_lanes: u8,
     log2_team_size: u8,
     log2_window_rows: u8,
@@ -60,21 +61,28 @@ pub fn weighted_sums(
     values: &Tensor,
     sums: &mut Tensor,
 ) -> Result<()> {
-    let args = MatmulArgs::new(matmul, [Some(weights), Some(values), None], sums);
-    let (width, units_per_row) = (values.sizes()[1], args.units_per_row as usize);
-    let longest = matmul.max_length.min(matmul.num_rows);
-    let team = Team::for_sums(units_per_row, args.vector_type.bytes(), matmul.mean_length(), longest);
+    let inputs = [Some(weights), Some(values), None];
+    let (dtype, aligned_unit) = (values.dtype(), matmul.widest_unit(inputs));
+    // Single elements are too little work for a thread, so it takes several that it loads singly.
+    let is_ragged = aligned_unit == 1 && matmul.head_width > 2 && RowLayout::of(values).is_dense();
+    let unit = if is_ragged { MAX_ACCESS_BYTES / dtype.size() } else { aligned_unit };
+    let mut args = MatmulArgs::new(matmul, inputs, unit, sums);
+    args.values = DeviceMatrix::of(values, aligned_unit);
 
+    let (units_per_row, longest) =
+        (args.units_per_row as usize, matmul.max_length.min(matmul.num_rows));
+    let team = Team::for_sums(units_per_row, unit * dtype.size(), matmul.mean_length(), longest);
     let has_windows = longest > team.most_rows;
     let num_windows = if has_windows { matmul.num_rows.div_ceil(team.most_rows) } else { 0 };
-    let wide = if values.dtype().size() == 2 { DType::F32 } else { values.dtype() };
-    let allocate = || Tensor::empty(&[num_windows, 2, width], wide, sums.device());
+    let wide = if dtype.size() == 2 { DType::F32 } else { dtype };
+    let allocate = || Tensor::empty(&[num_windows, 2, units_per_row, unit], wide, sums.device());
     let mut partial_sums = has_windows.then(allocate).transpose()?;
     let args = WeightedSumArgs {
         matmul: args,
         num_column_tiles: units_per_row.div_ceil(team.column_lanes).into(),
         num_windows,
         partial_sums: partial_sums.as_mut().map(Tensor::as_mut_ptr).unwrap_or_default(),
+        ragged_head_width: if is_ragged { matmul.head_width as u32 } else { 0 },
         log2_column_lanes: team.column_lanes.ilog2() as u8,
         log2_team_size: (team.column_lanes * team.row_lanes).ilog2() as u8,
         log2_window_rows: team.most_rows.ilog2() as u8,
@@ -90,10 +98,12 @@ pub fn dot_products(
     values: &Tensor,
     weights: &mut Tensor,
 ) -> Result<()> {
-    let args = MatmulArgs::new(matmul, [None, Some(values), Some(sums)], weights);
-    let team = Team::for_dot_products(args.units_per_row as usize / matmul.num_heads, args.vector_type.bytes(), matmul.mean_length());
+    let inputs = [None, Some(values), Some(sums)];
+    let unit = matmul.widest_unit(inputs);
+    let unit_bytes = unit * values.dtype().size();
+    let team = Team::for_dot_products(matmul.head_width / unit, unit_bytes, matmul.mean_length());
     let args = DotProductArgs {
-        matmul: args,
+        matmul: MatmulArgs::new(matmul, inputs, unit, weights),
         stretches_per_row: matmul.max_length.div_ceil(team.most_rows).into(),
         stretch_length: team.most_rows as u32,
         log2_column_lanes: team.column_lanes.ilog2() as u8,
@@ -110,17 +120,26 @@ pub fn outer_products(
     weights: &Tensor,
     values: &mut Tensor,
 ) -> Result<()> {
-    let args = MatmulArgs::new(matmul, [Some(weights), None, Some(sums)], values);
+    let inputs = [Some(weights), None, Some(sums)];
+    let args = MatmulArgs::new(matmul, inputs, matmul.widest_unit(inputs), values);
     // SAFETY: as above.
     unsafe { cuda::launch(gpu, serrate_outer_products, &args) }
 }
 
-impl MatmulArgs {
-    /// From two of the weights, the values and the sums.
-    fn new(matmul: &Matmul, inputs: [Option<&Tensor>; 3], output: &mut Tensor) -> Self {
-        let [weights, values, sums] = inputs;
+/// Two of the weights, the values and the sums.
+type Inputs<'a> = [Option<&'a Tensor>; 3];
+
+impl Matmul<'_> {
+    /// The most elements of one head that a thread can load at a time.
+    fn widest_unit(&self, [_, values, sums]: Inputs) -> usize {
         let widest = values.into_iter().chain(sums).map(|input| RowLayout::of(input).widest_unit());
-        let unit = widest.fold(1 << matmul.head_width.trailing_zeros(), usize::min);
+        widest.fold(1 << self.head_width.trailing_zeros(), usize::min)
+    }
+}
+
+impl MatmulArgs {
+    fn new(matmul: &Matmul, inputs: Inputs, unit: usize, output: &mut Tensor) -> Self {
+        let ([weights, values, sums], units_per_head) = (inputs, matmul.head_width.div_ceil(unit));
         let matrix = |input: Option<&Tensor>, unit| {
             input.map(|input| DeviceMatrix::of(input, unit)).unwrap_or_default()
         };
@@ -133,8 +152,8 @@ impl MatmulArgs {
             num_rows: matmul.num_rows,
             max_length: matmul.max_length.into(),
             num_heads: matmul.num_heads.into(),
-            units_per_head: (matmul.head_width / unit).into(),
-            units_per_row: (matmul.num_heads * matmul.head_width / unit) as u32,
+            units_per_head: units_per_head.into(),
+            units_per_row: (matmul.num_heads * units_per_head) as u32,
             vector_type: VectorType::new(output.dtype(), unit),
         }
     }
@@ -154,7 +173,12 @@ impl Team {
     const FEWEST_ROWS_PER_LANE: usize = 4;
     const MOST_ROWS_PER_LANE: usize = 32;
 
-    fn for_sums(units_per_row: usize, unit_bytes: usize, mean_length: usize, longest: usize) -> Self {
+    fn for_sums(
+        units_per_row: usize,
+        unit_bytes: usize,
+        mean_length: usize,
+        longest: usize,
+    ) -> Self {
         // Narrow tiles make for long windows, and so for few partial sums.
         let most_columns = if unit_bytes == MAX_ACCESS_BYTES { 16 } else { 32 };
         let column_lanes = units_per_row.next_power_of_two().min(most_columns);
@@ -169,14 +193,19 @@ impl Team {
         }
     }
 
-    const DOT_COLUMNS: usize = 32;
+    const DOT_COLUMNS: usize = 16;
 
     fn for_dot_products(units_per_head: usize, unit_bytes: usize, mean_length: usize) -> Self {
         // A narrow unit is too little work for a lane to pay for its part in the sum across lanes.
-        let wanted_columns = if unit_bytes == MAX_ACCESS_BYTES { units_per_head } else { units_per_head.min(4).max(units_per_head / 8) };
+        let wanted_columns = if unit_bytes == MAX_ACCESS_BYTES {
+            units_per_head
+        } else {
+            units_per_head.min(4).max(units_per_head / 8)
+        };
         let column_lanes = wanted_columns.next_power_of_two().min(32);
-        let row_lanes = mean_length.next_power_of_two().min(32 / column_lanes);
-        let rows_per_lane = (Self::DOT_COLUMNS / units_per_head.div_ceil(column_lanes)).max(4).next_power_of_two();
+        let row_lanes = (1 << mean_length.max(1).ilog2()).min(32 / column_lanes);
+        let rows_per_lane =
+            (Self::DOT_COLUMNS / units_per_head.div_ceil(column_lanes)).max(4).next_power_of_two();
         Self { column_lanes, row_lanes, most_rows: row_lanes * rows_per_lane }
     }
 }
@@ -187,8 +216,7 @@ mod tests {
 
     #[test]
     fn a_team_fits_the_mean_segment() {
-        let team =
-            |column_lanes, row_lanes, most_rows| Team { column_lanes, row_lanes, most_rows };
+        let team = |column_lanes, row_lanes, most_rows| Team { column_lanes, row_lanes, most_rows };
         assert_eq!(Team::for_sums(32, 16, 512, 1024), team(16, 8, 256));
         assert_eq!(Team::for_sums(25, 4, 3, 10), team(32, 1, 32));
         assert_eq!(Team::for_sums(1, 4, 0, 0), team(1, 1, 32));

@@ -14,7 +14,7 @@ pub fn measure(lengths: &[i64], indices: &[i64], measures: &mut Measures) {
     let counts = measures.output_counts.elements_mut::<i64>();
     let segments = measures.segments.elements_mut();
     for ((count, segment), &index) in counts.iter_mut().zip(segments).zip(indices) {
-        *segment = (index as usize).min(lengths.len()) as u32;
+        *segment = (index as usize).min(lengths.len()) as i32;
         *count = lengths.get(index as usize).copied().unwrap_or(0);
     }
     let selected_lengths = &mut measures.selected_lengths;
@@ -22,8 +22,8 @@ pub fn measure(lengths: &[i64], indices: &[i64], measures: &mut Measures) {
     counts.iter_mut().for_each(|count| *count = (*count).max(0));
 }
 
-pub fn index_add(grad: &Tensor, selection: &Selection, sums: &mut Tensor) -> Result<()> {
-    let segments: &[u32] = selection.segments.elements();
+pub fn index_add(grad: &Tensor, selection: Selection, sums: &mut Tensor) -> Result<()> {
+    let segments: &[i32] = selection.segments.elements();
     let mut first = Tensor::empty(selection.source_offsets.sizes(), DType::I64, Device::Cpu)?;
     let mut next = Tensor::empty(&[segments.len()], DType::I64, Device::Cpu)?;
     let (first, next) = (first.elements_mut(), next.elements_mut());
@@ -43,7 +43,7 @@ struct Copies<'a> {
     /// A linked list for each segment, of the selections that name it. It ends with -1.
     first: &'a [i64],
     next: &'a [i64],
-    selection: &'a Selection<'a>,
+    selection: Selection<'a>,
 }
 
 impl Copies<'_> {

@@ -51,13 +51,13 @@ pub fn measure(
         output_counts: measures.output_counts.as_mut_ptr(),
         segments: measures.segments.as_mut_ptr(),
     };
-    // SAFETY: all tensors are on `gpu`, and `Selection::new` gives each its size and dtype.
+    // SAFETY: all tensors are on `gpu`, and `measure` gives each its size and dtype.
     unsafe { cuda::launch(gpu, serrate_measure_selection, &args) }
 }
 
-pub fn index_add(gpu: i32, grad: &Tensor, selection: &Selection, sums: &mut Tensor) -> Result<()> {
-    let Selection { segments, source_offsets, output_offsets, .. } = selection;
-    let out_of_range = selection.num_segments() as u32;
+pub fn index_add(gpu: i32, grad: &Tensor, selection: Selection, sums: &mut Tensor) -> Result<()> {
+    let Selection { segments, source_offsets, output_offsets } = selection;
+    let out_of_range = source_offsets.numel() as u32 - 1;
     let (segments, first_rows) = cuda::sort_pairs(gpu, segments, output_offsets, out_of_range)?;
     let mut bounds = Tensor::empty(source_offsets.sizes(), DType::I64, sums.device())?;
     let unit = RowLayout::of(grad).widest_unit();

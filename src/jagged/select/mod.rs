@@ -6,14 +6,25 @@ mod cuda;
 use super::gather::Gather;
 use super::{cumsum, shape};
 use crate::check;
-use crate::error::{Result, ensure};
+use crate::error::{Result, ensure, invalid};
 use crate::torch::{DType, Device, Op, Tensor, op};
 
 pub const SELECT: Op = op!(
     "_jagged_index_select(Tensor values, Tensor lengths, Tensor indices, \
-     SymInt? num_dense_output_rows) -> (Tensor, Tensor)",
-    select,
+     SymInt? num_dense_output_rows) -> Tensor[]",
+    select_for_python,
 );
+
+/// The rows and the lengths, and then the selection, which spares the gradient three launches.
+fn select_for_python(
+    values: &Tensor,
+    lengths: &Tensor,
+    indices: &Tensor,
+    num_rows: Option<i64>,
+) -> Result<Vec<Tensor>> {
+    let (rows, lengths, selection) = select(values, lengths, indices, num_rows)?;
+    Ok([rows, lengths].into_iter().chain(selection).collect())
+}
 
 /// Returns the rows of the segments `indices`, one after the other, and their lengths.
 pub fn select(
@@ -21,57 +32,72 @@ pub fn select(
     lengths: &Tensor,
     indices: &Tensor,
     num_rows: Option<i64>,
-) -> Result<(Tensor, Tensor)> {
+) -> Result<(Tensor, Tensor, [Tensor; 3])> {
     ensure!(
         values.rank() == 2,
         "jagged_index_select supports only 2D inputs, got values of shape {:?}",
         values.sizes()
     );
     let [_, width] = shape::matrix("values", values)?;
-    let selection = Selection::new(lengths, indices, values.device())?;
+    let (lengths, tensors) = measure(lengths, indices, values.device())?;
+    let selection = Selection::of(&tensors, values.device())?;
     let num_rows = match num_rows {
         Some(num_rows) => check::size("num_dense_output_rows", num_rows)?,
         None => check::size("the sum of lengths", selection.output_offsets.last_index()?)?,
     };
-    Ok((Gather::select(values, &selection, &[num_rows, width]).copy()?, selection.lengths))
+    Ok((Gather::select(values, selection, &[num_rows, width]).copy()?, lengths, tensors))
 }
 
 pub const INDEX_ADD: Op = op!(
-    "_jagged_index_select_backward(Tensor grad_output, Tensor lengths, Tensor indices, \
-     SymInt num_rows) -> Tensor",
+    "_jagged_index_select_backward(Tensor grad_output, Tensor[] selection, SymInt num_rows) \
+     -> Tensor",
     index_add,
 );
 
 /// For each row of the values, the sum of its copies in `grad`, added in the order of `indices`.
-pub fn index_add(
-    grad: &Tensor,
-    lengths: &Tensor,
-    indices: &Tensor,
-    num_rows: i64,
-) -> Result<Tensor> {
+pub fn index_add(grad: &Tensor, selection: &[Tensor], num_rows: i64) -> Result<Tensor> {
     check::dtype("grad_output", grad, DType::NUMBERS)?;
     let [_, width] = shape::matrix("grad_output", grad)?;
     let sizes = [check::size("num_rows", num_rows)?, width];
-    let selection = Selection::new(lengths, indices, grad.device())?;
+    let selection = Selection::of(selection, grad.device())?;
     let mut sums = Tensor::empty(&sizes, grad.dtype(), grad.device())?;
     match sums.device() {
         _ if sums.is_empty() => {}
-        Device::Cpu => cpu::index_add(grad, &selection, &mut sums)?,
-        Device::Cuda(gpu) => cuda::index_add(gpu, grad, &selection, &mut sums)?,
+        Device::Cpu => cpu::index_add(grad, selection, &mut sums)?,
+        Device::Cuda(gpu) => cuda::index_add(gpu, grad, selection, &mut sums)?,
     }
     Ok(sums)
 }
 
-/// A negative length counts as 0, and an index out of range selects an empty segment.
+/// Which segments are selected, and where they are. A negative length counts as 0.
+#[derive(Clone, Copy)]
 pub struct Selection<'a> {
-    pub indices: &'a Tensor,
-    /// `indices` as uint32, with the number of segments for one that is out of range.
-    pub segments: Tensor,
-    /// Of the selected segments, in the caller's dtype.
-    lengths: Tensor,
+    /// `indices` as int32, with the number of segments for one that is out of range.
+    pub segments: &'a Tensor,
     /// Both are int64, since int32 lengths may add up to more than 2^31.
-    pub source_offsets: Tensor,
-    pub output_offsets: Tensor,
+    pub source_offsets: &'a Tensor,
+    pub output_offsets: &'a Tensor,
+}
+
+impl<'a> Selection<'a> {
+    fn of(tensors: &'a [Tensor], device: Device) -> Result<Self> {
+        let fits = |tensor: &Tensor, dtype| {
+            (tensor.dtype(), tensor.device(), tensor.rank()) == (dtype, device, 1)
+                && tensor.is_contiguous()
+        };
+        match tensors {
+            [segments, source_offsets, output_offsets]
+                if fits(segments, DType::I32)
+                    && fits(source_offsets, DType::I64)
+                    && fits(output_offsets, DType::I64)
+                    && !source_offsets.is_empty()
+                    && output_offsets.numel() == segments.numel() + 1 =>
+            {
+                Ok(Self { segments, source_offsets, output_offsets })
+            }
+            _ => Err(invalid!("selection must be what the forward pass returned on {device}")),
+        }
+    }
 }
 
 /// What one pass over `lengths` and `indices` writes.
@@ -82,37 +108,29 @@ struct Measures {
     segments: Tensor,
 }
 
-impl<'a> Selection<'a> {
-    fn new(lengths: &Tensor, indices: &'a Tensor, device: Device) -> Result<Self> {
-        check::indices("lengths", lengths, device)?;
-        check::indices("indices", indices, device)?;
-        let count = lengths.numel();
-        ensure!(
-            u32::try_from(count).is_ok(),
-            "lengths must have fewer than 2^32 entries, got {count}"
-        );
+/// Returns the selected lengths, and the tensors of a [`Selection`].
+pub fn measure(
+    lengths: &Tensor,
+    indices: &Tensor,
+    device: Device,
+) -> Result<(Tensor, [Tensor; 3])> {
+    check::indices("lengths", lengths, device)?;
+    check::indices("indices", indices, device)?;
+    let count = lengths.numel();
+    ensure!(i32::try_from(count).is_ok(), "lengths must have fewer than 2^31 entries, got {count}");
 
-        let mut measures = Measures {
-            selected_lengths: Tensor::empty(indices.sizes(), lengths.dtype(), device)?,
-            source_counts: Tensor::empty(lengths.sizes(), DType::I64, device)?,
-            output_counts: Tensor::empty(indices.sizes(), DType::I64, device)?,
-            segments: Tensor::empty(indices.sizes(), DType::U32, device)?,
-        };
-        match device {
-            _ if lengths.is_empty() && indices.is_empty() => {}
-            Device::Cpu => cpu::measure(&lengths.indices()?, &indices.indices()?, &mut measures),
-            Device::Cuda(gpu) => cuda::measure(gpu, lengths, indices, &mut measures)?,
-        }
-        Ok(Self {
-            indices,
-            source_offsets: cumsum::complete(&measures.source_counts)?,
-            output_offsets: cumsum::complete(&measures.output_counts)?,
-            segments: measures.segments,
-            lengths: measures.selected_lengths,
-        })
+    let mut measures = Measures {
+        selected_lengths: Tensor::empty(indices.sizes(), lengths.dtype(), device)?,
+        source_counts: Tensor::empty(lengths.sizes(), DType::I64, device)?,
+        output_counts: Tensor::empty(indices.sizes(), DType::I64, device)?,
+        segments: Tensor::empty(indices.sizes(), DType::I32, device)?,
+    };
+    match device {
+        _ if lengths.is_empty() && indices.is_empty() => {}
+        Device::Cpu => cpu::measure(&lengths.indices()?, &indices.indices()?, &mut measures),
+        Device::Cuda(gpu) => cuda::measure(gpu, lengths, indices, &mut measures)?,
     }
-
-    fn num_segments(&self) -> usize {
-        self.source_offsets.numel() - 1
-    }
+    let source_offsets = cumsum::complete(&measures.source_counts)?;
+    let output_offsets = cumsum::complete(&measures.output_counts)?;
+    Ok((measures.selected_lengths, [measures.segments, source_offsets, output_offsets]))
 }

@@ -113,11 +113,11 @@ impl<'a> Runs<'a> {
         Ok(Self { at: Box::new(at), row_stride })
     }
 
-    fn from_selection(values: &Tensor, selection: &'a Selection) -> Result<Self> {
+    fn from_selection(values: &Tensor, selection: Selection<'a>) -> Result<Self> {
         let (num_rows, row_stride) = (values.sizes()[0], values.stride_bytes(0));
         let output_offsets = selection.output_offsets.elements();
         let source_offsets: &[i64] = selection.source_offsets.elements();
-        let segments: &[u32] = selection.segments.elements();
+        let segments: &[i32] = selection.segments.elements();
         let at = move |row: usize| {
             let place = Place::of(row, output_offsets);
             let first = place.inside().map_or(num_rows, |(selected, position)| {
