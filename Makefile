@@ -3,7 +3,10 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 NEWEST := $(CURDIR)/.venv-newest/bin
-CARGO := PYO3_PYTHON=$(BIN)/python cargo
+# tch builds against the torch of the first Python on the path, and runs on its libraries.
+TORCH_LIB = $(shell $(BIN)/python -c 'import torch; print(torch.__path__[0])')/lib
+CARGO = PATH=$(BIN):$$PATH PYO3_PYTHON=$(BIN)/python LIBTORCH_USE_PYTORCH=1 \
+	LD_LIBRARY_PATH=$(TORCH_LIB):$$LD_LIBRARY_PATH cargo
 
 COMMA := ,
 HAS_GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
@@ -21,7 +24,8 @@ demo: .venv/.serrate
 	$(BIN)/python -m serrate
 
 test: .venv/.serrate .venv/.fbgemm .venv/.group-test .venv/.group-nvcc
-	$(CARGO) test --locked
+	$(CARGO) test --locked --features tch
+	$(if $(HAS_GPU),$(CARGO) test --locked --features tch --test tch -- --ignored)
 	$(BIN)/python -m pytest --require $(REQUIRE) --numprocesses auto --maxprocesses 8
 
 # The very same wheel, without FBGEMM.

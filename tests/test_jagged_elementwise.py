@@ -192,6 +192,16 @@ def test_mixed_dtypes_across_many_tiles(lengths, max_length, dim, device):
     assert_same_bits(ops.dense_to_jagged_elementwise(y, x, offsets, True), expected)
 
 
+@pytest.mark.parametrize("dim", [4, 64, 4104])
+def test_float32_with_bfloat16_in_wide_units(dim, device):
+    x, offsets = torch.randn(60, dim, device=device), [offsets_of([20, 0, 40], device)]
+    y = torch.randn(3, 40, dim, device=device).bfloat16()[:, :30]
+    padded = ops.jagged_to_dense_elementwise(x, y, offsets, [30], 2.5, True)
+    assert_same_bits(padded, pad(x, offsets, y, 2.5) * y)
+    expected = mixed(take(y, offsets, x), x, False)
+    assert_same_bits(ops.dense_to_jagged_elementwise(y, x, offsets, False), expected)
+
+
 def test_each_add_is_rounded_and_a_float32_term_first(device):
     def total(*terms):
         x, y_0, y_1 = (

@@ -40,14 +40,14 @@ __global__ __launch_bounds__(kTileThreads) void by_place_kernel(
 #pragma unroll
   for (int i = 0; i < Rule::kUnitsPerThread; ++i) {
     const auto [row, column] = row_and_column(i);
-    started[i] = rule.start(Tile::entry<Row>(row), column);
+    started[i] = rule.start(tile.entry<Row>(row), column);
   }
   auto* units = static_cast<typename Rule::Unit*>(output.data) + tile.first_unit;
 #pragma unroll
   for (int i = 0; i < Rule::kUnitsPerThread; ++i) {
     if (unit_at(i) >= tile.num_units) return;
     const auto [row, column] = row_and_column(i);
-    store_streaming(units + unit_at(i), rule.finish(started[i], Tile::entry<Row>(row), column));
+    store_streaming(units + unit_at(i), rule.finish(started[i], tile.entry<Row>(row), column));
   }
 }
 

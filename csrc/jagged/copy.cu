@@ -14,7 +14,7 @@ __global__ __launch_bounds__(kTileThreads) void copy_kernel(const Tiling tiling,
   const Tile tile(tiling);
   const Origins origins = {tile, gather.unit_stride};
   gather.locator.locate(origins);
-  Packets<Unit>::gathered(origins, gather, gather.source).store(tile, gather.output);
+  Packets<Unit>::gathered(origins, gather).store(tile, gather.output);
 }
 
 }  // namespace
@@ -22,8 +22,8 @@ __global__ __launch_bounds__(kTileThreads) void copy_kernel(const Tiling tiling,
 extern "C" cudaError_t serrate_copy(const Gather& gather, cudaStream_t stream) {
   return with_width<kMaxAccessBytes>(gather.unit_bytes, [&](auto bytes) {
     using Unit = Word<bytes>;
-    return launch_gather(copy_kernel<Unit>, gather.extent, Packets<Unit>::kUnitsPerTile, stream,
-                         gather);
+    const Tiling tiling(gather.extent, Packets<Unit>::kUnitsPerTile);
+    return launch_gather(copy_kernel<Unit>, tiling, 1, stream, gather);
   });
 }
 

@@ -33,8 +33,8 @@ static_assert(sizeof(Gather) == 560);
 // One thread's share of a tile.
 template <class Unit>
 struct Packets {
-  // On an H100, aligned rows are 1% faster with two than with four, and narrow ones 10% slower.
-  static constexpr int kCount = sizeof(Unit) == kMaxAccessBytes ? 2 : 4;
+  // On an H100, two hide a search up to 5% worse, and four pad 1% slower.
+  static constexpr int kCount = 3;
   static constexpr int kUnitsEach = kMaxAccessBytes / sizeof(Unit);
   static constexpr int kUnitsPerTile = kTileThreads * kCount * kUnitsEach;
 
@@ -58,16 +58,18 @@ struct Packets {
     return packets;
   }
 
-  __device__ static Packets gathered(const Origins& origins, const Gather& gather,
-                                     const char* source) {
+  __device__ static Packets gathered(const Origins& origins, const Gather& gather) {
     const auto padding = gather.padding_as<Unit>();
     return of_units(origins.tile,
-                    [&](uint32_t unit) { return origins.load(source, unit, padding); });
+                    [&](uint32_t unit) { return origins.load(gather.source, unit, padding); });
   }
 
-  // From an array laid out like the output, for a tile that ends with a whole packet.
+  // From an array that is laid out like the output.
   __device__ static Packets loaded(const Tile& tile, const char* array) {
     const Unit* units = reinterpret_cast<const Unit*>(array) + tile.first_unit;
+    if (kUnitsEach > 1 && tile.num_units % kUnitsEach != 0) {
+      return of_units(tile, [&](uint32_t unit) { return load<Unit>(units + unit); });
+    }
     Packets packets;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
@@ -98,10 +100,9 @@ struct Packets {
 };
 
 template <class Args>
-cudaError_t launch_gather(void (*kernel)(Tiling, Args), const Extent& extent, int units_per_tile,
+cudaError_t launch_gather(void (*kernel)(Tiling, Args), const Tiling& tiling, int num_tables,
                           cudaStream_t stream, const Args& args) {
-  const Tiling tiling(extent, units_per_tile);
-  return launch(kernel, tiling.grid(sizeof(Origin)), stream, tiling, args);
+  return launch(kernel, tiling.grid(num_tables * sizeof(Origin)), stream, tiling, args);
 }
 
 }  // namespace serrate::jagged

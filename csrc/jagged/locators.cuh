@@ -65,7 +65,7 @@ struct Origins {
                                            : serrate::load<Unit>(address);
   }
 
-  __device__ static Origin& of(uint32_t piece) { return Tile::entry<Origin>(piece); }
+  __device__ Origin& of(uint32_t piece) const { return tile.entry<Origin>(piece); }
 };
 
 // Evenly spaced rows of the source, and then padding.

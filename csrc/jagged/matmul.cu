@@ -65,13 +65,16 @@ struct Unit {
   }
 
   __device__ Elements load(bool is_wanted, const char* address) const {
-    if constexpr (!kIsRagged) return load_or_zeros<Elements>(is_wanted, address);
-    Elements elements;
+    if constexpr (kIsRagged) {
+      Elements elements;
 #pragma unroll
-    for (int i = 0; i < N; ++i) {
-      elements.at[i] = load_or_zeros<T>(is_wanted && i < size, address + i * sizeof(T));
+      for (int i = 0; i < N; ++i) {
+        elements.at[i] = load_or_zeros<T>(is_wanted && i < size, address + i * sizeof(T));
+      }
+      return elements;
+    } else {
+      return load_or_zeros<Elements>(is_wanted, address);
     }
-    return elements;
   }
 
   __device__ void store(const WeightedSumArgs& args, int64_t segment, const Total& total) const {

@@ -6,6 +6,8 @@
 // up to the next multiple of that. A further warp for each window looks for such a group, and in
 // an even batch gives up at once.
 
+#include <algorithm>
+
 #include "common/indices.cuh"
 #include "common/launch.cuh"
 
@@ -21,9 +23,9 @@ static_assert(sizeof(RangeArgs) == 48);
 
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kThreads = 128;
 constexpr int64_t kWindow = 2048;
-constexpr int64_t kElementsPerGroup = 256;  // for segments of the mean length
+constexpr int kItemsAtOnce = 4;  // per lane, to overlap their shuffles
 
 struct Groups {
   RangeArgs args;
@@ -32,14 +34,14 @@ struct Groups {
 
   // The first group also has the elements before the first start.
   __device__ int64_t begin(int64_t group) const {
-    if (group == 0 || group >= count) return group == 0 ? 0 : args.size;
-    return clamp(args.starts[group * group_size], args.size);
+    const int64_t start = clamp(args.starts[min(group, count - 1) * group_size], args.size);
+    return group == 0 ? 0 : group < count ? start : args.size;
   }
 
+  // Lanes past the group's end repeat its last start. No branch, so that the loads overlap.
   __device__ int64_t start_in_lane(int64_t group) const {
-    const int64_t segment = group * group_size + threadIdx.x % kWarpSize;
-    const bool exists = threadIdx.x % kWarpSize < group_size && segment < args.starts.size;
-    return exists ? args.starts[segment] : INT64_MAX;
+    const int member = min(static_cast<int>(threadIdx.x % kWarpSize), group_size - 1);
+    return args.starts[min(group * group_size + member, args.starts.size - 1)];
   }
 
   // The group that holds `item`, or -1 as soon as that cannot be a long one.
@@ -69,16 +71,25 @@ struct Groups {
 template <class T>
 __device__ void write_positions(const Groups& groups, int64_t start, int64_t begin, int64_t end) {
   const int own_first = start < begin ? 0 : min(start - begin, kWindow);
+  const T own_position = static_cast<uint64_t>(begin) - start;  // of item 0, were it in this lane's
+  const int first_item = __shfl_sync(kWholeWarp, own_first, 0);
   T* output = static_cast<T*>(groups.args.output) + begin;
   const int count = end - begin, lane = threadIdx.x % kWarpSize;
-  for (int item = lane; item - lane < count; item += kWarpSize) {
-    int owner = 0;
+
+  for (int first = 0; first < count; first += kItemsAtOnce * kWarpSize) {
+    const auto item = [&](int i) { return first + i * kWarpSize + lane; };
+    int owners[kItemsAtOnce] = {};
     for (int step = groups.group_size / 2; step > 0; step /= 2) {
-      if (__shfl_sync(kWholeWarp, own_first, owner + step) <= item) owner += step;
+#pragma unroll
+      for (int i = 0; i < kItemsAtOnce; ++i) {
+        if (__shfl_sync(kWholeWarp, own_first, owners[i] + step) <= item(i)) owners[i] += step;
+      }
     }
-    const int64_t owner_start = __shfl_sync(kWholeWarp, start, owner);
-    const uint64_t position = static_cast<uint64_t>(begin + item) - owner_start;
-    if (item < count) output[item] = owner_start <= begin + item ? position : 0;
+#pragma unroll
+    for (int i = 0; i < kItemsAtOnce; ++i) {
+      const T position = __shfl_sync(kWholeWarp, own_position, owners[i]) + item(i);
+      if (item(i) < count) output[item(i)] = item(i) < first_item ? 0 : position;
+    }
   }
 }
 
@@ -110,8 +121,10 @@ __global__ __launch_bounds__(kThreads) void range_kernel(const __grid_constant__
 
 extern "C" cudaError_t serrate_offsets_range(const RangeArgs& args, cudaStream_t stream) {
   const int64_t mean_length = args.size / args.starts.size;
+  // Chosen on an H100. A small output gets smaller groups, so that more warps share it.
+  const int64_t mean_group = std::clamp<int64_t>(args.size / 4096, 128, 384);
   int32_t group_size = kWarpSize;
-  while (group_size > 1 && group_size * mean_length > kElementsPerGroup) group_size /= 2;
+  while (group_size > 1 && group_size * mean_length > mean_group) group_size /= 2;
   const Groups groups = {args, ceil_div(args.starts.size, group_size), group_size};
   const int64_t num_warps = groups.count + (args.size - 1) / kWindow;
   const auto kernel = args.starts.is_int64 ? range_kernel<uint64_t> : range_kernel<uint32_t>;

@@ -90,13 +90,13 @@ __device__ const SegmentRange* ranges_of(const Tile& tile, int num_levels, Offse
 
 // Writes each lane's run into the table: a short one by that lane, and a long one by all.
 template <class Run>
-__device__ void fill_as_warp(uint32_t first_row, uint32_t num_rows, const Run& run) {
+__device__ void fill_as_warp(const Tile& tile, uint32_t first_row, uint32_t num_rows,
+                             const Run& run) {
   using Entry = decltype(run[0]);
   constexpr uint32_t kLongestShort = 12;
   const bool is_long = num_rows > kLongestShort;
 #pragma unroll 1
-  for (uint32_t i = 0; i < (is_long ? 0 : num_rows); ++i)
-    Tile::entry<Entry>(first_row + i) = run[i];
+  for (uint32_t i = 0; i < (is_long ? 0 : num_rows); ++i) tile.entry<Entry>(first_row + i) = run[i];
 
   for (uint32_t lanes = __ballot_sync(kWholeWarp, is_long); lanes != 0; lanes &= lanes - 1) {
     const int owner = __ffs(lanes) - 1;
@@ -104,7 +104,7 @@ __device__ void fill_as_warp(uint32_t first_row, uint32_t num_rows, const Run& r
     const uint32_t first = of_lane(first_row, owner), count = of_lane(num_rows, owner);
 #pragma unroll 1
     for (uint32_t i = threadIdx.x % kWarpSize; i < count; i += kWarpSize) {
-      Tile::entry<Entry>(first + i) = long_run[i];
+      tile.entry<Entry>(first + i) = long_run[i];
     }
   }
 }
@@ -153,12 +153,12 @@ __device__ void look_up_rows(const Tile& tile, const Indices& offsets, const Seg
         num_rows = (i == last ? tile.num_pieces : start_of(i + 1)) - first_row;
         run = run_from(range.first + i, first_row);
       }
-      fill_as_warp(first_row, num_rows, run);
+      fill_as_warp(tile, first_row, num_rows, run);
     }
   } else {
     for (uint32_t row = threadIdx.x; row < tile.num_pieces; row += kTileThreads) {
       const int64_t segment = range.find(tile.first_piece + row, offsets);
-      Tile::entry<decltype(Run{}[0])>(row) = run_from(segment, row)[0];
+      tile.entry<decltype(Run{}[0])>(row) = run_from(segment, row)[0];
     }
   }
   __syncthreads();

@@ -30,13 +30,15 @@ struct Tiling {
   uint32_t period;   // the units in a piece, or in a tile if those are fewer
   uint32_t inverse;  // 2^31 / period, rounded up
   uint32_t units_per_tile;
+  uint32_t table_slots;
 
-  // Takes a power of two up to 2^14.
+  // Takes a multiple of 16, up to 2^14.
   Tiling(const Extent& extent, uint32_t max_units_per_tile)
       : extent(extent),
         period(std::min<uint64_t>(extent.units_per_piece.value, max_units_per_tile)),
         inverse(ceil_div(int64_t{1} << 31, period)),
-        units_per_tile(std::min(max_units_per_tile, period * most_pieces(extent))) {}
+        units_per_tile(std::min(max_units_per_tile, period * most_pieces(extent))),
+        table_slots(slot_of(ceil_div(units_per_tile, period)) + 1) {}
 
   // Short pieces are slow to look up, so their tiles shrink: to bound the table, and for a small
   // output until there are enough of them to fill a GPU. A multiple of 16.
@@ -48,9 +50,8 @@ struct Tiling {
   }
 
   Grid grid(size_t bytes_per_piece) const {
-    const size_t max_pieces = ceil_div(units_per_tile, period) + 1;
-    const size_t table_bytes = (slot_of(max_pieces) + 1) * bytes_per_piece;
-    return {ceil_div(extent.num_units, units_per_tile), kTileThreads, table_bytes};
+    return {ceil_div(extent.num_units, units_per_tile), kTileThreads,
+            table_slots * bytes_per_piece};
   }
 };
 
@@ -67,7 +68,9 @@ class Tile {
   // count from this far into it.
   int64_t skipped;
 
-  __device__ explicit Tile(const Tiling& tiling) : period(tiling.period), inverse_(tiling.inverse) {
+  // A block may have several tables, with one kind of entry.
+  __device__ explicit Tile(const Tiling& tiling, uint32_t table = 0)
+      : period(tiling.period), inverse_(tiling.inverse), first_slot_(table * tiling.table_slots) {
     const Extent& extent = tiling.extent;
     first_unit = int64_t{blockIdx.x} * tiling.units_per_tile;
     num_units = min(extent.num_units - first_unit, int64_t{tiling.units_per_tile});
@@ -84,13 +87,14 @@ class Tile {
   }
 
   template <class Entry>
-  __device__ static Entry& entry(uint32_t piece) {
+  __device__ Entry& entry(uint32_t piece) const {
     extern __shared__ uint4 dynamic_shared_memory[];
-    return reinterpret_cast<Entry*>(dynamic_shared_memory)[slot_of(piece)];
+    return reinterpret_cast<Entry*>(dynamic_shared_memory)[first_slot_ + slot_of(piece)];
   }
 
  private:
   uint32_t inverse_;
+  uint32_t first_slot_;
   uint32_t lead_;  // the column of unit 0
 };
 

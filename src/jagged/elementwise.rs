@@ -81,10 +81,10 @@ pub fn add_both(x: &Tensor, y_0: &Tensor, y_1: &Tensor, offsets: &[Tensor]) -> R
     }
     check::sizes("y_1", y_1, y_0.sizes())?;
 
-    let sum = Arithmetic::all_in(x.dtype(), Operation::Add);
-    if y_0.is_laid_out_like(y_1) {
-        return first.combine_twins(Some(x), y_1, Operation::Add);
+    if y_1.dtype() == x.dtype() {
+        return first.combine_with_second(Some(x), y_1, Operation::Add);
     }
+    let sum = Arithmetic::all_in(x.dtype(), Operation::Add);
     Gather::take(y_1, offsets, x.sizes()).combine(&first.combine(x, sum)?, sum)
 }
 
@@ -106,14 +106,8 @@ pub fn padded_product(
     check::sizes("grad_output", grad, x.sizes())?;
     let sizes = check::shape("y_shape", y_shape)?;
     check_fit(("x_values", x), ("y", &sizes), ("x_offsets", offsets))?;
-
-    let are_twins = grad.is_laid_out_like(x);
-    let [grad, x] = [grad, x].map(|values| values.copy_unless(are_twins || values.is_contiguous()));
-    Gather::pad(&*grad?, offsets, &sizes, Padding::ZERO).combine_twins(
-        None,
-        &*x?,
-        Operation::Multiply,
-    )
+    let pad = Gather::pad(grad, offsets, &sizes, Padding::ZERO);
+    pad.combine_with_second(None, x, Operation::Multiply)
 }
 
 pub const TO_DENSE_WITH: Op = op!(

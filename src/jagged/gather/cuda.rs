@@ -1,4 +1,4 @@
-//! The twins of the structs in `csrc/jagged/gather.cuh`, `locators.cuh` and `combine.cu`.
+//! The twins of the structs in `csrc/jagged/gather.cuh`, `locators.cuh` and `combine.cuh`.
 
 use std::ptr;
 
@@ -9,7 +9,7 @@ use crate::error::Result;
 use crate::jagged::place::Extent;
 use crate::jagged::shape::MAX_LEVELS;
 use crate::layout::{Dim, MAX_ACCESS_BYTES};
-use crate::torch::Tensor;
+use crate::torch::{DType, Tensor};
 
 #[repr(C)]
 struct GatherArgs {
@@ -87,9 +87,10 @@ struct Operand {
 
 #[repr(C)]
 struct CombineArgs {
-    gather: GatherArgs,
+    gathers: [GatherArgs; 2],
     operand: Operand,
-    second_source: *const u8,
+    num_tables: u8,
+    mixed_width: u8,
     multiply: bool,
     precision: Number,
     source_dtype: Number,
@@ -99,58 +100,95 @@ struct CombineArgs {
 
 const _: () = assert!(size_of::<LocatorArgs>() == 488);
 const _: () = assert!(size_of::<GatherArgs>() == 560);
-const _: () = assert!(size_of::<CombineArgs>() == 648);
+const _: () = assert!(size_of::<CombineArgs>() == 1200);
 
 unsafe extern "C" {
     fn serrate_copy(args: &GatherArgs, stream: Stream) -> Status;
-    fn serrate_combine(args: &CombineArgs, stream: Stream) -> Status;
     fn serrate_combine_mixed(args: &CombineArgs, stream: Stream) -> Status;
+    fn serrate_combine(args: &CombineArgs, stream: Stream) -> Status;
 }
 
 pub fn copy(gpu: i32, gather: &Gather, output: &mut Tensor) -> Result<()> {
-    let args = GatherArgs::new(gather, gather.row_layout().widest_unit(), output);
+    let args =
+        GatherArgs::new(gather, Pieces::of([gather], gather.row_layout().widest_unit()), output);
     // SAFETY: all tensors are on `gpu`, and the op has checked that their shapes fit each other.
     unsafe { cuda::launch(gpu, serrate_copy, &args) }
 }
 
 pub fn combine(gpu: i32, combination: &Combination, output: &mut Tensor) -> Result<()> {
-    let Combination { first, operand, twin, arithmetic } = combination;
-    let dtypes = combination.inputs().map(|input| input.source.dtype()).chain([output.dtype()]);
-    let is_mixed = { dtypes }.any(|dtype| dtype != arithmetic.precision);
+    let Combination { first, operand, second, arithmetic } = combination;
+    let mut dtypes = combination.inputs().map(|input| input.source.dtype()).chain([output.dtype()]);
+    let is_mixed = dtypes.any(|dtype| dtype != arithmetic.precision);
+    assert!(!is_mixed || second.is_none());
     let widest_units = combination.inputs().map(|input| input.row_layout().widest_unit());
-    let unit = widest_units.min().filter(|_| !is_mixed).unwrap_or(1);
+    let unit = match widest_units.min().expect("there is a first input") {
+        widest if !is_mixed => widest,
+        4.. if arithmetic.precision == DType::F32 => 4,
+        _ => 1,
+    };
 
-    let args = CombineArgs {
-        gather: GatherArgs::new(first, unit, output),
+    let other = second.as_ref().unwrap_or(first);
+    let pieces = Pieces::of([first, other], unit);
+    let mut args = CombineArgs {
+        gathers: [first, other].map(|gather| GatherArgs::new(gather, pieces, output)),
         operand: operand.map(|operand| Operand::new(&operand, unit)).unwrap_or_default(),
-        second_source: twin.map_or(ptr::null(), |twin| twin.source.as_ptr()),
+        num_tables: if first.source.strides() == other.source.strides() { 1 } else { 2 },
+        mixed_width: unit as u8,
         multiply: arithmetic.operation == Operation::Multiply,
         precision: Number::of(arithmetic.precision),
         source_dtype: Number::of(first.source.dtype()),
         operand_dtype: Number::of(operand.unwrap_or(*first).source.dtype()),
         output_dtype: Number::of(output.dtype()),
     };
-    assert!(!is_mixed || twin.is_none());
+    if second.is_none() {
+        args.gathers[1].source = ptr::null();
+    }
     let launcher = if is_mixed { serrate_combine_mixed } else { serrate_combine };
     // SAFETY: as above, and a mixed combination has an operand.
     unsafe { cuda::launch(gpu, launcher, &args) }
 }
 
+/// How a kernel cuts up the output.
+#[derive(Clone, Copy)]
+struct Pieces {
+    /// The elements of one load.
+    unit: usize,
+    /// The rows that are located at once.
+    rows: usize,
+}
+
+impl Pieces {
+    /// A dense output is located a segment at a time, if every source has its units evenly spaced
+    /// from row to row. The gathers differ only in their source.
+    fn of<const N: usize>(gathers: [&Gather; N], unit: usize) -> Self {
+        let is_even = |gather: &&Gather| {
+            let row = gather.row_layout();
+            row.width == unit || gather.source.stride_bytes(0) == row.width * row.element_stride
+        };
+        let rows = match gathers[0].locator {
+            Locator::FromJagged(offsets) if gathers.iter().all(is_even) => {
+                gathers[0].sizes[offsets.len()]
+            }
+            _ => 1,
+        };
+        Self { unit, rows }
+    }
+}
+
 impl GatherArgs {
-    /// For a kernel that loads `unit` elements at a time.
-    fn new(gather: &Gather, unit: usize, output: &mut Tensor) -> Self {
+    fn new(gather: &Gather, pieces: Pieces, output: &mut Tensor) -> Self {
+        let Pieces { unit, rows: rows_per_piece } = pieces;
         let (source, row) = (gather.source, gather.row_layout());
-        let (units_per_row, mut unit_stride) = (row.width / unit, row.element_stride * unit);
-        let mut rows_per_piece = 1;
+        let units_per_row = row.width / unit;
+        let unit_stride = match rows_per_piece {
+            1 => row.element_stride * unit,
+            _ => source.stride_bytes(0) / units_per_row,
+        };
 
         let locator = match gather.locator {
             Locator::FromJagged(offsets) => {
                 let (max_lengths, row_stride) =
                     (&gather.sizes[1..=offsets.len()], source.stride_bytes(0));
-                if units_per_row == 1 || row_stride == units_per_row * unit_stride {
-                    unit_stride = row_stride / units_per_row;
-                    rows_per_piece = max_lengths[offsets.len() - 1];
-                }
                 let levels = offsets.iter().zip(child_counts(offsets, source.sizes()[0]));
                 let levels = levels.enumerate().map(|(depth, (offsets, num_children))| {
                     let dense_rows = max_lengths[depth..].iter().product::<usize>();

@@ -58,13 +58,13 @@ impl Arithmetic {
     }
 }
 
-/// `(first op operand) op twin`, with at least one of the last two.
+/// `(first op operand) op second`, with at least one of the last two.
 struct Combination<'a> {
     first: Gather<'a>,
     /// In order.
     operand: Option<Gather<'a>>,
-    /// `first` with another source of the same layout.
-    twin: Option<Gather<'a>>,
+    /// `first` with another source.
+    second: Option<Gather<'a>>,
     arithmetic: Arithmetic,
 }
 
@@ -115,24 +115,24 @@ impl<'a> Gather<'a> {
     pub fn combine(&self, operand: &Tensor, arithmetic: Arithmetic) -> Result<Tensor> {
         let operand = in_three_dims(operand)?;
         let operand = Some(Gather::in_order(&operand));
-        Combination { first: *self, operand, twin: None, arithmetic }.run()
+        Combination { first: *self, operand, second: None, arithmetic }.run()
     }
 
-    /// `(self op operand) op` the same gather from `twin`, which is laid out like the source. All
+    /// `(self op operand) op` the same gather from `second`, which has the source's shape. All
     /// have one dtype.
-    pub fn combine_twins(
+    pub fn combine_with_second(
         &self,
         operand: Option<&Tensor>,
-        twin: &Tensor,
+        second: &Tensor,
         operation: Operation,
     ) -> Result<Tensor> {
-        assert!(twin.is_laid_out_like(self.source));
+        assert_eq!((second.sizes(), second.dtype()), (self.source.sizes(), self.source.dtype()));
         let operand = operand.map(in_three_dims).transpose()?;
         Combination {
             first: *self,
             operand: operand.as_deref().map(Gather::in_order),
-            twin: Some(Gather { source: twin, ..*self }),
-            arithmetic: Arithmetic::all_in(twin.dtype(), operation),
+            second: Some(Gather { source: second, ..*self }),
+            arithmetic: Arithmetic::all_in(second.dtype(), operation),
         }
         .run()
     }
@@ -169,7 +169,7 @@ impl Combination<'_> {
     }
 
     fn inputs(&self) -> impl Iterator<Item = &Gather<'_>> {
-        [&self.first].into_iter().chain(&self.operand).chain(&self.twin)
+        [&self.first].into_iter().chain(&self.operand).chain(&self.second)
     }
 }
 

@@ -1,4 +1,4 @@
-//! The twins of the structs in `csrc/jagged/matmul.cuh` and `matmul.cu`, and the forward plan.
+//! The twins of the structs in `csrc/jagged/matmul*`, and the plans for their teams.
 
 use super::Matmul;
 use crate::cuda::{self, Indices, Status, Stream, VectorType};
@@ -159,19 +159,20 @@ impl MatmulArgs {
     }
 }
 
-/// The threads that add up one stretch of rows. All three sizes are powers of two.
+/// The threads that share one stretch of rows. All three sizes are powers of two, and the numbers
+/// behind them were chosen on an H100.
 #[derive(Debug, PartialEq)]
 struct Team {
     column_lanes: usize,
     row_lanes: usize,
+    /// In a stretch.
     most_rows: usize,
 }
 
 impl Team {
-    const BLOCK_THREADS: usize = 128;
-    /// Chosen on an H100, for the benchmarks' J1 to J3.
-    const FEWEST_ROWS_PER_LANE: usize = 4;
-    const MOST_ROWS_PER_LANE: usize = 32;
+    const WARP: usize = 32;
+    const BLOCK: usize = 128;
+    const ROWS_IN_FLIGHT: usize = 4;
 
     fn for_sums(
         units_per_row: usize,
@@ -180,34 +181,35 @@ impl Team {
         longest: usize,
     ) -> Self {
         // Narrow tiles make for long windows, and so for few partial sums.
-        let most_columns = if unit_bytes == MAX_ACCESS_BYTES { 16 } else { 32 };
+        let most_columns = if unit_bytes == MAX_ACCESS_BYTES { 16 } else { Self::WARP };
         let column_lanes = units_per_row.next_power_of_two().min(most_columns);
-        let wanted_lanes = (mean_length / Self::FEWEST_ROWS_PER_LANE).max(1);
-        let row_lanes = (1 << wanted_lanes.ilog2()).min(Self::BLOCK_THREADS / column_lanes);
+        let row_lanes =
+            power_of_two_below(mean_length / Self::ROWS_IN_FLIGHT).min(Self::BLOCK / column_lanes);
         // One thread adds up a segment's windows, which should take no longer than a window does.
         let balanced = (longest * row_lanes).isqrt().next_power_of_two();
+        Self { column_lanes, row_lanes, most_rows: balanced.max(32 * row_lanes) }
+    }
+
+    fn for_dot_products(units_per_head: usize, unit_bytes: usize, mean_length: usize) -> Self {
+        // A narrow unit is too little work to pay for its lane's part in the sum across lanes.
+        let wanted_columns = match unit_bytes {
+            MAX_ACCESS_BYTES => units_per_head,
+            _ => units_per_head.min(4).max(units_per_head / 8),
+        };
+        let column_lanes = wanted_columns.next_power_of_two().min(Self::WARP);
+        let row_lanes = power_of_two_below(mean_length).min(Self::WARP / column_lanes);
+        let rows_per_lane = power_of_two_below(16 / units_per_head.div_ceil(column_lanes));
         Self {
             column_lanes,
             row_lanes,
-            most_rows: balanced.max(row_lanes * Self::MOST_ROWS_PER_LANE),
+            most_rows: row_lanes * rows_per_lane.max(Self::ROWS_IN_FLIGHT),
         }
     }
+}
 
-    const DOT_COLUMNS: usize = 16;
-
-    fn for_dot_products(units_per_head: usize, unit_bytes: usize, mean_length: usize) -> Self {
-        // A narrow unit is too little work for a lane to pay for its part in the sum across lanes.
-        let wanted_columns = if unit_bytes == MAX_ACCESS_BYTES {
-            units_per_head
-        } else {
-            units_per_head.min(4).max(units_per_head / 8)
-        };
-        let column_lanes = wanted_columns.next_power_of_two().min(32);
-        let row_lanes = (1 << mean_length.max(1).ilog2()).min(32 / column_lanes);
-        let rows_per_lane =
-            (Self::DOT_COLUMNS / units_per_head.div_ceil(column_lanes)).max(4).next_power_of_two();
-        Self { column_lanes, row_lanes, most_rows: row_lanes * rows_per_lane }
-    }
+/// Or 1 for 0.
+fn power_of_two_below(limit: usize) -> usize {
+    1 << limit.max(1).ilog2()
 }
 
 #[cfg(test)]
@@ -221,5 +223,7 @@ mod tests {
         assert_eq!(Team::for_sums(25, 4, 3, 10), team(32, 1, 32));
         assert_eq!(Team::for_sums(1, 4, 0, 0), team(1, 1, 32));
         assert_eq!(Team::for_sums(1, 4, 1 << 30, 1 << 30), team(1, 128, 1 << 19));
+        assert_eq!(Team::for_dot_products(8, 16, 512), team(8, 4, 64));
+        assert_eq!(Team::for_dot_products(25, 2, 3), team(4, 2, 8));
     }
 }

@@ -143,13 +143,6 @@ impl Tensor {
         self.flat().is_some_and(|dim| dim.size <= 1 || dim.stride == 1)
     }
 
-    /// Whether each element is as far from the first as it is in `other`.
-    pub fn is_laid_out_like(&self, other: &Self) -> bool {
-        let same_stride = |dim| self.stride_bytes(dim) == other.stride_bytes(dim);
-        (self.dtype, self.sizes()) == (other.dtype, other.sizes())
-            && (self.is_empty() || (0..self.rank).all(same_stride))
-    }
-
     /// The first element's address on the tensor's device, or null if there is no element.
     pub fn as_ptr(&self) -> *const u8 {
         self.data
