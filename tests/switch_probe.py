@@ -44,6 +44,7 @@ def assert_our_gradient(theirs, ours, args):
 
 
 def assert_compiles(namespace, name):
+    torch.compiler.reset()
     op, args = getattr(getattr(torch.ops, namespace), name), SAMPLES[name](5, "cpu")
     compiled = torch.compile(lambda *args: op(*args), fullgraph=True, backend="aot_eager")
     assert_same_bits(compiled(*args), getattr(ops, name)(*args))

@@ -31,7 +31,7 @@ def with_each_tensor_replaced(args, replace):
 
 def test_every_public_op_has_a_sample_and_is_documented():
     assert sorted(SAMPLES) == sorted(name for name in OPS if not name.startswith("_"))
-    reference = (ROOT / "docs/ops.md").read_text()
+    reference = "".join((ROOT / "docs" / page).read_text() for page in ("ops.md", "jagged.md"))
     assert [name for name in SAMPLES if not re.search(rf"\b{name}\b", reference)] == []
 
 

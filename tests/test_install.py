@@ -123,6 +123,10 @@ def test_real_fbgemm_present(run, before):
         # FBGEMM has one kernel for its gradient, no kernel, and nothing but a composite.
         for name in ("dense_elementwise_mul", "dense_elementwise_add", "index_select"):
             assert_compiles("fbgemm", f"jagged_{name}")
+        with torch.inference_mode(), torch.device("meta"):
+            x, offsets, y = torch.ones(3, 4), torch.arange(3), torch.ones(1, 5, 4).half()
+            dense = torch.ops.fbgemm.jagged_dense_elementwise_add(x, [offsets], y)
+        assert (dense.shape, dense.dtype) == ((2, 5, 4), torch.float32)
     """
     run(before, script)
 

@@ -117,9 +117,9 @@ def test_the_ops_that_mix_dtypes(data, dtypes, multiply, device):
     )
     assert_same_results(
         lambda x, y: ops.jagged_to_dense_elementwise(
-            x, y, offsets, jagged.max_lengths, 3, multiply
+            x, y, offsets, jagged.max_lengths, 3.1, multiply
         ),
-        lambda x, y: mixed(pad(x, offsets, y, 3), y, multiply),
+        lambda x, y: mixed(pad(x, offsets, y, 3.1), y, multiply),
         x,
         y,
     )

@@ -8,7 +8,7 @@ import torch
 
 from serrate import _reference, jagged
 from tests.jagged_support import draw_integers, offsets_of
-from tests.samples import first_tensor
+from tests.samples import first_tensor, with_gradients
 from tests.support import LAYOUTS, assert_same_bits, raises
 
 # Each takes the module, jagged values, offsets and a dense tensor.
@@ -130,14 +130,29 @@ def test_defect_1_each_matrix_has_its_own_strides(layout, device):
 
 @pytest.mark.unsanitized
 @every_function
-def test_defect_2_a_new_shape_compiles_nothing(name, device):
+@pytest.mark.parametrize("y_dtype", [torch.float32, torch.bfloat16])
+def test_defect_2_a_new_shape_compiles_nothing(name, y_dtype, device):
     torch.compiler.reset()
     options = {"fullgraph": True, "dynamic": True, "backend": "aot_eager"}
     compiled = torch.compile(lambda *args: CALLS[name](jagged, *args), **options)
     for batch_size, stance in ((9, "default"), (11, "fail_on_recompile")):
-        args = inputs(device, batch_size=batch_size)
+        args = inputs(device, dtypes=(torch.float32, y_dtype), batch_size=batch_size)
+        with_gradients(args)
         with torch.compiler.set_stance(stance):
             assert_same_bits(compiled(*args), CALLS[name](jagged, *args))
+
+
+def test_sizes_that_depend_on_the_data_compile():
+    def total(y, offsets, is_kept):
+        first, second = (jagged.dense_to_jagged(each, offsets)[0] for each in (y, y + 1))
+        products = jagged.triton_jagged_mul_jagged(first, second)
+        kept_offsets = offsets[0][is_kept]
+        weights = y.new_ones(kept_offsets[1:].shape[0], 2)
+        return jagged.batched_dense_vec_jagged_2d_matmul(weights, products, kept_offsets).sum()
+
+    _, offsets, y = inputs("cpu")
+    args = y, offsets, torch.tensor([True, False, True, True, True])
+    assert torch.compile(total, fullgraph=True, backend="aot_eager")(*args) == total(*args)
 
 
 def test_defect_3_the_max_length_is_a_size_and_not_a_stride(device):

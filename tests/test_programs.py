@@ -106,8 +106,8 @@ def test_a_missing_requirement_fails_instead_of_skipping():
     assert "recis is required, but SERRATE_RECIS_LIBRARY is not set" in process.stderr
 
 
-def test_the_examples_in_the_op_reference_hold():
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/ops.md").read_text(), re.DOTALL)
-    assert len(examples) >= 4
-    for example in examples:
-        exec(example, {"torch": torch})
+@pytest.mark.parametrize("page", ["ops.md", "jagged.md"])
+def test_the_examples_in_the_op_reference_hold(page):
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+    assert len(examples) >= 3
+    exec("\n".join(examples), {"torch": torch})

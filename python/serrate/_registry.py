@@ -39,16 +39,17 @@ class Op:
 
     def override(self, library: Library) -> None:
         """Takes over another library's op, for which `fits` holds."""
+        has_kernel = partial(
+            torch._C._dispatch_has_kernel_for_dispatch_key, f"{library.ns}::{self.name}"
+        )
         if self.is_native:
             kernels = dict.fromkeys(AUTOGRAD_KEYS, fallthrough_kernel)
         else:
-            keys = ("CPU", "CUDA", "Meta", *AUTOGRAD_KEYS)
+            # PyTorch refuses a Meta kernel for an op that is a composite already.
+            keys = ("CPU", "CUDA", *AUTOGRAD_KEYS, *([] if has_kernel(COMPOSITE) else ["Meta"]))
             kernels = dict.fromkeys(keys, self.python_kernels[COMPOSITE])
         # Each of these keys would win over ours if the other library had a kernel on it.
-        has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
-        taken = {
-            key: f for key, f in kernels.items() if has_kernel(f"{library.ns}::{self.name}", key)
-        }
+        taken = {key: kernel for key, kernel in kernels.items() if has_kernel(key)}
         # Once an op has a kernel for a device, autograd and tracing no longer see through it.
         if taken and not self.is_native:
             taken["Autograd"] = kernels["Autograd"]

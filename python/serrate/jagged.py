@@ -123,7 +123,8 @@ def jagged_dense_elementwise_mul_jagged_output(
 
 
 def _check_matrices(x: Tensor, y: Tensor) -> None:
-    if x.shape != y.shape:
+    # Traced sizes may depend on the data, and then only the op can compare them.
+    if not torch.compiler.is_compiling() and x.shape != y.shape:
         raise AssertionError(
             f"x and y must have one shape, got {list(x.shape)} and {list(y.shape)}"
         )

@@ -14,10 +14,12 @@ from serrate._registry import Kernel, composite_op, native_op
 
 
 def _fake_sums(v: Tensor, a_values: Tensor, a_offsets: Tensor) -> Tensor:
-    batch_size, width = a_offsets.numel() - 1, a_values.shape[1]
-    if batch_size == 0:
-        return v.new_empty(0, width)
-    return v.new_empty(v.shape[0], width // torch.sym_max(v.shape[0] // batch_size, 1))
+    # Without a branch, which a batch size that depends on the data could not take. With no
+    # segments, there are no vectors and one head.
+    batch_size = a_offsets.numel() - 1
+    num_vectors = v.shape[0] * torch.sym_min(batch_size, 1)
+    num_heads = torch.sym_max(num_vectors // torch.sym_max(batch_size, 1), 1)
+    return v.new_empty(num_vectors, a_values.shape[1] // num_heads)
 
 
 def _fake_gradient(grad_output: Tensor, _factor: Tensor, _offsets: Tensor, shape: Any) -> Tensor:

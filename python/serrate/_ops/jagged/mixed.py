@@ -54,7 +54,8 @@ class DenseToJaggedElementwise(torch.autograd.Function):
         if dense is not None and ctx.precision == grad.dtype:
             for_values = _ops.dense_to_jagged_elementwise(dense, grad, offsets, True)
         elif dense is not None:
-            for_values = _times(grad, take(dense, offsets, len(grad)).view_as(grad), ctx.precision)
+            rows = take(dense, offsets, grad.shape[0]).view_as(grad)
+            for_values = _times(grad, rows, ctx.precision)
         return None, None, for_dense, for_values
 
 
@@ -69,9 +70,11 @@ class JaggedToDenseElementwise(torch.autograd.Function):
             num_rows = ctx.shapes[0][0]
             factor = None if dense is None else take(dense, offsets, num_rows)
             for_values = _times(take(grad, offsets, num_rows), factor, ctx.precision)
-        if values is not None:
-            values = values.to(ctx.precision)
+        if values is not None and ctx.precision == grad.dtype:
             for_dense = _ops.jagged_to_dense_elementwise(values, grad, offsets, *ctx.padding, True)
+        elif values is not None:
+            padded = _ops.jagged_to_padded_dense(values, offsets, *ctx.padding)
+            for_dense = _times(grad, padded, ctx.precision)
         return None, None, for_values, for_dense
 
 
