@@ -53,8 +53,11 @@ __device__ Packets<Unit> load_operand(const Tile& tile, const Operand& operand) 
 // The dtype is a run-time switch, taken once per thread. Without a number of blocks to aim for,
 // the compiler spills the loads that are in flight.
 template <class Unit, bool kHasOperand, bool kHasSecond>
-__global__ __launch_bounds__(kTileThreads, kHasOperand&& kHasSecond ? 8 : 10) void combine_kernel(
-    const Tiling tiling, const __grid_constant__ CombineArgs args) {
+__global__ __launch_bounds__(
+    kTileThreads, (kHasOperand && kHasSecond)
+                      ? 8
+                      : 10) void combine_kernel(const Tiling tiling,
+                                                const __grid_constant__ CombineArgs args) {
   const Gather &first = args.gathers[0], &second = args.gathers[1];
   const Tile tile(tiling);
   // The operand needs no locating, so its loads are in flight while the block locates.

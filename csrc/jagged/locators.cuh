@@ -6,8 +6,8 @@
 //   . . .
 //   2 3 4     in the dense tensor, and row 5 is dropped.
 //
-// A locator is the one place that must distrust offsets: whatever they hold, it yields units
-// inside the source, or padding.
+// A locator is the one place in a gather that must distrust offsets: whatever they hold, it yields
+// units inside the source, or padding.
 #pragma once
 
 #include "jagged/segments.cuh"

@@ -109,6 +109,44 @@ __device__ void fill_as_warp(const Tile& tile, uint32_t first_row, uint32_t num_
   }
 }
 
+// With many rows, a search for each would limit the speed, and threads had better take a segment
+// each. That needs segments that are not mostly empty, and that do not overlap. The whole block
+// calls this.
+__device__ inline bool suits_segments(const Tile& tile, const Indices& offsets,
+                                      const SegmentRange& range) {
+  const uint64_t last = range.last - range.first;
+  if (tile.num_pieces <= kTileThreads || last >= 4 * tile.num_pieces) return false;
+  bool overlaps = false;
+#pragma unroll 4
+  for (uint32_t i = threadIdx.x + 1; i < static_cast<uint32_t>(last); i += kTileThreads) {
+    overlaps |= offsets[range.first + i] > offsets[range.first + i + 1];
+  }
+  return !__syncthreads_or(overlaps);
+}
+
+template <class RunFrom>
+__device__ void fill_by_segment(const Tile& tile, const Indices& offsets, const SegmentRange& range,
+                                RunFrom run_from) {
+  const auto start_of = [&](uint32_t i) -> uint32_t {
+    const int64_t offset = max(offsets[range.first + i], tile.first_piece);
+    return min(offset - tile.first_piece, int64_t{tile.num_pieces});
+  };
+  // Neighbours go to different warps, so that all share the work of a few long segments.
+  constexpr int kWarps = kTileThreads / kWarpSize;
+  const uint32_t rank = threadIdx.x % kWarpSize * kWarps + threadIdx.x / kWarpSize;
+  const uint32_t last = range.last - range.first;
+  for (uint32_t i = rank; i - rank <= last; i += kTileThreads) {
+    uint32_t first_row = 0, num_rows = 0;
+    decltype(run_from(0, 0)) run = {};
+    if (i <= last) {
+      first_row = i == 0 ? 0 : start_of(i);
+      num_rows = (i == last ? tile.num_pieces : start_of(i + 1)) - first_row;
+      run = run_from(range.first + i, first_row);
+    }
+    fill_as_warp(tile, first_row, num_rows, run);
+  }
+}
+
 // Looks the rows of a tile up, into its table. The whole block calls this, and can then read that.
 //
 // `describe(segment, position)` returns a Run: what the rows from that place to the end of the
@@ -117,48 +155,17 @@ __device__ void fill_as_warp(const Tile& tile, uint32_t first_row, uint32_t num_
 template <class Describe>
 __device__ void look_up_rows(const Tile& tile, const Indices& offsets, const SegmentRange& range,
                              Describe describe) {
-  using Run = decltype(describe(0, 0));
   const auto run_from = [&](int64_t segment, uint32_t row) {
     const uint64_t start = offsets[max(segment, int64_t{0})];
     return describe(segment, tile.first_piece + row - start);
   };
 
-  // With many rows, a search for each would limit the speed, so threads take a segment each. That
-  // needs segments that are not mostly empty, and that do not overlap.
-  const uint64_t num_later = range.last - range.first;
-  const uint32_t last = num_later;
-  const auto start_of = [&](uint32_t later) -> uint32_t {
-    const int64_t offset = max(offsets[range.first + later], tile.first_piece);
-    return min(offset - tile.first_piece, int64_t{tile.num_pieces});
-  };
-  bool is_by_segment = tile.num_pieces > kTileThreads && num_later < 4 * tile.num_pieces;
-  if (is_by_segment) {
-    bool overlaps = false;
-#pragma unroll 4
-    for (uint32_t i = threadIdx.x + 1; i < last; i += kTileThreads) {
-      overlaps |= offsets[range.first + i] > offsets[range.first + i + 1];
-    }
-    is_by_segment = !__syncthreads_or(overlaps);
-  }
-
-  if (is_by_segment) {
-    // Neighbours go to different warps, so that all share the work of a few long segments.
-    constexpr int kWarps = kTileThreads / kWarpSize;
-    const uint32_t rank = threadIdx.x % kWarpSize * kWarps + threadIdx.x / kWarpSize;
-    for (uint32_t i = rank; i - rank <= last; i += kTileThreads) {
-      uint32_t first_row = 0, num_rows = 0;
-      Run run = {};
-      if (i <= last) {
-        first_row = i == 0 ? 0 : start_of(i);
-        num_rows = (i == last ? tile.num_pieces : start_of(i + 1)) - first_row;
-        run = run_from(range.first + i, first_row);
-      }
-      fill_as_warp(tile, first_row, num_rows, run);
-    }
+  if (suits_segments(tile, offsets, range)) {
+    fill_by_segment(tile, offsets, range, run_from);
   } else {
     for (uint32_t row = threadIdx.x; row < tile.num_pieces; row += kTileThreads) {
       const int64_t segment = range.find(tile.first_piece + row, offsets);
-      tile.entry<decltype(Run{}[0])>(row) = run_from(segment, row)[0];
+      tile.entry<decltype(describe(0, 0)[0])>(row) = run_from(segment, row)[0];
     }
   }
   __syncthreads();
