@@ -3,6 +3,7 @@
 from typing import Any, cast
 
 import torch
+from torch import Tensor
 from torch._C import _any_requires_grad, _are_functorch_transforms_active, is_grad_enabled
 from torch.autograd import forward_ad
 
@@ -33,7 +34,14 @@ def differentiable(
             return apply(kernel, args[num_sources:], *sources)
         return kernel(*args)
 
-    return call
+    def call_with_one_source(source: Tensor, *constants: Any) -> Any:
+        needs_gradient = source is not None and source.requires_grad and is_grad_enabled()
+        if needs_gradient or forward_ad._current_level >= 0:
+            apply = function.apply if _are_functorch_transforms_active() else record
+            return apply(kernel, constants, source)
+        return kernel(source, *constants)
+
+    return call_with_one_source if num_sources == 1 else call
 
 
 def gradient_op(
