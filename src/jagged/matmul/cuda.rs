@@ -71,7 +71,11 @@ pub fn weighted_sums(
 
     let (units_per_row, longest) =
         (args.units_per_row as usize, matmul.max_length.min(matmul.num_rows));
-    let team = Team::for_sums(units_per_row, unit * dtype.size(), matmul.mean_length(), longest);
+    // A small batch leaves threads to spare, which may as well suit the longest segments.
+    let spare_rows =
+        Team::ENOUGH_THREADS / matmul.num_segments / units_per_row * Team::ROWS_IN_FLIGHT;
+    let length = matmul.mean_length().max(spare_rows.min(longest));
+    let team = Team::for_sums(units_per_row, unit * dtype.size(), length, longest);
     let has_windows = longest > team.most_rows;
     let num_windows = if has_windows { matmul.num_rows.div_ceil(team.most_rows) } else { 0 };
     let wide = if dtype.size() == 2 { DType::F32 } else { dtype };
@@ -172,19 +176,15 @@ struct Team {
 impl Team {
     const WARP: usize = 32;
     const BLOCK: usize = 128;
+    const ENOUGH_THREADS: usize = 1 << 17;
     const ROWS_IN_FLIGHT: usize = 4;
 
-    fn for_sums(
-        units_per_row: usize,
-        unit_bytes: usize,
-        mean_length: usize,
-        longest: usize,
-    ) -> Self {
+    fn for_sums(units_per_row: usize, unit_bytes: usize, length: usize, longest: usize) -> Self {
         // Narrow tiles make for long windows, and so for few partial sums.
         let most_columns = if unit_bytes == MAX_ACCESS_BYTES { 16 } else { Self::WARP };
         let column_lanes = units_per_row.next_power_of_two().min(most_columns);
         let row_lanes =
-            power_of_two_below(mean_length / Self::ROWS_IN_FLIGHT).min(Self::BLOCK / column_lanes);
+            power_of_two_below(length / Self::ROWS_IN_FLIGHT).min(Self::BLOCK / column_lanes);
         // One thread adds up a segment's windows, which should take no longer than a window does.
         let balanced = (longest * row_lanes).isqrt().next_power_of_two();
         Self { column_lanes, row_lanes, most_rows: balanced.max(32 * row_lanes) }
