@@ -31,7 +31,7 @@ pub trait Wide: Element {
 
     /// Converts elements of `dtype`, as `Tensor.to` does.
     fn widen(dtype: DType, bytes: &[u8], target: &mut [Self]);
-    /// Rounds to elements of `dtype`, as `Tensor.to` does.
+    /// Rounds to elements of `dtype`, and to 16-bit floats through float32.
     fn narrow(values: &[Self], dtype: DType, target: &mut [u8]);
 
     /// The elements in `bytes`, converted into `buffer` unless they are of this type.

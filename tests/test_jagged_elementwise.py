@@ -35,7 +35,9 @@ def take(y, offsets, like):
 
 def mixed(left, right, multiply):
     dtype = torch.promote_types(left.dtype, right.dtype)
-    return (torch.mul if multiply else torch.add)(left.to(dtype), right.to(dtype)).to(left.dtype)
+    result = (torch.mul if multiply else torch.add)(left.to(dtype), right.to(dtype))
+    # Torch 2.11 rounds a double to 16 bits through float32, as we do, and newer ones do not.
+    return (result.float() if left.dtype.itemsize == 2 else result).to(left.dtype)
 
 
 # FBGEMM's ops. Each takes jagged values, their offsets, and dense tensors.
