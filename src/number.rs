@@ -22,6 +22,14 @@ pub fn widen_bf16(value: bf16) -> f32 {
     f32::from_bits(u32::from(value.to_bits()) << 16)
 }
 
+/// Likewise for `bf16::from_f32`, which rounds to the nearest and ties to even.
+#[inline(always)]
+fn narrow_bf16(value: f32) -> bf16 {
+    let bits = value.to_bits();
+    let rounded = bits.wrapping_add(0x7fff + (bits >> 16 & 1));
+    bf16::from_bits((if value.is_nan() { bits | 1 << 22 } else { rounded } >> 16) as u16)
+}
+
 /// A type that sums and products are computed in. Integers wrap.
 ///
 /// A kernel is generic over this alone, and converts its tensors' bytes a block at a time.
@@ -86,7 +94,7 @@ macro_rules! wide {
                         cast_slice_mut::<_, f16>(target).convert_from_f32_slice(cast_slice(values));
                     }
                     DType::F16 => map(values, cast_slice_mut(target), |v| f16::from_f32(v as f32)),
-                    DType::BF16 => map(values, cast_slice_mut(target), |v| bf16::from_f32(v as f32)),
+                    DType::BF16 => map(values, cast_slice_mut(target), |v| narrow_bf16(v as f32)),
                     DType::F32 => map(values, cast_slice_mut(target), |v| v as f32),
                     DType::F64 => map(values, cast_slice_mut(target), |v| v as f64),
                     DType::I32 => map(values, cast_slice_mut(target), |v| v as i32),
@@ -117,3 +125,18 @@ macro_rules! with_wide {
 }
 
 pub(crate) use with_wide;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn bf16_is_rounded_as_half_rounds_it() {
+        for high in 0..=u32::from(u16::MAX) {
+            for low in [0, 1, 0x7fff, 0x8000, 0x8001, 0xffff] {
+                let value = f32::from_bits(high << 16 | low);
+                assert_eq!(narrow_bf16(value).to_bits(), bf16::from_f32(value).to_bits());
+            }
+        }
+    }
+}

@@ -64,6 +64,7 @@ def test_results_and_gradients_equal_plain_pytorchs(data, dtype, num_heads, devi
             [0] * 200 + [3000, 33, 64, 65, 2900] + [1] * 200, 2950, 1, 3, id="mostly short"
         ),
         pytest.param([0, 1] * 2100 + [300, 33, 64, 65, 290], 295, 2, 64, id="teams of one row"),
+        pytest.param([2500, 0, 1100, 3000], 2600, 1, 1, id="a long column"),
         pytest.param([256, 512, 257, 255, 768, 1, 1500], 1024, 4, 64, id="around the windows"),
         pytest.param([2, 0, 3], 2, 3, 5001, id="wide heads"),
         pytest.param(list(range(300)), 250, 3, 50, id="odd width"),

@@ -83,6 +83,11 @@ impl<'a> HostMatrix<'a> {
         Self { bytes: tensor.bytes(), row_stride: tensor.stride_bytes(0), dtype: tensor.dtype() }
     }
 
+    /// Whether the rows are one element apart, so that a part of a row runs down the first column.
+    pub fn is_column(&self) -> bool {
+        self.row_stride == self.dtype.size()
+    }
+
     /// Part of a row, in `buffer` if it has to be converted.
     #[inline(always)]
     pub fn part<'b, W: Wide>(

@@ -1,4 +1,5 @@
 //! Threads share out the rows of whichever tensor is being computed, and work in blocks of columns.
+//! Values of a single column are worked down that instead.
 
 use std::ops::Range;
 
@@ -105,6 +106,12 @@ fn add_rows<W: Wide>(factors: &Factors<'_>, first: usize, output: &mut [u8]) {
             sums.fill(W::zeroed());
             for positions in block_ranges(rows.len()) {
                 let weights = weights.part(row, positions.clone(), &mut weights_buffer);
+                if factors.matmul.head_width == 1 && values.is_column() {
+                    let down = shifted(&positions, first_column);
+                    let terms = values.part(rows.start, down, &mut buffer);
+                    sums[0] = sums[0].plus(dot_product(weights, terms));
+                    continue;
+                }
                 for (row, &weight) in shifted(&positions, rows.start).zip(weights) {
                     let terms = values.part(row, shifted(&columns, first_column), &mut buffer);
                     for (sum, &term) in sums.iter_mut().zip(terms) {
@@ -129,6 +136,15 @@ fn multiply_rows<W: Wide>(factors: &Factors<'_>, first: usize, output: &mut [u8]
             dots.fill(W::zeroed());
             for columns in block_ranges(factors.matmul.head_width) {
                 let left = sums.part(row, columns.clone(), &mut sums_buffer);
+                if factors.matmul.head_width == 1 && values.is_column() {
+                    let down = positions.start..positions.end.min(rows.len());
+                    if !down.is_empty() {
+                        let rights =
+                            values.part(rows.start, shifted(&down, first_column), &mut buffer);
+                        scale(rights, left[0], dots);
+                    }
+                    continue;
+                }
                 for (dot, row) in dots.iter_mut().zip(rows.start + positions.start..rows.end) {
                     let right = values.part(row, shifted(&columns, first_column), &mut buffer);
                     *dot = dot.plus(dot_product(left, right));
@@ -137,6 +153,11 @@ fn multiply_rows<W: Wide>(factors: &Factors<'_>, first: usize, output: &mut [u8]
             W::narrow(dots, dtype, block);
         }
     }
+}
+
+#[inline(always)]
+fn scale<W: Wide>(terms: &[W], factor: W, products: &mut [W]) {
+    products.iter_mut().zip(terms).for_each(|(product, &term)| *product = factor.times(term));
 }
 
 /// With eight running sums, which the compiler keeps in a vector.
@@ -170,6 +191,16 @@ fn scale_run<W: Wide>(
     let (dtype, [sums, weights]) = (factors.dtype, factors.matrices);
     let &Matmul { num_heads, head_width, max_length, .. } = factors.matmul;
     let [products, weight_buffer, buffer] = buffers;
+    if num_heads * head_width == 1 {
+        let num_weighted = max_length.saturating_sub(first).min(run.len() / dtype.size());
+        let (weighted, dropped) = run.split_at_mut(num_weighted * dtype.size());
+        let sum = sums.part(segment, 0..1, buffer)[0];
+        for (positions, block) in blocks(weighted, dtype) {
+            scale(weights.part(segment, shifted(&positions, first), weight_buffer), sum, products);
+            W::narrow(&products[..positions.len()], dtype, block);
+        }
+        return dropped.fill(0);
+    }
     let mut rows = run.chunks_mut(num_heads * head_width * dtype.size());
     for (position, output) in (first..max_length).zip(&mut rows) {
         for (row, head) in (segment * num_heads..).zip(output.chunks_mut(head_width * dtype.size()))
@@ -177,9 +208,7 @@ fn scale_run<W: Wide>(
             let weight = weights.part(row, position..position + 1, weight_buffer)[0];
             for (columns, block) in blocks(head, dtype) {
                 let products = &mut products[..columns.len()];
-                for (product, &sum) in products.iter_mut().zip(sums.part(row, columns, buffer)) {
-                    *product = weight.times(sum);
-                }
+                scale(sums.part(row, columns, buffer), weight, products);
                 W::narrow(products, dtype, block);
             }
         }
