@@ -19,10 +19,10 @@ _ops = torch.ops.serrate
 
 def _forward(ctx: Any, kernel: Kernel, constants: Constants, left: Tensor, right: Tensor) -> Tensor:
     output = kernel(left, right, *constants)
-    *layout, ctx.multiply = constants
-    factors = other_factors(ctx, left, right) if ctx.multiply else (None, None)
+    *layout, multiply = constants
+    factors = other_factors(ctx, left, right) if multiply else (None, None)
     ctx.save_for_backward(*factors, *(layout[0] if layout else ()))
-    ctx.shapes, ctx.padding = (left.shape, right.shape), layout[1:]
+    ctx.left_shape, ctx.padding = left.shape, layout[1:]
     ctx.precision = torch.promote_types(left.dtype, right.dtype)
     return output
 
@@ -50,7 +50,7 @@ class DenseToJaggedElementwise(torch.autograd.Function):
         for_dense, for_values = None, grad
         if ctx.needs_input_grad[2]:
             rows = _times(grad, values, ctx.precision).to(grad.dtype)
-            for_dense = pad(rows, offsets, ctx.shapes[0])
+            for_dense = pad(rows, offsets, ctx.left_shape)
         if dense is not None and ctx.precision == grad.dtype:
             for_values = _ops.dense_to_jagged_elementwise(dense, grad, offsets, True)
         elif dense is not None:
@@ -67,7 +67,7 @@ class JaggedToDenseElementwise(torch.autograd.Function):
         values, dense, *offsets = ctx.saved_tensors
         for_values, for_dense = None, grad
         if ctx.needs_input_grad[2]:
-            num_rows = ctx.shapes[0][0]
+            num_rows = ctx.left_shape[0]
             factor = None if dense is None else take(dense, offsets, num_rows)
             for_values = _times(take(grad, offsets, num_rows), factor, ctx.precision)
         if values is not None and ctx.precision == grad.dtype:
