@@ -30,6 +30,15 @@ fn narrow_bf16(value: f32) -> bf16 {
     bf16::from_bits((if value.is_nan() { bits | 1 << 22 } else { rounded } >> 16) as u16)
 }
 
+/// Rounds an inexact value to the neighbour whose last bit is set. That is never a tie for a
+/// narrower type, so rounding on from there gives what rounding once would.
+#[inline(always)]
+fn round_to_odd(value: f64) -> f32 {
+    let nearest = value as f32;
+    let toward_zero = nearest.to_bits() - u32::from(f64::from(nearest).abs() > value.abs());
+    f32::from_bits(toward_zero | u32::from(f64::from(nearest) != value))
+}
+
 /// A type that sums and products are computed in. Integers wrap.
 ///
 /// A kernel is generic over this alone, and converts its tensors' bytes a block at a time.
@@ -39,7 +48,7 @@ pub trait Wide: Element {
 
     /// Converts elements of `dtype`, as `Tensor.to` does.
     fn widen(dtype: DType, bytes: &[u8], target: &mut [Self]);
-    /// Rounds to elements of `dtype`, and to 16-bit floats through float32.
+    /// Rounds to elements of `dtype`. Integers reach 16-bit floats through float32.
     fn narrow(values: &[Self], dtype: DType, target: &mut [u8]);
 
     /// The elements in `bytes`, converted into `buffer` unless they are of this type.
@@ -89,12 +98,16 @@ macro_rules! wide {
 
             #[inline(always)]
             fn narrow(values: &[Self], dtype: DType, target: &mut [u8]) {
+                let float = |value: Self| match Self::DTYPE {
+                    DType::F64 => round_to_odd(value as f64),
+                    _ => value as f32,
+                };
                 match dtype {
                     DType::F16 if Self::DTYPE == DType::F32 => {
                         cast_slice_mut::<_, f16>(target).convert_from_f32_slice(cast_slice(values));
                     }
-                    DType::F16 => map(values, cast_slice_mut(target), |v| f16::from_f32(v as f32)),
-                    DType::BF16 => map(values, cast_slice_mut(target), |v| narrow_bf16(v as f32)),
+                    DType::F16 => map(values, cast_slice_mut(target), |v| f16::from_f32(float(v))),
+                    DType::BF16 => map(values, cast_slice_mut(target), |v| narrow_bf16(float(v))),
                     DType::F32 => map(values, cast_slice_mut(target), |v| v as f32),
                     DType::F64 => map(values, cast_slice_mut(target), |v| v as f64),
                     DType::I32 => map(values, cast_slice_mut(target), |v| v as i32),

@@ -36,8 +36,12 @@ def take(y, offsets, like):
 def mixed(left, right, multiply):
     dtype = torch.promote_types(left.dtype, right.dtype)
     result = (torch.mul if multiply else torch.add)(left.to(dtype), right.to(dtype))
-    # Torch 2.11 rounds a double to 16 bits through float32, as we do, and newer ones do not.
-    return (result.float() if left.dtype.itemsize == 2 else result).to(left.dtype)
+    if result.dtype == torch.float64 and left.dtype.itemsize == 2:
+        # Torch 2.11 would round twice, through float32.
+        info, exact = torch.finfo(left.dtype), result.detach()
+        step = torch.exp2(exact.abs().clamp(min=info.tiny).frexp().exponent - 1.0) * info.eps
+        result = result - (exact - (exact / step).round() * step)
+    return result.to(left.dtype)
 
 
 # FBGEMM's ops. Each takes jagged values, their offsets, and dense tensors.
@@ -144,6 +148,17 @@ def test_every_pair_of_dtypes(first, second, device):
         assert_same_bits(
             ops.jagged_jagged_elementwise(x, right, multiply), mixed(x, right, multiply)
         )
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_float64_result_is_rounded_once(dtype, device):
+    eps = torch.finfo(dtype).eps
+    # Beside a tie, closer than float32 can tell. Then what float32 cannot hold at all.
+    factors = [1 + eps / 2 + 2**-40, -1 - 3 * eps / 2 + 2**-40, 1e300, -1e-300, torch.inf]
+    y = torch.tensor(factors, dtype=torch.float64, device=device)
+    products = ops.jagged_jagged_elementwise(torch.ones_like(y, dtype=dtype), y, True)
+    expected = [1 + eps, -1 - eps, torch.inf, -0.0, torch.inf]
+    assert_same_bits(products, torch.tensor(expected, dtype=dtype))
 
 
 @pytest.mark.parametrize(

@@ -24,10 +24,13 @@ __device__ Wide<T> widen(T value) {
   return static_cast<Wide<T>>(value);
 }
 
-// As `Tensor.to` does, which reaches 16-bit floats through float32.
+// A double is rounded once. Integers reach 16-bit floats through float32, as in `Tensor.to`.
 template <class To, class From>
 __device__ To convert(From value) {
-  return static_cast<To>(static_cast<BuiltIn<To>>(static_cast<BuiltIn<From>>(value)));
+  if constexpr (std::is_same_v<From, double>)
+    return static_cast<To>(value);
+  else
+    return static_cast<To>(static_cast<BuiltIn<To>>(static_cast<BuiltIn<From>>(value)));
 }
 
 // N running sums of T.
