@@ -36,6 +36,18 @@ pub fn indices(name: impl Display, tensor: &Tensor, on: Device) -> Result<()> {
     Ok(())
 }
 
+/// The two sides of a sum or a product, which must have one dtype.
+pub fn operands([(first_name, first), (name, second)]: [(&str, &Tensor); 2]) -> Result<()> {
+    mixed_operands([(first_name, first), (name, second)])?;
+    dtype(name, second, &[first.dtype()])
+}
+
+pub fn mixed_operands([(first_name, first), (name, second)]: [(&str, &Tensor); 2]) -> Result<()> {
+    device(name, second, first.device())?;
+    dtype(first_name, first, DType::NUMBERS)?;
+    dtype(name, second, DType::NUMBERS)
+}
+
 pub fn size(name: impl Display, value: i64) -> Result<usize> {
     usize::try_from(value).map_err(|_| invalid!("{name} must not be negative, got {value}"))
 }

@@ -17,7 +17,7 @@ pub const ADD_TO_DENSE: Op = op!(
 
 /// `pad(x) + y`, which promotes and broadcasts as PyTorch's add does.
 pub fn add_to_dense(x: &Tensor, y: &Tensor, offsets: &[Tensor]) -> Result<Tensor> {
-    let precision = check_numbers([("x_values", x), ("y", y)])?;
+    let precision = precision_of([("x_values", x), ("y", y)])?;
     let batch_size = shape::levels("x_offsets", offsets, x.device())?;
     let width = shape::values("x_values", x)?;
     let [dense_batch_size, dense_width] = shape::dense("y", y.sizes(), offsets.len())?;
@@ -101,8 +101,7 @@ pub fn padded_product(
     offsets: &[Tensor],
     y_shape: &[i64],
 ) -> Result<Tensor> {
-    check_numbers([("grad_output", grad), ("x_values", x)])?;
-    check::dtype("x_values", x, &[grad.dtype()])?;
+    check::operands([("grad_output", grad), ("x_values", x)])?;
     check::sizes("grad_output", grad, x.sizes())?;
     let sizes = check::shape("y_shape", y_shape)?;
     check_fit(("x_values", x), ("y", &sizes), ("x_offsets", offsets))?;
@@ -126,7 +125,7 @@ pub fn to_dense_with(
     padding_value: f64,
     multiply: bool,
 ) -> Result<Tensor> {
-    let precision = check_numbers([("jagged_values", values), ("operation_dense", dense)])?;
+    let precision = precision_of([("jagged_values", values), ("operation_dense", dense)])?;
     let names = ["jagged_values", "jagged_offsets", "jagged_max_lengths"];
     let sizes = shape::padded(names, values, offsets, max_lengths)?;
     check::sizes("operation_dense", dense, &sizes)?;
@@ -147,7 +146,7 @@ pub fn to_jagged_with(
     offsets: &[Tensor],
     multiply: bool,
 ) -> Result<Tensor> {
-    let precision = check_numbers([("dense", dense), ("jagged_values", values)])?;
+    let precision = precision_of([("dense", dense), ("jagged_values", values)])?;
     check_fit(("jagged_values", values), ("dense", dense.sizes()), ("jagged_offsets", offsets))?;
     Gather::take(dense, offsets, values.sizes())
         .combine(values, Arithmetic::new(operation(multiply), precision, dense.dtype()))
@@ -158,7 +157,7 @@ pub const COMBINE_VALUES: Op =
 
 /// `x` plus or times `y`, in the dtype of `x`.
 pub fn combine_values(x: &Tensor, y: &Tensor, multiply: bool) -> Result<Tensor> {
-    let precision = check_numbers([("x", x), ("y", y)])?;
+    let precision = precision_of([("x", x), ("y", y)])?;
     check::sizes("y", y, x.sizes())?;
     Gather::combine_in_order(x, y, Arithmetic::new(operation(multiply), precision, x.dtype()))
 }
@@ -167,12 +166,10 @@ fn operation(multiply: bool) -> Operation {
     if multiply { Operation::Multiply } else { Operation::Add }
 }
 
-/// Returns the dtype that they are promoted to.
-fn check_numbers([(first_name, first), (name, second)]: [(&str, &Tensor); 2]) -> Result<DType> {
-    check::device(name, second, first.device())?;
-    check::dtype(first_name, first, DType::NUMBERS)?;
-    check::dtype(name, second, DType::NUMBERS)?;
-    Ok(promoted(first.dtype(), second.dtype()))
+/// Checks the operands, and returns the dtype that they are promoted to.
+fn precision_of(operands: [(&str, &Tensor); 2]) -> Result<DType> {
+    check::mixed_operands(operands)?;
+    Ok(promoted(operands[0].1.dtype(), operands[1].1.dtype()))
 }
 
 /// That the dense sizes are those of a dense form of the values.
@@ -193,8 +190,7 @@ fn take_like<'a>(
     (name, y): (&str, &'a Tensor),
     offsets: &'a [Tensor],
 ) -> Result<Gather<'a>> {
-    check_numbers([("x_values", x), (name, y)])?;
-    check::dtype(name, y, &[x.dtype()])?;
+    check::operands([("x_values", x), (name, y)])?;
     check_fit(("x_values", x), (name, y.sizes()), ("x_offsets", offsets))?;
     Ok(Gather::take(y, offsets, x.sizes()))
 }

@@ -8,6 +8,7 @@
 #[cfg(feature = "tch")]
 mod api;
 mod convert;
+mod cuda;
 mod cumsum;
 mod elementwise;
 mod gather;

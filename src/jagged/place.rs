@@ -1,10 +1,8 @@
-//! Where a row sits among the segments of one level of offsets.
+//! Where a row sits among the segments of one level of offsets, on the CPU.
 
-use crate::cuda::Indices;
-use crate::divisor::Divisor;
 use crate::torch::{Tensor, parallel};
 
-/// On the CPU. Whatever the offsets hold, `segment` is one that they have.
+/// Whatever the offsets hold, `segment` is one that they have.
 pub struct Place {
     /// `None` before the first offset, and from the last one on.
     pub segment: Option<usize>,
@@ -53,30 +51,4 @@ pub fn fill_by_place<Scratch>(
             row += count;
         }
     });
-}
-
-/// The twin of `Extent` in `csrc/jagged/tile.cuh`.
-#[repr(C)]
-pub struct Extent {
-    pub num_units: usize,
-    pub units_per_piece: Divisor,
-}
-
-/// The twin of `JaggedOutput` in `csrc/jagged/by_place.cuh`.
-#[repr(C)]
-pub struct JaggedOutput {
-    data: *mut u8,
-    extent: Extent,
-    offsets: Indices,
-}
-
-const _: () = assert!(size_of::<JaggedOutput>() == 64);
-
-impl JaggedOutput {
-    /// For a kernel that stores `unit` elements at a time.
-    pub fn new(output: &mut Tensor, offsets: &Tensor, unit: usize) -> Self {
-        let num_units = output.numel() / unit;
-        let extent = Extent { num_units, units_per_piece: (num_units / output.sizes()[0]).into() };
-        Self { data: output.as_mut_ptr(), extent, offsets: Indices::of(offsets) }
-    }
 }

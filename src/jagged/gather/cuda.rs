@@ -6,7 +6,7 @@ use super::{Combination, Gather, Locator, Operation, Padding, child_counts};
 use crate::cuda::{self, Indices, Number, Status, Stream};
 use crate::divisor::Divisor;
 use crate::error::Result;
-use crate::jagged::place::Extent;
+use crate::jagged::cuda::Extent;
 use crate::jagged::shape::MAX_LEVELS;
 use crate::layout::{Dim, MAX_ACCESS_BYTES};
 use crate::torch::{DType, Tensor};
@@ -23,6 +23,7 @@ struct GatherArgs {
 }
 
 #[repr(C, u64)]
+#[derive(Clone, Copy)]
 #[expect(dead_code, reason = "the kernel reads the fields")]
 enum LocatorArgs {
     FromJagged {
@@ -46,6 +47,7 @@ enum LocatorArgs {
 }
 
 #[repr(C)]
+#[derive(Clone, Copy)]
 struct Levels<Level> {
     levels: [Level; MAX_LEVELS],
     len: usize,
@@ -68,7 +70,7 @@ struct FromDenseLevel {
 }
 
 #[repr(C)]
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 struct InOrder {
     rows_per_group: Divisor,
     group_stride: usize,
@@ -129,8 +131,13 @@ pub fn combine(gpu: i32, combination: &Combination, output: &mut Tensor) -> Resu
 
     let other = second.as_ref().unwrap_or(first);
     let pieces = Pieces::of([first, other], unit);
-    let mut args = CombineArgs {
-        gathers: [first, other].map(|gather| GatherArgs::new(gather, pieces, output)),
+    let first_args = GatherArgs::new(first, pieces, output);
+    let second_args = match second {
+        Some(second) => GatherArgs::new(second, pieces, output),
+        None => GatherArgs { source: ptr::null(), ..first_args },
+    };
+    let args = CombineArgs {
+        gathers: [first_args, second_args],
         operand: operand.map(|operand| Operand::new(&operand, unit)).unwrap_or_default(),
         num_tables: if first.source.strides() == other.source.strides() { 1 } else { 2 },
         mixed_width: unit as u8,
@@ -140,9 +147,6 @@ pub fn combine(gpu: i32, combination: &Combination, output: &mut Tensor) -> Resu
         operand_dtype: Number::of(operand.unwrap_or(*first).source.dtype()),
         output_dtype: Number::of(output.dtype()),
     };
-    if second.is_none() {
-        args.gathers[1].source = ptr::null();
-    }
     let launcher = if is_mixed { serrate_combine_mixed } else { serrate_combine };
     // SAFETY: as above, and a mixed combination has an operand.
     unsafe { cuda::launch(gpu, launcher, &args) }

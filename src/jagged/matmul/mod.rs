@@ -11,7 +11,7 @@ mod cuda;
 use super::shape;
 use crate::check;
 use crate::error::{Result, ensure};
-use crate::torch::{DType, Device, Op, Tensor, op};
+use crate::torch::{Device, Op, Tensor, op};
 
 pub const WEIGHTED_SUMS: Op = op!(
     "_batched_dense_vec_jagged_2d_mul(Tensor v, Tensor a_values, Tensor a_offsets) -> Tensor",
@@ -19,7 +19,7 @@ pub const WEIGHTED_SUMS: Op = op!(
 );
 
 pub fn weighted_sums(weights: &Tensor, values: &Tensor, offsets: &Tensor) -> Result<Tensor> {
-    check_factors([("v", weights), ("a_values", values)])?;
+    check::operands([("v", weights), ("a_values", values)])?;
     let sizes = [shape::matrix("v", weights)?, shape::matrix("a_values", values)?];
     let matmul = Matmul::new(sizes, offsets, weights.device())?;
     let mut sums = Tensor::empty(&matmul.sums_sizes(), weights.dtype(), weights.device())?;
@@ -44,7 +44,7 @@ pub fn dot_products(
     offsets: &Tensor,
     weights_sizes: &[i64],
 ) -> Result<Tensor> {
-    check_factors([("grad_output", sums), ("a_values", values)])?;
+    check::operands([("grad_output", sums), ("a_values", values)])?;
     let sizes = [shape::matrix_of("v", weights_sizes)?, shape::matrix("a_values", values)?];
     let matmul = Matmul::new(sizes, offsets, sums.device())?;
     check::sizes("grad_output", sums, &matmul.sums_sizes())?;
@@ -73,7 +73,7 @@ pub fn outer_products(
     offsets: &Tensor,
     values_sizes: &[i64],
 ) -> Result<Tensor> {
-    check_factors([("grad_output", sums), ("v", weights)])?;
+    check::operands([("grad_output", sums), ("v", weights)])?;
     let sizes = [shape::matrix("v", weights)?, shape::matrix_of("a_values", values_sizes)?];
     let matmul = Matmul::new(sizes, offsets, sums.device())?;
     check::sizes("grad_output", sums, &matmul.sums_sizes())?;
@@ -84,12 +84,6 @@ pub fn outer_products(
         Device::Cuda(gpu) => cuda::outer_products(gpu, &matmul, sums, weights, &mut values)?,
     }
     Ok(values)
-}
-
-fn check_factors([(first_name, first), (name, second)]: [(&str, &Tensor); 2]) -> Result<()> {
-    check::device(name, second, first.device())?;
-    check::dtype(first_name, first, DType::NUMBERS)?;
-    check::dtype(name, second, &[first.dtype()])
 }
 
 /// The sizes that the three tensors share.

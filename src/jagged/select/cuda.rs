@@ -3,7 +3,7 @@
 use super::{Measures, Selection};
 use crate::cuda::{self, Indices, Status, Stream, VectorType};
 use crate::error::Result;
-use crate::jagged::place::JaggedOutput;
+use crate::jagged::cuda::JaggedOutput;
 use crate::jagged::rows::{DeviceMatrix, RowLayout};
 use crate::torch::{DType, Tensor};
 
