@@ -1,18 +1,21 @@
 """Loads the real upstream libraries, for the benchmarks and the tests.
 
-pip installs FBGEMM. RecIS and TensorRT-LLM are loaded from a built library that registers their
-ops, named by SERRATE_RECIS_LIBRARY and SERRATE_TRTLLM_LIBRARY.
+FBGEMM and RecIS are used where they are installed. RecIS's ops alone, and TensorRT-LLM's, come from
+a built library that registers them, named by SERRATE_RECIS_LIBRARY and SERRATE_TRTLLM_LIBRARY.
 """
 
 import argparse
 import importlib
 import importlib.util
 import os
+from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import torch
 
 REQUIREMENTS = ("cuda", "fbgemm", "recis", "trtllm")
+_PACKAGES = {"fbgemm": "fbgemm_gpu", "recis": "recis"}
 
 
 def _variable(peer: str) -> str:
@@ -24,18 +27,36 @@ def is_available(name: str) -> bool:
     """Loads the peer, if it is there. One that is there and fails to load raises."""
     if name == "cuda":
         return torch.cuda.is_available()
-    if name == "fbgemm":
-        return bool(
-            importlib.util.find_spec("fbgemm_gpu") and importlib.import_module("fbgemm_gpu")
-        )
     if path := os.environ.get(_variable(name)):
         torch.ops.load_library(path)
-    return bool(path)
+        return True
+    return is_installed(name) and bool(importlib.import_module(_PACKAGES[name]))
+
+
+def is_installed(name: str) -> bool:
+    spec = importlib.util.find_spec(_PACKAGES[name]) if name in _PACKAGES else None
+    return spec is not None and spec.origin is not None
+
+
+def recis_op(name: str) -> Callable[..., Any] | None:
+    """RecIS 1.0.0 lacks some."""
+    return getattr(torch.ops.recis, name, None) if is_available("recis") else None
+
+
+def recis_wrapper(module: str, name: str) -> Callable[..., Any] | None:
+    if not is_installed("recis"):
+        return None
+    return getattr(importlib.import_module(f"recis.nn.functional.{module}"), name, None)
 
 
 def why_missing(name: str) -> str:
-    reasons = {"cuda": "PyTorch sees no GPU", "fbgemm": "fbgemm_gpu is not installed"}
-    return reasons.get(name, f"{_variable(name)} is not set")
+    unset = f"{_variable(name)} is not set"
+    reasons = {
+        "cuda": "PyTorch sees no GPU",
+        "fbgemm": "fbgemm_gpu is not installed",
+        "recis": f"recis is not installed, and {unset}",
+    }
+    return reasons.get(name, unset)
 
 
 def required(names: str) -> list[str]:

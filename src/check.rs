@@ -3,7 +3,7 @@
 use std::fmt::{self, Display};
 
 use crate::error::{Result, ensure, invalid};
-use crate::torch::{DType, Device, Tensor};
+use crate::torch::{DType, Device, MaybeCopied, Tensor};
 
 /// The name of a list argument's item, as in `offsets[1]`. Costs nothing until it is shown.
 #[derive(Clone, Copy)]
@@ -15,17 +15,45 @@ impl Display for Item<'_> {
     }
 }
 
+#[inline]
 pub fn device(name: impl Display, tensor: &Tensor, expected: Device) -> Result<()> {
     let actual = tensor.device();
     ensure!(actual == expected, "{name} must be on {expected}, got {actual}");
     Ok(())
 }
 
+#[inline]
 pub fn dtype(name: impl Display, tensor: &Tensor, allowed: &[DType]) -> Result<()> {
     let actual = tensor.dtype();
     let names = || allowed.iter().map(DType::to_string).collect::<Vec<_>>().join(" or ");
     ensure!(allowed.contains(&actual), "{name} must be {}, got {actual}", names());
     Ok(())
+}
+
+/// That every tensor has the device and the dtype of `model`.
+pub fn all_like(name: &str, tensors: &[Tensor], model: &Tensor) -> Result<()> {
+    tensors.iter().enumerate().try_for_each(|(index, tensor)| {
+        device(Item(name, index), tensor, model.device())?;
+        dtype(Item(name, index), tensor, &[model.dtype()])
+    })
+}
+
+pub fn same_length((first, expected): (&str, usize), (name, len): (&str, usize)) -> Result<()> {
+    ensure!(
+        len == expected,
+        "{first} and {name} must have the same length, got {expected} and {len}"
+    );
+    Ok(())
+}
+
+/// Takes int32 or int64, and returns contiguous int64.
+#[inline]
+pub fn int64s(name: impl Display, tensor: &Tensor) -> Result<MaybeCopied<'_>> {
+    dtype(name, tensor, DType::INDICES)?;
+    match tensor.dtype() {
+        DType::I64 => tensor.contiguous(),
+        _ => tensor.copy_as(DType::I64).map(MaybeCopied::Copy),
+    }
 }
 
 /// Ids or offsets: a 1-D tensor of int32 or int64 on `on`.

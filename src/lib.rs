@@ -1,11 +1,12 @@
 //! Fast PyTorch ops for sparse and jagged data.
 //!
-//! With the feature `tch`, the [`jagged`] and [`fp8`] ops are functions on `tch::Tensor`, which
-//! copy no input and need no Python. They run on the CPU, or on the tensors' GPU and libtorch's
-//! current stream. They record no gradient, so they refuse a tensor that is waiting for one.
+//! With the feature `tch`, the [`jagged`], [`features`] and [`fp8`] ops are functions on
+//! `tch::Tensor`, which copy no input and need no Python. They run on the CPU, or on the tensors'
+//! GPU and libtorch's current stream. They record no gradient, so they refuse a tensor that is
+//! waiting for one.
 //!
-//! Inside, each op is a schema beside a safe function that checks its arguments, allocates its outputs and
-//! runs a CPU kernel or a CUDA launcher. `docs/architecture.md` is the tour.
+//! Inside, each op is a schema beside a safe function that checks its arguments, allocates its
+//! outputs and runs a CPU kernel or a CUDA launcher. `docs/architecture.md` is the tour.
 
 // Only Python reaches every op.
 #![cfg_attr(not(feature = "python"), allow(dead_code, unused_imports))]
@@ -21,7 +22,7 @@ mod python;
 mod torch;
 
 mod embedding;
-mod features;
+pub mod features;
 pub mod fp8;
 pub mod jagged;
 

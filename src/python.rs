@@ -1,5 +1,13 @@
 //! `serrate._native`, through which Python hands our kernels to PyTorch's dispatcher.
 
+/// A thread that Python does not know drops it without the GIL, whose holder may be waiting for it.
+pub fn drop_holding_the_gil<T>(value: T) {
+    // SAFETY: it needs no GIL, and answers null before and after the interpreter's life.
+    if !unsafe { pyo3::ffi::PyGILState_GetThisThreadState() }.is_null() {
+        pyo3::Python::try_attach(|_| drop(value));
+    }
+}
+
 #[pyo3::pymodule]
 mod _native {
     use std::collections::HashMap;

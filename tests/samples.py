@@ -92,6 +92,33 @@ def _mod(size, device):
     return values, torch.tensor([7, 10], device=device)
 
 
+def _multi_hash(size, device):
+    parameters = [[torch.randint(1, 99, (n,), device=device) for n in (2, 3)] for _ in range(3)]
+    return _mod(size, device)[0], *parameters
+
+
+def _to_string(size, device):
+    return ([torch.randint(-999, 999, (n,), device=device) for n in (size, size + 1)],)
+
+
+def _number_mask(size, device):
+    return [_exact(n, device=device) for n in (size, size + 1)], [[1.0, -3.0], [0.0]]
+
+
+def _strings(size, device):
+    sizes = size, size + 2
+    texts = [torch.randint(97, 99, (3 * n,), dtype=torch.int8, device=device) for n in sizes]
+    return texts, [_offsets(n, device) for n in sizes]
+
+
+def _hash(size, device):
+    return *_strings(size, device), "farm"
+
+
+def _string_mask(size, device):
+    return *_strings(size, device), [["aab", "bab"], ["bbb"]]
+
+
 def _fp8(size, device):
     halves = torch.randn(2, size, 3, 64, dtype=torch.bfloat16, device=device)
     return halves[0].clone(), halves[1].clone(), True
@@ -120,7 +147,13 @@ SAMPLES = {
     "dense_to_jagged_forward": _to_jagged,
     "fused_bucketized": _bucketize,
     "fused_cat_fp8": _fp8,
+    "fused_hash": _hash,
+    "fused_int64_to_string_int8": _to_string,
+    "fused_multi_hash": _multi_hash,
+    "fused_number_mask": _number_mask,
+    "fused_string_mask": _string_mask,
     "fused_uint64_mod": _mod,
+    "ids_encode": _mod,
     "jagged_1d_to_dense": _vector_to_dense,
     "jagged_2d_to_dense": _one_level_to_dense,
     "jagged_dense_dense_elementwise_add_jagged_output": _jagged_and_two_dense,
@@ -140,6 +173,8 @@ SAMPLES = {
 }
 # In every floating argument.
 DIFFERENTIABLE = [name for name in SAMPLES if "jagged" in name]
+# Their outputs' sizes depend on the data.
+UNSIZED = ["fused_int64_to_string_int8"]
 # No upstream library has these as ops.
 OURS_ALONE = [name for name in SAMPLES if name.endswith("_elementwise")]
 

@@ -1,5 +1,6 @@
 """Helpers that several test files share."""
 
+import contextlib
 import re
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from torch.utils._pytree import tree_flatten
 import serrate  # noqa: F401
 
 ROOT = Path(__file__).parents[1]
+REFERENCE_PAGES = ("ops.md", "jagged.md", "features.md")
 ops = torch.ops.serrate
 
 
@@ -31,6 +33,15 @@ def _bytes(tensor):
 
 def raises(message, error=RuntimeError):
     return pytest.raises(error, match=re.escape(message))
+
+
+@contextlib.contextmanager
+def forbidding_syncs():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
 
 
 def _placed(tensor, sizes, pick):

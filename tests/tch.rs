@@ -1,6 +1,6 @@
 //! The Rust API, as a program that depends on serrate would call it.
 
-use serrate::{Error, fp8, jagged};
+use serrate::{Error, features, fp8, jagged};
 use tch::{Device, Kind, Tensor};
 
 fn flat(tensor: &Tensor) -> Vec<f64> {
@@ -66,6 +66,23 @@ fn every_function(device: Device) -> Result<(), Error> {
         &[0, 1, 0, 3],
     );
     assert_holds(&jagged::offsets_range(&level, 5)?, &[0, 0, 1, 2, 0]);
+
+    let (column, values) = (&[&ids(&[13, -1])], &[&x.squeeze()]);
+    assert_holds(&features::fused_bucketized(values, &[&floats(&[2, 4], &[2])])?[0], &[0, 1, 1, 2]);
+    assert_holds(&features::fused_number_mask(values, &[&[3.0, 1.0]])?[0], &[0, 1, 0, 1]);
+    assert_holds(&features::fused_uint64_mod(column, &[10])?[0], &[3, 5]);
+    assert_eq!(features::ids_encode(column, &[1])?, ids(&[(1 << 52) + 13, (1 << 53) - 1]));
+    let hashes =
+        features::fused_multi_hash(column, &[&lengths], &[&ids(&[5, 7])], &[&ids(&[9, 3])])?;
+    assert_holds(&Tensor::cat(&hashes, 0), &[3, 4, 1, 1]);
+    let (texts, cuts) = features::fused_int64_to_string_int8(column)?;
+    assert_holds(&texts[0], &[49, 51, 45, 49]);
+    let (texts, cuts) = (&[&texts[0]], &[&cuts[0]]);
+    assert_holds(&features::fused_string_mask(texts, cuts, &[&["-1", "1"]])?[0], &[1, 0]);
+    assert_holds(
+        &features::fused_hash(texts, cuts, "sdbm")?[0],
+        &[49 * 65599 + 51, 45 * 65599 + 49],
+    );
 
     let half = |value| Tensor::full([1, 64], value, (Kind::BFloat16, device));
     let (codes, scale) = fp8::fused_cat_fp8(&half(896), &half(2), false)?;

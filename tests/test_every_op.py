@@ -8,10 +8,11 @@ import torch
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from serrate._registry import OPS
-from tests.samples import DIFFERENTIABLE, SAMPLES, first_tensor, gradients, with_gradients
-from tests.support import ROOT, assert_same_bits, ops
+from tests.samples import DIFFERENTIABLE, SAMPLES, UNSIZED, first_tensor, gradients, with_gradients
+from tests.support import REFERENCE_PAGES, ROOT, assert_same_bits, forbidding_syncs, ops
 
 every_op = pytest.mark.parametrize("name", SAMPLES)
+every_sized_op = pytest.mark.parametrize("name", [name for name in SAMPLES if name not in UNSIZED])
 
 
 def tensors_of(nest):
@@ -31,7 +32,7 @@ def with_each_tensor_replaced(args, replace):
 
 def test_every_public_op_has_a_sample_and_is_documented():
     assert sorted(SAMPLES) == sorted(name for name in OPS if not name.startswith("_"))
-    reference = "".join((ROOT / "docs" / page).read_text() for page in ("ops.md", "jagged.md"))
+    reference = "".join((ROOT / "docs" / page).read_text() for page in REFERENCE_PAGES)
     assert [name for name in SAMPLES if not re.search(rf"\b{name}\b", reference)] == []
 
 
@@ -89,7 +90,7 @@ def test_export(name):
     assert_same_bits(program.module()(*args), Model()(*args))
 
 
-@every_op
+@every_sized_op
 def test_meta_tensors_get_the_real_shapes(name):
     args = SAMPLES[name](5, "cpu")
     real, meta = (tensors_of(getattr(ops, name)(*a)) for a in (args, moved(args, "meta")))
@@ -97,7 +98,7 @@ def test_meta_tensors_get_the_real_shapes(name):
     assert all(tensor.is_meta for tensor in meta)
 
 
-@every_op
+@every_sized_op
 def test_a_tensor_left_on_meta_never_gives_unwritten_memory(name):
     mixes = with_each_tensor_replaced(SAMPLES[name](5, "cpu"), lambda tensor: tensor.to("meta"))
     assert first_tensor(getattr(ops, name)(*next(mixes))).is_meta
@@ -152,14 +153,15 @@ def test_elements_may_be_misaligned_on_the_host(name):
 
 
 @pytest.mark.cuda
-@every_op
 class TestOnTheGpu:
+    @every_op
     def test_results_equal_the_cpus(self, name):
         op, args = getattr(ops, name), SAMPLES[name](1000, "cpu")
         results = op(*moved(args, "cuda"))
         assert all(tensor.is_cuda for tensor in tensors_of(results))
         assert_same_bits(results, op(*args))
 
+    @every_op
     def test_a_fresh_thread_and_a_side_stream(self, name):
         op, stream = getattr(ops, name), torch.cuda.Stream()
         args, late_args = SAMPLES[name](1000, "cuda"), SAMPLES[name](1000, "cuda")
@@ -179,6 +181,14 @@ class TestOnTheGpu:
             torch.cuda.synchronize()
             assert_same_bits(results, expected)
 
+    @every_sized_op
+    def test_nothing_waits_for_the_gpu(self, name):
+        op, args = getattr(ops, name), SAMPLES[name](1000, "cuda")
+        with forbidding_syncs():
+            results = op(*args)
+        assert_same_bits(results, op(*args))
+
+    @every_sized_op
     @pytest.mark.unsanitized
     def test_replay_from_a_cuda_graph(self, name):
         op, graph = getattr(ops, name), torch.cuda.CUDAGraph()
@@ -190,10 +200,14 @@ class TestOnTheGpu:
         graph.replay()
         assert_same_bits(results, op(*new_args))
 
+    @every_op
     def test_a_tensor_left_on_the_cpu_is_refused(self, name):
         op, args = getattr(ops, name), SAMPLES[name](5, "cuda")
         mixes = list(with_each_tensor_replaced(args, torch.Tensor.cpu))
-        if len(mixes) == 1 or name == "fused_uint64_mod":  # Its moduli may stay on the host.
+        if len(mixes) == 1 or name in (
+            "fused_uint64_mod",
+            "ids_encode",
+        ):  # The last may stay there.
             assert_same_bits(op(*mixes.pop()), op(*args))
         for mixed in mixes:
             with pytest.raises(RuntimeError, match=r"must be (on|a CUDA tensor)"):

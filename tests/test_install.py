@@ -5,6 +5,7 @@ import textwrap
 
 import pytest
 
+from benches import peers
 from serrate._switch.upstreams import UPSTREAMS
 from tests.samples import OURS_ALONE, SAMPLES
 from tests.support import assert_succeeds, run_python
@@ -18,7 +19,7 @@ from tests.switch_probe import assert_compiles, assert_switched
 """
 WITHOUT_FBGEMM = 'sys.modules["fbgemm_gpu"] = None'
 
-# Like upstream's C++, this defines its ops when it loads. It has kernels on all the keys.
+# Like upstream's C++, this defines its ops when it loads.
 LIBRARY = """
 import torch
 
@@ -28,7 +29,7 @@ def upstream(*args):
 library = torch.library.Library({namespace!r}, "DEF")
 for schema in {schemas!r}:
     library.define(schema)
-    for key in ("CPU", "CUDA", "Autograd", "AutogradCPU", "AutogradCUDA"):
+    for key in {keys!r}:
         library.impl(schema.partition("(")[0], upstream, key)
 torch.keep_alive = getattr(torch, "keep_alive", []) + [library]
 """
@@ -40,11 +41,12 @@ CUMSUM = "asynchronous_complete_cumsum(Tensor t_in) -> Tensor"
 OTHER_CUMSUM = "asynchronous_complete_cumsum(Tensor t_in, int dim=0) -> Tensor"
 FP8 = "fused_cat_fp8(Tensor pe, Tensor nope, bool use_ue8m0=False) -> (Tensor, Tensor)"
 BUCKETIZE = "fused_bucketized(Tensor[] _0, Tensor[] _1) -> Tensor[] _0"
+ENCODE = "ids_encode(Tensor[] _0, Tensor _1) -> Tensor _0"
 BREAK = "raise OSError('undefined symbol: _ZN3c10')"
 
 
-def library(namespace, *schemas):
-    return LIBRARY.format(namespace=namespace, schemas=schemas)
+def library(namespace, *schemas, keys=("CPU", "CUDA", "Autograd", "AutogradCPU", "AutogradCUDA")):
+    return LIBRARY.format(namespace=namespace, schemas=schemas, keys=keys)
 
 
 def recis_package(source):
@@ -97,6 +99,10 @@ def test_libraries_absent(run):
 
         import fbgemm_gpu.sparse_ops, tensorrt_llm, recis
         from recis.nn.functional.fused_ops import fused_uint64_mod_gpu
+        from recis.nn.functional.hash_ops import farmhash
+        assert farmhash is serrate.features.farmhash
+        provided = vars(recis.nn.functional.fused_ops) | vars(recis.nn.functional.hash_ops)
+        assert all(name in provided or "Packed" in name for name in serrate.features.__all__)
         assert fused_uint64_mod_gpu is serrate.features.fused_uint64_mod_gpu
         assert recis.nn.functional.fused_ops.fused_bucketize_gpu.__module__ == "serrate.features"
         from fbgemm_gpu.triton.jagged import triton_jagged_tensor_ops as module
@@ -107,7 +113,8 @@ def test_libraries_absent(run):
             tensorrt_llm.LLM
     """
     # A folder that is no package does not count as the library.
-    run(WITHOUT_FBGEMM, script, files={"recis/README.md": ""})
+    without_recis = 'sys.modules["recis"] = None' if peers.is_installed("recis") else ""
+    run(WITHOUT_FBGEMM, without_recis, script, files={"recis/README.md": ""})
 
 
 @pytest.mark.peer("fbgemm")
@@ -218,11 +225,24 @@ def test_real_recis_and_tensorrt_llm_kernels_present(run):
         import recis
         assert_switched("trtllm")
         assert_switched("recis")
-        assert_compiles("recis", "fused_uint64_mod")
+        for name in ("fused_uint64_mod", "ids_encode", "fused_multi_hash", "fused_string_mask"):
+            assert_compiles("recis", name)
     """
     load = "from benches import peers; peers.required({!r})".format
-    files = recis_package(load("recis")) | {"tensorrt_llm.py": load("trtllm")}
-    run(WITHOUT_FBGEMM, script, files=files)
+    files = {} if peers.is_installed("recis") else recis_package(load("recis"))
+    run(WITHOUT_FBGEMM, script, files=files | {"tensorrt_llm.py": load("trtllm")})
+
+
+def test_an_op_with_one_kernel_for_everything_is_taken_over(run):
+    script = """
+        import recis
+        serrate.install()
+        assert_switched("recis")
+        assert_compiles("recis", "ids_encode")
+    """
+    # That is how RecIS registers all of its ops.
+    source = library("recis", ENCODE, keys=["CompositeImplicitAutograd"])
+    run(WITHOUT_FBGEMM, script, files=recis_package(source))
 
 
 def test_an_op_with_another_schema_stays_upstreams(run):

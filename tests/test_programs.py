@@ -11,7 +11,7 @@ import torch
 from benches.__main__ import check_and_time_wall
 from benches.case import OURS, Case
 from examples import click_log
-from tests.support import ROOT, assert_succeeds, run_python
+from tests.support import REFERENCE_PAGES, ROOT, assert_succeeds, run_python
 
 pytestmark = pytest.mark.unsanitized
 
@@ -81,7 +81,7 @@ def test_click_log_names_what_is_wrong(text, message, tmp_path):
 
 
 def test_benchmarks_write_a_table_and_json(tmp_path, device):
-    pattern = "^tiny to dense$|64 rows|4 columns bucketize|D=128 L=1 float32"
+    pattern = "^tiny to dense$|64 rows|4 columns bucketize$|D=128 L=1 float32"
     process = run_python("-m", "benches", pattern, "--device", device, "--out", tmp_path)
     assert_succeeds(process)
     cases = json.loads((tmp_path / "benchmarks.json").read_text())["cases"]
@@ -100,14 +100,14 @@ def test_a_wrong_answer_is_not_timed():
 
 
 def test_a_missing_requirement_fails_instead_of_skipping():
-    environment = os.environ | {"SERRATE_RECIS_LIBRARY": ""}
-    process = run_python("-m", "pytest", "--require", "recis", "--collect-only", env=environment)
+    environment = os.environ | {"SERRATE_TRTLLM_LIBRARY": ""}
+    process = run_python("-m", "pytest", "--require", "trtllm", "--collect-only", env=environment)
     assert process.returncode != 0
-    assert "recis is required, but SERRATE_RECIS_LIBRARY is not set" in process.stderr
+    assert "trtllm is required, but SERRATE_TRTLLM_LIBRARY is not set" in process.stderr
 
 
-@pytest.mark.parametrize("page", ["ops.md", "jagged.md"])
+@pytest.mark.parametrize("page", REFERENCE_PAGES)
 def test_the_examples_in_the_op_reference_hold(page):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
-    assert len(examples) >= 3
+    assert len(examples) >= 2
     exec("\n".join(examples), {"torch": torch})

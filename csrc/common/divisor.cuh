@@ -6,6 +6,10 @@
 
 namespace serrate {
 
+__device__ inline uint64_t magnitude(int64_t value) {
+  return value < 0 ? -uint64_t(value) : uint64_t(value);
+}
+
 template <class Unsigned>
 struct Division {
   Unsigned quotient;
@@ -30,6 +34,11 @@ struct Divisor {
   // For a value below 2^32.
   __device__ Division<uint32_t> divide_narrow(uint32_t dividend) const {
     return corrected<uint32_t>(dividend, __umulhi(dividend, reciprocal >> 32));
+  }
+
+  // For a value up to 2^31, so that 32 bits hold the remainder even before it is corrected.
+  __device__ uint32_t narrow_remainder(uint64_t dividend) const {
+    return corrected<uint32_t>(dividend, __umul64hi(dividend, reciprocal)).remainder;
   }
 
  private:

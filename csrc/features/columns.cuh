@@ -1,109 +1,187 @@
-// One launch that maps each value of many columns to an int64.
+// One launch that transforms many columns.
 //
 // Columns are cut into tiles of equal size, and a block owns one tile, so a few long columns among
-// many short ones fill the GPU evenly. The table of columns travels as a kernel parameter: nothing
-// is uploaded, nothing waits, and a CUDA graph keeps its own copy.
+// many short ones fill the GPU evenly. A *layout* finds a block's tile, in a list of tensors or in
+// one packed tensor, and a *transform* fills it:
 //
-// A Transform is a small type with
-//   using Input = ...;
-//   struct Parameters { ... };   // of one column
-//   __device__ static void apply(const Parameters&, const Input (&)[N], int64_t (&)[N]);
-// The whole block calls `apply`, each thread with N values of the same column.
+//   struct Transform {
+//     using Tile = features::Tile<N>;
+//     __device__ static void run(const Tile&, const Parameters&);  // called by the whole block
+//   };
+//
+// In a packed call, `Parameters::of_column` picks one column's parameters from those of all.
 #pragma once
 
-#include "common/access.cuh"
-#include "common/launch.cuh"
+#include "common/indices.cuh"
+#include "common/number.cuh"
+#include "features/tile.cuh"
 
 namespace serrate::features {
 
 template <class Parameters>
 struct Column {
-  const void* input;
-  int64_t stride;  // in elements
-  int64_t* output;
-  int64_t size;  // not zero
+  const char* input;
+  int64_t stride_bytes;
+  void* output;  // contiguous
+  int64_t size;
   Parameters parameters;
+
+  template <class Tile>
+  __device__ Tile tile(int64_t start, int64_t end) const {
+    Tile tile;
+    tile.input = input + start * stride_bytes, tile.stride_bytes = stride_bytes;
+    tile.output = output, tile.first = start, tile.size = min(end - start, int64_t{Tile::kSize});
+    return tile;
+  }
+};
+
+// How one `Column` holds several.
+struct Packing {
+  int64_t num_columns;
+  // Where each begins. Without any, all have the column's size, and are `stride_bytes` apart.
+  Indices offsets;
+  int64_t stride_bytes;
 };
 
 template <class Parameters>
 struct ColumnsArgs {
-  const Column<Parameters>* columns;  // on the host
+  const Column<Parameters>* columns;  // on the host, as is `packing`
   int64_t num_columns;
-  int64_t input_bytes;  // of one value
+  const Packing* packing;  // of the only column, or null
+  Number dtype;            // of the inputs
 };
 
-constexpr int kColumnThreads = 256;
-constexpr int kValuesPerThread = 4;
-constexpr int kValuesPerTile = kColumnThreads * kValuesPerThread;
+static_assert(sizeof(Packing) == 48);
 
+// The layout of a list. It travels as a kernel parameter: nothing is uploaded, nothing waits, and a
+// CUDA graph keeps its own copy.
 template <class Parameters, int Capacity>
-struct ColumnTable {
+struct Listed {
   int32_t num_columns;
-  uint32_t first_tiles[Capacity];
+  uint32_t first_blocks[Capacity];
   Column<Parameters> columns[Capacity];
 
-  __device__ int column_of(uint32_t tile) const {
-    int column = 0;
+  template <class Transform>
+  __device__ void run() const {
+    using Tile = typename Transform::Tile;
+    int index = 0;
 #pragma unroll
     for (int step = Capacity / 2; step > 0; step /= 2) {
-      if (column + step < num_columns && first_tiles[column + step] <= tile) column += step;
+      if (index + step < num_columns && first_blocks[index + step] <= blockIdx.x) index += step;
     }
-    return column;
+    const Column<Parameters>& column = columns[index];
+    const int64_t start = int64_t{blockIdx.x - first_blocks[index]} * Tile::kSize;
+    Transform::run(column.template tile<Tile>(start, column.size), column.parameters);
   }
 };
 
-template <class Transform, class Table>
-__global__ __launch_bounds__(kColumnThreads) void columns_kernel(
-    const __grid_constant__ Table table) {
-  using Input = typename Transform::Input;
-  const int index = table.column_of(blockIdx.x);
-  const auto& column = table.columns[index];
-  const int64_t first = int64_t{blockIdx.x - table.first_tiles[index]} * kValuesPerTile;
-  const int count = min(column.size - first, int64_t{kValuesPerTile});
+template <class Parameters>
+struct Packed {
+  Column<Parameters> whole;
+  Packing packing;
 
-  const Input* input = static_cast<const Input*>(column.input) + first * column.stride;
-  Input values[kValuesPerThread];
-#pragma unroll
-  for (int i = 0; i < kValuesPerThread; ++i) {
-    const int position = i * kColumnThreads + threadIdx.x;
-    values[i] = position < count ? load<Input>(input + position * column.stride) : Input{};
+  template <class Tile>
+  int64_t num_blocks() const {
+    return packing.offsets.size ? whole.size / Tile::kSize + packing.num_columns
+                                : Tile::count_for(whole.size) * packing.num_columns;
   }
 
-  int64_t results[kValuesPerThread];
-  Transform::apply(column.parameters, values, results);
-
-  int64_t* output = column.output + first;
-#pragma unroll
-  for (int i = 0; i < kValuesPerThread; ++i) {
-    const int position = i * kColumnThreads + threadIdx.x;
-    if (position < count) store_streaming(output + position, results[i]);
+  template <class Transform>
+  __device__ void run() const {
+    using Tile = typename Transform::Tile;
+    uint32_t column;
+    const Tile tile =
+        packing.offsets.size ? cut_at_offsets<Tile>(column) : cut_evenly<Tile>(column);
+    if (tile.size > 0) Transform::run(tile, whole.parameters.of_column(column));
   }
+
+  // Neighbouring blocks take neighbouring columns, which share cache lines in a transposed input.
+  template <class Tile>
+  __device__ Tile cut_evenly(uint32_t& column) const {
+    const uint32_t num_columns = packing.num_columns;
+    column = blockIdx.x % num_columns;
+    Tile tile =
+        whole.template tile<Tile>(int64_t{blockIdx.x / num_columns} * Tile::kSize, whole.size);
+    tile.input += column * packing.stride_bytes;
+    tile.first += column * whole.size;
+    return tile;
+  }
+
+  // Tiles lie on a fixed grid, and each offset cuts one in two. So column c begins in block
+  // offsets[c] / kSize + c, which a search can find although the host never sees the offsets.
+  //
+  // Each offset is clamped between those that the search has passed. Whatever they hold, all
+  // blocks then see the same rising ones, and write each result once.
+  template <class Tile>
+  __device__ Tile cut_at_offsets(uint32_t& column) const {
+    int64_t start = 0, end = whole.size;
+    column = 0;
+    for (uint32_t beyond = packing.num_columns; beyond - column > 1;) {
+      const uint32_t middle = (column + beyond) / 2;
+      const int64_t offset = min(max(packing.offsets[middle], start), end);
+      if (uint32_t(uint64_t(offset) / Tile::kSize) + middle <= blockIdx.x) {
+        column = middle, start = offset;
+      } else {
+        beyond = middle, end = offset;
+      }
+    }
+    const int64_t on_grid = int64_t{blockIdx.x - column} * Tile::kSize;
+    return whole.template tile<Tile>(max(start, on_grid), min(end, on_grid + Tile::kSize));
+  }
+};
+
+template <class Transform, class Layout>
+__global__ __launch_bounds__(kTileThreads) void columns_kernel(
+    const __grid_constant__ Layout layout) {
+  layout.template run<Transform>();
 }
 
 template <class Transform, int Capacity, class Parameters>
-cudaError_t launch_in_tables(const ColumnsArgs<Parameters>& args, cudaStream_t stream) {
-  using Table = ColumnTable<Parameters, Capacity>;
-  for (int64_t next = 0; next < args.num_columns;) {
-    Table table = {};
-    int64_t num_tiles = 0;
-    for (int& i = table.num_columns; i < Capacity && next < args.num_columns; ++i, ++next) {
-      table.columns[i] = args.columns[next];
-      table.first_tiles[i] = num_tiles;
-      num_tiles += ceil_div(args.columns[next].size, kValuesPerTile);
+cudaError_t launch_in_batches(const ColumnsArgs<Parameters>& args, cudaStream_t stream) {
+  using Layout = Listed<Parameters, Capacity>;
+  cudaError_t status = cudaSuccess;
+  for (int64_t next = 0; next < args.num_columns && status == cudaSuccess;) {
+    Layout list = {};
+    int64_t num_blocks = 0;
+    for (int& i = list.num_columns; i < Capacity && next < args.num_columns; ++i, ++next) {
+      list.columns[i] = args.columns[next];
+      list.first_blocks[i] = num_blocks;
+      num_blocks += Transform::Tile::count_for(args.columns[next].size);
     }
-    const cudaError_t status =
-        launch(columns_kernel<Transform, Table>, {num_tiles, kColumnThreads}, stream, table);
-    if (status != cudaSuccess) return status;
+    if (num_blocks > 0)
+      status = launch(columns_kernel<Transform, Layout>, {num_blocks, kTileThreads}, stream, list);
   }
-  return cudaSuccess;
+  return status;
 }
 
-// A launch copies the whole table, used or not, so a few columns get a small one.
+// A launch copies the whole layout, used or not, so a few columns get a small one.
+template <class Transform, class Parameters>
+cudaError_t launch_listed(const ColumnsArgs<Parameters>& args, cudaStream_t stream) {
+  constexpr int kFew = 32, kMany = 256;
+  return args.num_columns <= kFew ? launch_in_batches<Transform, kFew>(args, stream)
+                                  : launch_in_batches<Transform, kMany>(args, stream);
+}
+
+template <class Transform, class Parameters>
+cudaError_t launch_packed(const ColumnsArgs<Parameters>& args, cudaStream_t stream) {
+  const Packed<Parameters> packed = {args.columns[0], *args.packing};
+  const int64_t num_blocks = packed.template num_blocks<typename Transform::Tile>();
+  if (packed.whole.size == 0) return cudaSuccess;
+  return launch(columns_kernel<Transform, Packed<Parameters>>, {num_blocks, kTileThreads}, stream,
+                packed);
+}
+
 template <class Transform, class Parameters>
 cudaError_t launch_columns(const ColumnsArgs<Parameters>& args, cudaStream_t stream) {
-  constexpr int kFew = 32, kMany = 256;
-  return args.num_columns <= kFew ? launch_in_tables<Transform, kFew>(args, stream)
-                                  : launch_in_tables<Transform, kMany>(args, stream);
+  return args.packing ? launch_packed<Transform>(args, stream)
+                      : launch_listed<Transform>(args, stream);
+}
+
+// For a transform of int32 or int64 ids.
+template <template <class> class Transform, class Parameters>
+cudaError_t launch_on_ids(const ColumnsArgs<Parameters>& args, cudaStream_t stream) {
+  return args.dtype == Number::kInt64 ? launch_columns<Transform<int64_t>>(args, stream)
+                                      : launch_columns<Transform<int32_t>>(args, stream);
 }
 
 }  // namespace serrate::features

@@ -92,6 +92,28 @@ def fused_uint64_mod(values: Sequence[Tensor], mods: Sequence[int]) -> list[Tens
     return [(ids % mod + (ids < 0) * (2**64 % mod)) % mod for ids, mod in pairs]
 
 
+def ids_encode(ids: Sequence[Tensor], table_ids: Sequence[int]) -> Tensor:
+    tops = [((table + 2048) % 4096 - 2048) << 52 for table in table_ids]
+    return torch.cat([each.flatten() % 2**52 + top for each, top in zip(ids, tops, strict=True)])
+
+
+def fused_multi_hash(
+    inputs: Sequence[Tensor], *parameters: Sequence[Sequence[int]]
+) -> list[Tensor]:
+    """For primes from 1 to 2^62, and positive numbers of buckets."""
+    return [
+        ids * mul % prime % buckets
+        for ids, *hashes in zip(inputs, *parameters, strict=True)
+        for mul, prime, buckets in zip(*hashes, strict=True)
+    ]
+
+
+def fused_number_mask(inputs: Sequence[Tensor], masks: Sequence[Sequence[float]]) -> list[Tensor]:
+    """For masks within the range of the dtype."""
+    pairs = zip(inputs, masks, strict=True)
+    return [torch.isin(x, x.new_tensor(each), invert=True).float() for x, each in pairs]
+
+
 def pooled_lookup(
     tables: Sequence[Tensor], ids: Tensor, offsets: Tensor, mode: str = "sum"
 ) -> Tensor:

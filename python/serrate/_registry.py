@@ -85,13 +85,22 @@ def _add(op: Op) -> Kernel:
     return partial(torch._C._dispatch_call_boxed, handle)
 
 
+def _public(name: str) -> str:
+    """A private op `_x` or `_x__variant` serves the public `x`."""
+    return name.lstrip("_").partition("__")[0]
+
+
+def _tensors_of(args: tuple[Any, ...]) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)]
+
+
 def _refusing_stray_meta(name: str, fake: Kernel) -> Kernel:
     """One tensor left on `meta` sends a real call here, which would return unwritten memory."""
 
     def checked(*args: Any) -> Any:
-        first, *others = (leaf for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor))
+        first, *others = _tensors_of(args)
         if not first.is_meta and any(tensor.is_meta for tensor in others):
-            raise RuntimeError(f"{name.lstrip('_')}: tensors must be on {first.device}, got meta")
+            raise RuntimeError(f"{_public(name)}: tensors must be on {first.device}, got meta")
         return fake(*args)
 
     return checked
@@ -124,18 +133,20 @@ def composite_op(schema: str) -> Callable[[KernelT], KernelT]:
     return register
 
 
-def many_outputs_op(name: str, fake: Kernel) -> None:
-    """Registers a Rust op whose outputs are parts of one allocation, and `_name` beside it.
+def many_outputs_op(name: str, traced: Kernel, *, needs_a_column: bool = False) -> None:
+    """Registers a Rust op whose outputs are parts of one allocation.
 
     Tracing assumes that outputs share no storage. Every tracer works through the Python dispatch
-    key, so there the op becomes `_name`, which allocates each output on its own. A plain eager call
-    goes straight to Rust.
+    key, so there the op becomes `traced`. A plain eager call goes straight to Rust.
     """
-    traced = native_op(f"_{name}", fake)
 
     def decompose(*args: Any) -> Any:
+        if _tensors_of(args):
+            return traced(*args)
         # The dispatcher finds no kernel for a call without tensors.
-        return traced(*args) if any(isinstance(a, torch.Tensor) or a for a in args) else []
+        if needs_a_column:
+            raise RuntimeError(f"{_public(name)}: Input vector must not be empty")
+        return []
 
     kernels = {"Autograd": fallthrough_kernel, "Python": decompose, COMPOSITE: decompose}
     _add(Op(_RUST_SCHEMAS[name], kernels, is_native=True))

@@ -4,6 +4,7 @@ mod failure;
 mod indices;
 mod number;
 mod sort;
+mod upload;
 
 use std::cell::Cell;
 use std::ffi::c_void;
@@ -13,6 +14,7 @@ pub use failure::LaunchFailure;
 pub use indices::Indices;
 pub use number::{Number, VectorType};
 pub use sort::sort_pairs;
+pub use upload::upload;
 
 use crate::error::Result;
 use crate::torch::{CudaGuard, DType, Device, Tensor};

@@ -1,117 +1,146 @@
-//! What the feature ops share: a list of columns in, and a list of int64 columns out.
+//! The input of every feature op: columns, either one to a tensor or all packed into one.
 
 use crate::check::{self, Item};
-use crate::cuda::{self, Status, Stream};
-use crate::error::Result;
-use crate::layout::Dim;
-use crate::torch::{DType, Device, Element, MaybeCopied, Tensor, parallel};
+use crate::error::{Result, ensure};
+use crate::layout::{Dim, collapse};
+use crate::torch::{DType, Device, MaybeCopied, Tensor};
 
-/// One or more tensors of one dtype on one device, each read in row-major order.
+/// A block's index has 31 bits, and each packed column takes at least one block.
+const MAX_PACKED_COLUMNS: usize = 1 << 30;
+
 pub struct Columns<'a> {
-    inputs: Vec<(MaybeCopied<'a>, Dim)>,
+    /// Each with the items of one column, in row-major order.
+    pub inputs: Vec<(MaybeCopied<'a>, Dim)>,
+    pub packing: Option<Packing<'a>>,
+    /// Of the first input.
     pub dtype: DType,
     pub device: Device,
 }
 
-/// The twins of the structs in `csrc/features/columns.cuh`.
-#[repr(C)]
-pub struct Column<Parameters> {
-    input: *const u8,
-    stride: usize,
-    output: *mut u8,
-    size: usize,
-    parameters: Parameters,
+/// How the only input holds several columns.
+#[derive(Clone, Copy)]
+pub struct Packing<'a> {
+    pub num_columns: usize,
+    pub cut: Cut<'a>,
 }
 
-#[repr(C)]
-pub struct ColumnsArgs<Parameters> {
-    columns: *const Column<Parameters>,
-    num_columns: usize,
-    input_bytes: usize,
+#[derive(Clone, Copy)]
+pub enum Cut<'a> {
+    /// The input's `Dim` is the first column, and the others follow at this stride.
+    Evenly(usize),
+    /// It is all of them, and these offsets say where each begins.
+    At(&'a Tensor),
 }
 
 impl<'a> Columns<'a> {
     /// `None` for an empty list.
-    pub fn new(name: &str, tensors: &'a [Tensor], dtypes: &[DType]) -> Result<Option<Self>> {
+    pub fn listed(name: &str, tensors: &'a [Tensor], dtypes: &[DType]) -> Result<Option<Self>> {
         let Some(first) = tensors.first() else { return Ok(None) };
         check::dtype(Item(name, 0), first, dtypes)?;
-        let mut columns = Self { inputs: Vec::new(), dtype: first.dtype(), device: first.device() };
-        columns.check_alike(name, tensors)?;
-        columns.inputs = tensors.iter().map(Tensor::flattened).collect::<Result<_>>()?;
-        Ok(Some(columns))
+        check::all_like(name, tensors, first)?;
+        let mut inputs = Vec::with_capacity(tensors.len());
+        for tensor in tensors {
+            inputs.push(tensor.flattened()?);
+        }
+        Ok(Some(Self::new(inputs, None)))
     }
 
-    /// Whether `tensors` have the dtype and device of the columns.
-    pub fn check_alike(&self, name: &str, tensors: &[Tensor]) -> Result<()> {
-        tensors.iter().enumerate().try_for_each(|(index, tensor)| {
-            check::device(Item(name, index), tensor, self.device)?;
-            check::dtype(Item(name, index), tensor, &[self.dtype])
-        })
+    /// From `values [columns, ...]`, or from 1-D values and the offsets of their columns.
+    pub fn packed(
+        values: &'a Tensor,
+        offsets: Option<&'a Tensor>,
+        num_columns: usize,
+        dtypes: &[DType],
+    ) -> Result<Self> {
+        check::dtype("values", values, dtypes)?;
+        let sizes = values.sizes();
+        if let Some(offsets) = offsets {
+            ensure!(sizes.len() == 1, "values with offsets must be 1-D, got shape {sizes:?}");
+            let cut = Cut::at("offsets", offsets, num_columns, values.device())?;
+            return Self::cut(values.flattened()?, num_columns, cut);
+        }
+        ensure!(
+            sizes.first() == Some(&num_columns),
+            "values without offsets must have shape [{num_columns}, ...], got {sizes:?}"
+        );
+        let column_of = |values: &Tensor| collapse(&sizes[1..], &values.strides()[1..]);
+        let values = values.copy_unless(column_of(values).is_some())?;
+        let [column] = column_of(&values).expect("a copy is contiguous");
+        let cut = Cut::Evenly(values.strides()[0]);
+        Self::cut((values, column), num_columns, cut)
     }
 
-    pub fn sizes(&self) -> impl Iterator<Item = &usize> {
-        self.inputs.iter().map(|(_, flat)| &flat.size)
+    pub fn cut(input: (MaybeCopied<'a>, Dim), num_columns: usize, cut: Cut<'a>) -> Result<Self> {
+        ensure!(
+            (1..=MAX_PACKED_COLUMNS).contains(&num_columns),
+            "there must be 1 to 2^30 columns, got {num_columns}"
+        );
+        Ok(Self::new(vec![input], Some(Packing { num_columns, cut })))
+    }
+
+    /// There is at least one input, and all are on one device.
+    pub fn new(inputs: Vec<(MaybeCopied<'a>, Dim)>, packing: Option<Packing<'a>>) -> Self {
+        Self { dtype: inputs[0].0.dtype(), device: inputs[0].0.device(), inputs, packing }
+    }
+
+    /// Of each input's column.
+    pub fn sizes(&self) -> impl Iterator<Item = &usize> + Clone {
+        self.inputs.iter().map(|(_, dim)| &dim.size)
     }
 
     pub fn allocate<'s>(
         &self,
-        shapes: impl Iterator<Item = &'s [usize]>,
+        shapes: impl Iterator<Item = &'s [usize]> + Clone,
+        dtype: DType,
         separately: bool,
     ) -> Result<Vec<Tensor>> {
         match separately {
-            true => shapes.map(|sizes| Tensor::empty(sizes, DType::I64, self.device)).collect(),
-            false => Tensor::empty_parts(&shapes.collect::<Vec<_>>(), DType::I64, self.device),
+            true => shapes.map(|sizes| Tensor::empty(sizes, dtype, self.device)).collect(),
+            false => Tensor::empty_parts(shapes, dtype, self.device),
         }
     }
 
-    /// Fills the outputs on the CPU. `transform_of` makes the function of one column.
-    pub fn map<T: Element, F: Fn(T) -> i64>(
-        &self,
-        outputs: &mut [Tensor],
-        transform_of: impl Fn(usize) -> F + Sync,
-    ) {
-        let task_len = parallel::task_len(self.sizes().sum(), size_of::<T>() + size_of::<i64>());
-        let mut tasks = Vec::new();
-        for (column, output) in outputs.iter_mut().enumerate() {
-            let pieces = output.elements_mut::<i64>().chunks_mut(task_len).enumerate();
-            tasks.extend(pieces.map(|(piece, results)| (column, piece * task_len, results)));
-        }
-        parallel::for_each(tasks.into_iter(), |(column, first, results)| {
-            let (input, flat) = &self.inputs[column];
-            let (values, transform) = (input.elements::<T>(), transform_of(column));
-            for (position, result) in (first..).zip(results) {
-                *result = transform(values[position * flat.stride]);
-            }
-        });
+    /// A 1-D output for each input.
+    pub fn allocate_flat(&self, dtype: DType, separately: bool) -> Result<Vec<Tensor>> {
+        self.allocate(self.sizes().map(std::slice::from_ref), dtype, separately)
     }
 
-    /// Fills the outputs, which come from [`Self::allocate`], on the columns' GPU.
-    ///
-    /// # Safety
-    /// `launcher` takes the columns' dtype, and `parameters_of` makes valid parameters for it.
-    pub unsafe fn launch<Parameters>(
+    /// Allocates the one output of a packed call, and has it filled.
+    pub fn with_output(
         &self,
-        gpu: i32,
-        launcher: unsafe extern "C" fn(&ColumnsArgs<Parameters>, Stream) -> Status,
-        outputs: &mut [Tensor],
-        parameters_of: impl Fn(usize) -> Parameters,
-    ) -> Result<()> {
-        let columns: Vec<_> = (self.inputs.iter().zip(outputs).enumerate())
-            .map(|(index, ((input, flat), output))| Column {
-                input: input.as_ptr(),
-                stride: flat.stride,
-                output: output.as_mut_ptr(),
-                size: flat.size,
-                parameters: parameters_of(index),
-            })
-            .filter(|column| column.size > 0)
-            .collect();
-        let args = ColumnsArgs {
-            columns: columns.as_ptr(),
-            num_columns: columns.len(),
-            input_bytes: self.dtype.size(),
-        };
-        // SAFETY: each output has as many elements as its input; the caller vouches for the rest.
-        unsafe { cuda::launch(gpu, launcher, &args) }
+        sizes: &[usize],
+        dtype: DType,
+        fill: impl FnOnce(&mut [Tensor]) -> Result<()>,
+    ) -> Result<Tensor> {
+        let mut output = Tensor::empty(sizes, dtype, self.device)?;
+        fill(std::slice::from_mut(&mut output))?;
+        Ok(output)
     }
+}
+
+impl<'a> Cut<'a> {
+    pub fn at(name: &str, offsets: &'a Tensor, num_columns: usize, on: Device) -> Result<Self> {
+        check::indices(name, offsets, on)?;
+        ensure!(
+            offsets.numel() == num_columns + 1,
+            "{name} must have {} entries for {num_columns} columns, got {}",
+            num_columns + 1,
+            offsets.numel()
+        );
+        Ok(Self::At(offsets))
+    }
+}
+
+/// The checks of the three ops that upstream has messages for. Each begins with upstream's words.
+pub fn check_vectors(inputs: &[Tensor], dtypes: &[DType], dtype_names: &str) -> Result<()> {
+    ensure!(!inputs.is_empty(), "Input vector must not be empty");
+    for (index, input) in inputs.iter().enumerate() {
+        let (name, dtype, rank) = (Item("inputs", index), input.dtype(), input.rank());
+        ensure!(
+            dtypes.contains(&dtype),
+            "All input tensors must be of type {dtype_names}, but {name} is {dtype}"
+        );
+        ensure!(rank == 1, "All input tensors must be 1-dimensional, but {name} is {rank}-D");
+    }
+    Ok(())
 }

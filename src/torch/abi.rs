@@ -88,6 +88,10 @@ functions! {
     fn torch_list_push_back(list: Handle, item: u64);
     fn torch_delete_list(list: Handle);
 
+    fn torch_string_length(string: Handle) -> usize;
+    fn torch_string_c_str(string: Handle) -> *const u8;
+    fn torch_delete_string(string: Handle);
+
     fn torch_get_num_threads() -> u32;
     fn torch_parallel_for(
         begin: i64, end: i64, grain: i64, callback: RangeCallback, context: *mut c_void

@@ -19,6 +19,10 @@ pub trait FromWord: SchemaType + Sized + 'static {
     /// # Safety
     /// `word` holds a value of this schema type, and is not used again.
     unsafe fn take(word: u64) -> Result<Self>;
+
+    fn num_tensors(&self) -> usize {
+        0
+    }
 }
 
 pub trait IntoWord: SchemaType {
@@ -81,6 +85,10 @@ impl FromWord for Tensor {
         // SAFETY: the word is an owned tensor handle.
         unsafe { Self::from_handle(word as Handle) }?.aligned()
     }
+
+    fn num_tensors(&self) -> usize {
+        1
+    }
 }
 
 impl IntoWord for Tensor {
@@ -89,12 +97,50 @@ impl IntoWord for Tensor {
     }
 }
 
-impl Argument for &Tensor {
-    type Owner = Tensor;
-    type Lent<'a> = &'a Tensor;
+macro_rules! borrowed {
+    ($($Type:ty),*) => {$(
+        impl Argument for &$Type {
+            type Owner = $Type;
+            type Lent<'a> = &'a $Type;
 
-    fn lend(owner: &Tensor) -> &Tensor {
-        owner
+            fn lend(owner: &$Type) -> &$Type {
+                owner
+            }
+        }
+    )*};
+}
+
+borrowed!(Tensor, Str);
+
+/// A `str`. It need not be UTF-8, because Python's `bytes` pass for one.
+pub struct Str(Box<[u8]>);
+
+impl Str {
+    pub fn new(bytes: &[u8]) -> Self {
+        Self(bytes.into())
+    }
+
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl SchemaType for Str {
+    fn name() -> String {
+        "str".into()
+    }
+}
+
+impl FromWord for Str {
+    unsafe fn take(word: u64) -> Result<Self> {
+        let string = word as Handle;
+        // SAFETY: the word is an owned string, whose bytes are copied before it is deleted.
+        unsafe {
+            let (data, len) = (abi::torch_string_c_str(string)?, abi::torch_string_length(string)?);
+            let copy = Self::new(std::slice::from_raw_parts(data, len));
+            abi::torch_delete_string(string)?;
+            Ok(copy)
+        }
     }
 }
 
@@ -109,12 +155,22 @@ impl<T: FromWord> FromWord for Vec<T> {
         let list = word as Handle;
         // SAFETY: the word is an owned list of words of `T`, and deleting it leaves those alone.
         unsafe {
-            let take_item = |index| T::take(abi::torch_list_get_item(list, index)?);
+            let len = abi::torch_list_size(list)?;
+            let (mut items, mut outcome) = (Vec::with_capacity(len), Ok(()));
             // Every item is taken before the first failure may return.
-            let items: Vec<_> = (0..abi::torch_list_size(list)?).map(take_item).collect();
+            for index in 0..len {
+                match abi::torch_list_get_item(list, index).and_then(|word| T::take(word)) {
+                    Ok(item) => items.push(item),
+                    Err(error) => outcome = outcome.and(Err(error)),
+                }
+            }
             abi::torch_delete_list(list)?;
-            items.into_iter().collect()
+            outcome.map(|()| items)
         }
+    }
+
+    fn num_tensors(&self) -> usize {
+        self.iter().map(T::num_tensors).sum()
     }
 }
 

@@ -12,6 +12,7 @@ pub mod tch;
 mod tensor;
 
 pub use abi::load;
+pub use boxed::Str;
 pub use device::{CudaGuard, Device};
 pub use dtype::{DType, Element};
 pub use op::Op;

@@ -89,6 +89,17 @@ pub unsafe fn call<P>(schema: Schema, function: impl Function<P>, stack: *mut u6
     }
 }
 
+/// Drops a call's arguments. PyTorch takes the GIL for each tensor that Python owns, which for
+/// hundreds costs more than the op, and far more while other threads run. So this takes it once.
+fn release<T>(num_tensors: usize, arguments: T) {
+    const MANY: usize = 8;
+    match num_tensors {
+        #[cfg(feature = "python")]
+        MANY.. => crate::python::drop_holding_the_gil(arguments),
+        _ => drop(arguments),
+    }
+}
+
 fn bug(panic: &(dyn Any + Send)) -> Error {
     let formatted = panic.downcast_ref::<String>().map(String::as_str);
     let message = formatted.or(panic.downcast_ref::<&str>().copied());
@@ -133,6 +144,7 @@ macro_rules! functions {
                 let owners = ($(taken.$position.map_err(|error| named(error, $position))?,)*);
                 let function: &dyn Fn($($A::Lent<'_>),*) -> Result<R> = self;
                 function($($A::lend(&owners.$position)),*)?.store(stack);
+                release(0 $(+ owners.$position.num_tensors())*, owners);
                 Ok(())
             }
         }

@@ -16,9 +16,9 @@ impl Schema {
         self.0.split('(').next().unwrap_or_default()
     }
 
-    /// A private op `_x` is the kernel behind the public `x`, which is the name that users know.
+    /// A private op `_x` or `_x__variant` serves the public `x`, which is the name that users know.
     pub fn public_name(self) -> &'static str {
-        self.name().trim_start_matches('_')
+        self.name().trim_start_matches('_').split("__").next().unwrap_or_default()
     }
 
     pub fn argument_name(self, position: usize) -> &'static str {
@@ -52,6 +52,7 @@ mod tests {
     fn reads_names_and_types() {
         let schema = Schema("_cut(Tensor[] parts, SymInt? size=None) -> (Tensor, SymInt[])");
         assert_eq!((schema.name(), schema.public_name()), ("_cut", "cut"));
+        assert_eq!(Schema("_cut_up__list() -> ()").public_name(), "cut_up");
         assert_eq!((schema.argument_name(0), schema.argument_name(1)), ("parts", "size"));
         assert_eq!(schema.signature().arguments, ["Tensor[]", "int?"]);
         assert_eq!(schema.signature().results, ["Tensor", "int[]"]);

@@ -6,7 +6,7 @@
 use std::mem::ManuallyDrop;
 
 use super::boxed::Argument;
-use super::{Tensor, abi};
+use super::{Str, Tensor, abi};
 use crate::error::{self, Result, ensure, invalid};
 
 /// Why an op failed. It reads as the `RuntimeError` does in Python.
@@ -83,19 +83,19 @@ impl Input for &tch::Tensor {
     }
 }
 
-impl Input for &[&tch::Tensor] {
-    type Argument = &'static [Tensor];
+impl Input for &str {
+    type Argument = &'static Str;
 
-    fn own(self, name: &str) -> Result<Vec<Tensor>> {
-        self.iter().map(|tensor| tensor.own(name)).collect()
+    fn own(self, _: &str) -> Result<Str> {
+        Ok(Str::new(self.as_bytes()))
     }
 }
 
-impl Input for &[i64] {
-    type Argument = &'static [i64];
+impl<I: Input + Copy> Input for &[I] {
+    type Argument = &'static [Owner<I>];
 
-    fn own(self, _: &str) -> Result<Vec<i64>> {
-        Ok(self.to_vec())
+    fn own(self, name: &str) -> Result<Vec<Owner<I>>> {
+        self.iter().map(|&item| item.own(name)).collect()
     }
 }
 
@@ -126,6 +126,14 @@ impl Output for Tensor {
     fn into_tch(self) -> tch::Tensor {
         // SAFETY: the handle is ours to give away.
         unsafe { tch::Tensor::from_ptr(self.into_handle().cast()) }
+    }
+}
+
+impl<T: Output> Output for Vec<T> {
+    type Tch = Vec<T::Tch>;
+
+    fn into_tch(self) -> Self::Tch {
+        self.into_iter().map(T::into_tch).collect()
     }
 }
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from types import ModuleType
 
 from serrate import features, jagged
 
@@ -20,6 +21,10 @@ class Upstream:
     is_heavy: bool
     #: The attributes that stay the library's where it has them.
     keeps: tuple[str, ...] = ()
+
+
+def _named(module: ModuleType, *names: str) -> dict[str, object]:
+    return {name: getattr(module, name) for name in names}
 
 
 UPSTREAMS = (
@@ -55,7 +60,7 @@ UPSTREAMS = (
         ),
         modules={
             "fbgemm_gpu.sparse_ops": {},
-            jagged._UPSTREAM_MODULE: {name: getattr(jagged, name) for name in jagged.__all__},
+            jagged._UPSTREAM_MODULE: _named(jagged, *jagged.__all__),
         },
         # Its Triton kernels call these, and would no longer compile with ours.
         keeps=("tensor_elementwise_add", "tensor_elementwise_mul"),
@@ -73,12 +78,30 @@ UPSTREAMS = (
         package="recis",
         distribution="recis",
         namespace="recis",
-        ops=("fused_bucketized", "fused_uint64_mod"),
+        ops=(
+            "fused_bucketized",
+            "fused_hash",
+            "fused_int64_to_string_int8",
+            "fused_multi_hash",
+            "fused_number_mask",
+            "fused_string_mask",
+            "fused_uint64_mod",
+            "ids_encode",
+        ),
         modules={
-            "recis.nn.functional.fused_ops": {
-                "fused_bucketize_gpu": features.fused_bucketize_gpu,
-                "fused_uint64_mod_gpu": features.fused_uint64_mod_gpu,
-            }
+            "recis.nn.functional.fused_ops": _named(
+                features,
+                "fused_bucketize_gpu",
+                "fused_ids_encode_gpu",
+                "fused_int64_to_string_int8",
+                "fused_multi_hash",
+                "fused_number_mask",
+                "fused_string_mask",
+                "fused_uint64_mod_gpu",
+            ),
+            "recis.nn.functional.hash_ops": _named(
+                features, "djb2hash", "ev_farmhash", "farmhash", "murmurhash", "sdbmhash"
+            ),
         },
         is_heavy=True,
     ),

@@ -1,6 +1,9 @@
 //! New tensors, all from PyTorch's allocators.
 
 use std::ops::Deref;
+use std::ptr;
+
+use smallvec::{SmallVec, smallvec};
 
 use super::Tensor;
 use crate::error::{Error, Result, invalid};
@@ -53,28 +56,51 @@ impl Tensor {
 
     /// Like [`Self::empty`] for each shape, but as disjoint parts of one allocation, which costs a
     /// fraction of the time when there are hundreds.
-    pub fn empty_parts(shapes: &[&[usize]], dtype: DType, device: Device) -> Result<Vec<Self>> {
-        let mut total: usize = 0;
-        let mut starts = Vec::with_capacity(shapes.len());
-        for sizes in shapes {
-            starts.push(total);
-            let bytes = checked_bytes(sizes, dtype)?.next_multiple_of(MAX_ACCESS_BYTES);
-            total = total.saturating_add(bytes / dtype.size());
+    pub fn empty_parts<'s>(
+        shapes: impl Iterator<Item = &'s [usize]> + Clone,
+        dtype: DType,
+        device: Device,
+    ) -> Result<Vec<Self>> {
+        let (mut num_parts, mut total) = (0, 0_usize);
+        for sizes in shapes.clone() {
+            let len = checked_bytes(sizes, dtype)? >> dtype.size().ilog2();
+            (num_parts, total) =
+                (num_parts + 1, total.saturating_add(Self::part_stride(len, dtype)));
         }
         let buffer = Self::empty(&[total], dtype, device)?;
-        // SAFETY: the parts lie one after the other inside `buffer`, which is dropped.
-        let part = |(sizes, start): (&&[usize], usize)| unsafe { buffer.alias(sizes, start) };
-        shapes.iter().zip(starts).map(part).collect()
+        let (mut parts, mut start) = (Vec::with_capacity(num_parts), 0);
+        for sizes in shapes {
+            // SAFETY: the parts lie one after the other inside `buffer`, which is dropped.
+            let part = unsafe { buffer.alias(sizes, start) }?;
+            start += Self::part_stride(part.numel(), dtype);
+            parts.push(part);
+        }
+        Ok(parts)
+    }
+
+    /// From a part with `len` elements to the next one, which is aligned for any access.
+    pub fn part_stride(len: usize, dtype: DType) -> usize {
+        (len * dtype.size()).next_multiple_of(MAX_ACCESS_BYTES) >> dtype.size().ilog2()
     }
 
     /// A contiguous copy, converted as `Tensor.to` does.
     pub fn copy_as(&self, dtype: DType) -> Result<Self> {
-        let copy = Self::empty(self.sizes(), dtype, self.device)?;
+        self.copy_to(dtype, self.device)
+    }
+
+    /// From a GPU, this waits for the stream.
+    pub fn to_host(&self) -> Result<Self> {
+        self.copy_to(self.dtype, Device::Cpu)
+    }
+
+    fn copy_to(&self, dtype: DType, device: Device) -> Result<Self> {
+        let copy = Self::empty(self.sizes(), dtype, device)?;
         // SAFETY: both handles are live tensors.
         unsafe { abi::aoti_torch_copy_(copy.raw(), self.raw(), 0) }?;
         Ok(copy)
     }
 
+    #[inline]
     pub fn copy_unless(&self, is_usable: bool) -> Result<MaybeCopied<'_>> {
         Ok(match is_usable {
             true => MaybeCopied::Original(self),
@@ -82,11 +108,13 @@ impl Tensor {
         })
     }
 
+    #[inline]
     pub fn contiguous(&self) -> Result<MaybeCopied<'_>> {
         self.copy_unless(self.is_contiguous())
     }
 
     /// The elements in row-major order, one stride apart.
+    #[inline]
     pub fn flattened(&self) -> Result<(MaybeCopied<'_>, Dim)> {
         let flat = self.flat();
         let dim = flat.unwrap_or_else(|| Dim { size: self.numel(), stride: 1 });
@@ -109,8 +137,9 @@ impl Tensor {
     }
 
     /// Itself, or a copy if its elements are misaligned, as `torch.frombuffer` allows.
+    #[inline]
     pub(in crate::torch) fn aligned(self) -> Result<Self> {
-        match self.data.addr() % self.dtype.size() {
+        match self.data.addr() & (self.dtype.size() - 1) {
             0 => Ok(self),
             _ => self.copy_as(self.dtype),
         }
@@ -126,7 +155,7 @@ impl Tensor {
     /// A contiguous tensor on the same storage, `start` elements further on.
     ///
     /// # Safety
-    /// The result is not written while another tensor reads or writes the same elements.
+    /// The result lies inside `self`. It is not written while another tensor reads or writes the same elements.
     unsafe fn alias(&self, sizes: &[usize], start: usize) -> Result<Self> {
         // SAFETY: the caller owes the same.
         unsafe { self.strided_alias(sizes, &contiguous_strides(sizes), start) }
@@ -140,15 +169,20 @@ impl Tensor {
         strides: &[usize],
         start: usize,
     ) -> Result<Self> {
+        let data = match sizes.contains(&0) {
+            true => ptr::null_mut(),
+            false => self.data.wrapping_add(start * self.dtype.size()),
+        };
         // SAFETY: both arrays have `sizes.len()` entries, and the handle is new.
         unsafe {
-            Self::from_handle(abi::aoti_torch__reinterpret_tensor(
+            let handle = abi::aoti_torch__reinterpret_tensor(
                 self.raw(),
                 sizes.len() as i64,
                 sizes.as_ptr().cast(),
                 strides.as_ptr().cast(),
                 start as i64,
-            )?)
+            )?;
+            Self::from_new_handle(handle, self, sizes.len(), data)
         }
     }
 }
@@ -163,8 +197,8 @@ fn checked_bytes(sizes: &[usize], dtype: DType) -> Result<usize> {
     }
 }
 
-fn contiguous_strides(sizes: &[usize]) -> Vec<usize> {
-    let mut strides = vec![1; sizes.len()];
+fn contiguous_strides(sizes: &[usize]) -> SmallVec<[usize; 6]> {
+    let mut strides = smallvec![1; sizes.len()];
     for dim in (1..sizes.len()).rev() {
         strides[dim - 1] = strides[dim] * sizes[dim].max(1);
     }

@@ -68,7 +68,26 @@ impl Tensor {
         }
     }
 
+    /// For a tensor that we have just made, of which only the layout needs reading.
+    ///
+    /// # Safety
+    /// As for [`Self::from_handle`], and the other arguments describe the tensor.
+    #[inline]
+    unsafe fn from_new_handle(
+        raw: Handle,
+        like: &Self,
+        rank: usize,
+        data: *mut u8,
+    ) -> Result<Self> {
+        let (handle, dtype, device) = (OwnedHandle(raw), like.dtype, like.device);
+        // SAFETY: `handle` keeps the tensor, with its sizes and strides, alive.
+        let (sizes, strides) =
+            unsafe { (abi::aoti_torch_get_sizes(raw)?, abi::aoti_torch_get_strides(raw)?) };
+        Ok(Self { handle, data, dtype, device, rank, sizes: sizes.cast(), strides: strides.cast() })
+    }
+
     /// Sharded training frees storages under live tensors, so a storage may be too small.
+    #[inline]
     fn with_data(mut self) -> Result<Self> {
         let span = self.span();
         if span > 0 {
@@ -135,10 +154,16 @@ impl Tensor {
     }
 
     /// All elements in row-major order as one dim, if the strides allow that.
+    #[inline]
     pub fn flat(&self) -> Option<Dim> {
-        collapse(self.sizes(), self.strides()).map(|[dim]| dim)
+        match (self.sizes(), self.strides()) {
+            // Ops on hundreds of columns feel the general case.
+            (&[size], &[stride]) if size > 1 => Some(Dim { size, stride }),
+            (sizes, strides) => collapse(sizes, strides).map(|[dim]| dim),
+        }
     }
 
+    #[inline]
     pub fn is_contiguous(&self) -> bool {
         self.flat().is_some_and(|dim| dim.size <= 1 || dim.stride == 1)
     }

@@ -1,0 +1,189 @@
+// fused_int64_to_string_int8: [123, -45] becomes the bytes "123-45" and the offsets [0, 3, 6].
+//
+// The host needs the number of bytes before it can allocate them, so there are three kernels:
+//   Measure     puts each tile's number of bytes into the offset at its end,
+//   Accumulate  turns those into real offsets, and gives each column's total,
+//   Print       writes the bytes and the offsets in between.
+// The values are read twice. Printing takes about as long as moving the bytes.
+
+#include <cub/block/block_reduce.cuh>
+#include <cub/block/block_scan.cuh>
+
+#include "common/divisor.cuh"
+#include "features/columns.cuh"
+
+namespace serrate::features {
+
+// A column's output is its offsets.
+struct Total {
+  int64_t* num_bytes;
+  int64_t num_values;
+};
+
+static_assert(sizeof(Total) == 16);
+
+namespace {
+
+using ValueTile = Tile<4>;
+constexpr int kMaxDigits = 19, kMaxLength = kMaxDigits + 1;
+
+struct PowersOfTen {
+  uint64_t at[kMaxDigits + 1] = {1};
+
+  constexpr PowersOfTen() {
+    for (int i = 1; i <= kMaxDigits; ++i) at[i] = 10 * at[i - 1];
+  }
+};
+
+__device__ const PowersOfTen kPowersOfTen;
+
+__device__ int count_digits(uint64_t value) {
+  value |= 1;                                               // so that 0 has a digit
+  const int at_least = (64 - __clzll(value)) * 1233 >> 12;  // 1233 / 2^12 is just below log10(2)
+  return at_least + (value >= load<uint64_t>(&kPowersOfTen.at[at_least]));
+}
+
+__device__ int length_of(int64_t value) { return count_digits(magnitude(value)) + (value < 0); }
+
+struct Measure {
+  using Tile = ValueTile;
+
+  __device__ static void run(const Tile& tile, const Total&) {
+    int64_t values[Tile::kPerThread];
+    tile.read(values);
+    int num_bytes = 0;
+#pragma unroll
+    for (int i = 0; i < Tile::kPerThread; ++i) num_bytes += tile.has(i) ? length_of(values[i]) : 0;
+    using Reduce = cub::BlockReduce<int, kTileThreads>;
+    __shared__ Reduce::TempStorage shared;
+    num_bytes = Reduce(shared).Sum(num_bytes);
+    if (threadIdx.x == 0) tile.results<int64_t>()[tile.size] = num_bytes;
+  }
+};
+
+struct Accumulate {
+  // One block for each column, empty or not.
+  struct Tile : ValueTile {
+    static int64_t count_for(int64_t) { return 1; }
+  };
+
+  __device__ static void run(const Tile& tile, const Total& total) {
+    constexpr int kPerThread = 8;
+    using Scan = cub::BlockScan<int64_t, kTileThreads, cub::BLOCK_SCAN_WARP_SCANS>;
+    __shared__ Scan::TempStorage shared;
+    int64_t* const offsets = tile.results<int64_t>();
+    const int64_t num_tiles = ceil_div(total.num_values, Tile::kSize);
+    const auto end_of = [&](int64_t index) {
+      return offsets + min((index + 1) * Tile::kSize, total.num_values);
+    };
+
+    int64_t passed = 0;
+    for (int64_t batch = 0; batch < num_tiles; batch += kPerThread * kTileThreads) {
+      const int64_t first = batch + threadIdx.x * kPerThread;
+      int64_t sums[kPerThread], batch_bytes;
+#pragma unroll
+      for (int i = 0; i < kPerThread; ++i) sums[i] = first + i < num_tiles ? *end_of(first + i) : 0;
+      Scan(shared).InclusiveSum(sums, sums, batch_bytes);
+#pragma unroll
+      for (int i = 0; i < kPerThread; ++i) {
+        if (first + i < num_tiles) *end_of(first + i) = passed + sums[i];
+      }
+      passed += batch_bytes;
+      __syncthreads();
+    }
+    if (threadIdx.x == 0) offsets[0] = 0, *total.num_bytes = passed;
+  }
+};
+
+// Writes the last `count` of a chunk's `Width` digits in front of `end`.
+template <int Width>
+__device__ void print_chunk(uint32_t chunk, int count, char* end) {
+#pragma unroll
+  for (int i = 1; i <= Width; ++i, chunk /= 10) {
+    if (i <= count) end[-i] = '0' + chunk % 10;
+  }
+}
+
+// Dividing 64 bits is slow, so the digits come from three chunks of 32.
+__device__ void print(int64_t value, int length, char* text) {
+  constexpr int kChunkDigits = 8;
+  constexpr uint32_t kChunk = 100'000'000;
+  if (value < 0) *text = '-';
+  char* const end = text + length;
+  const int count = length - (value < 0);
+  const uint64_t low = magnitude(value), middle = low / kChunk;
+  print_chunk<kChunkDigits>(low - middle * kChunk, count, end);
+  if (count <= kChunkDigits) return;
+  const uint64_t high = middle / kChunk;
+  print_chunk<kChunkDigits>(middle - high * kChunk, count - kChunkDigits, end - kChunkDigits);
+  print_chunk<kMaxDigits - 2 * kChunkDigits>(high, count - 2 * kChunkDigits,
+                                             end - 2 * kChunkDigits);
+}
+
+// From shared memory, where the bytes have their target's alignment.
+__device__ void copy_out(const char* source, char* target, int num_bytes) {
+  const int head = min(num_bytes, int(-uintptr_t(target) % kMaxAccessBytes));
+  const int tail = num_bytes - (num_bytes - head) % kMaxAccessBytes;
+  const int thread = threadIdx.x;
+  for (int at = head + thread * kMaxAccessBytes; at < tail; at += kTileThreads * kMaxAccessBytes)
+    store_streaming(target + at, *reinterpret_cast<const uint4*>(source + at));
+  if (thread < head) target[thread] = source[thread];
+  if (tail + thread < num_bytes) target[tail + thread] = source[tail + thread];
+}
+
+struct Print {
+  using Tile = ValueTile;
+  static constexpr int N = Tile::kPerThread;
+
+  // One scan serves all of a thread's lengths, each in its own bits.
+  static constexpr int kBits = 64 / N;
+  static_assert(kTileThreads * kMaxLength < 1 << kBits);
+
+  __device__ static int field(uint64_t fields, int i) {
+    return fields >> i * kBits & ((1 << kBits) - 1);
+  }
+
+  __device__ static void run(const Tile& tile, char* column_bytes) {
+    int64_t values[N];
+    tile.read(values);
+    int64_t* const offsets = tile.results<int64_t>();
+    const int64_t first_byte = offsets[0], end_byte = offsets[tile.size];
+
+    uint64_t lengths = 0, starts, sums;
+#pragma unroll
+    for (int i = 0; i < N; ++i)
+      lengths |= uint64_t(tile.has(i) ? length_of(values[i]) : 0) << i * kBits;
+    using Scan = cub::BlockScan<uint64_t, kTileThreads, cub::BLOCK_SCAN_WARP_SCANS>;
+    __shared__ Scan::TempStorage shared;
+    Scan(shared).ExclusiveSum(lengths, starts, sums);
+
+    __shared__ alignas(kMaxAccessBytes) char staged[Tile::kSize * kMaxLength + kMaxAccessBytes];
+    char* const target = column_bytes + first_byte;
+    char* const text = staged + uintptr_t(target) % kMaxAccessBytes;
+    int passed = 0;
+#pragma unroll
+    for (int i = 0; i < N; passed += field(sums, i), ++i) {
+      if (!tile.has(i)) break;
+      const int start = passed + field(starts, i);
+      print(values[i], field(lengths, i), text + start);
+      if (tile.position(i) > 0) store_streaming(offsets + tile.position(i), first_byte + start);
+    }
+    __syncthreads();
+    copy_out(text, target, end_byte - first_byte);
+  }
+};
+
+}  // namespace
+
+extern "C" cudaError_t serrate_measure_decimals(const ColumnsArgs<Total>& args,
+                                                cudaStream_t stream) {
+  const cudaError_t status = launch_listed<Measure>(args, stream);
+  return status == cudaSuccess ? launch_listed<Accumulate>(args, stream) : status;
+}
+
+// A column's parameter is its bytes, as many as were measured.
+extern "C" cudaError_t serrate_print_decimals(const ColumnsArgs<char*>& args, cudaStream_t stream) {
+  return launch_listed<Print>(args, stream);
+}
+
+}  // namespace serrate::features

@@ -1,0 +1,89 @@
+// fused_hash: 64 bits for each string. "hello" has the djb2 hash 210714636441.
+//
+// A thread hashes whole strings, one after the other, and fetches the next one's offsets meanwhile.
+// For strings of a few words, integer arithmetic limits the speed about as much as memory does.
+
+#include "features/columns.cuh"
+#include "features/farm.cuh"
+
+namespace serrate::features {
+namespace {
+
+struct PositiveFarm {
+  __device__ static uint64_t of(const String& string) { return Farm::of(string) & INT64_MAX; }
+};
+
+// MurmurHash64A, with a seed of 0.
+struct Murmur {
+  __device__ static uint64_t of(const String& string) {
+    constexpr uint64_t kMul = 0xc6a4a7935bd1e995;
+    uint64_t hash = string.length * kMul;
+    const uint64_t rest = string.for_each_word(
+        [&](uint64_t word) { hash = (hash ^ shift_mix(word * kMul) * kMul) * kMul; });
+    if (string.length & (kWordBytes - 1)) hash = (hash ^ rest) * kMul;
+    return shift_mix(shift_mix(hash) * kMul);
+  }
+};
+
+// hash = hash * Base + byte, for signed bytes.
+template <uint64_t Seed, uint64_t Base>
+struct Polynomial {
+  __device__ static uint64_t of(const String& string) {
+    uint64_t hash = Seed;
+    uint64_t rest = string.for_each_word([&](uint64_t word) {
+#pragma unroll
+      for (int i = 0; i < kWordBytes; i += 2)
+        hash = hash * (Base * Base) + (byte(word, i) * int32_t{Base} + byte(word, i + 1));
+    });
+#pragma unroll 1
+    for (int left = string.length & (kWordBytes - 1); left > 0; --left, rest >>= 8)
+      hash = hash * Base + byte(rest, 0);
+    return hash;
+  }
+
+  __device__ static int32_t byte(uint64_t word, int index) { return int8_t(word >> 8 * index); }
+};
+
+template <class Function>
+struct Hash {
+  using Tile = features::Tile<4>;
+
+  __device__ static void run(const Tile& tile, const Strings& strings) {
+    auto next = strings.offsets(tile, 0);
+#pragma unroll 1
+    for (int i = 0; tile.has(i); ++i) {
+      const String string = strings.between(next);
+      next = strings.offsets(tile, i + 1);
+      store_streaming(tile.results<uint64_t>() + tile.position(i), Function::of(string));
+    }
+  }
+};
+
+template <class Function>
+cudaError_t hash(const ColumnsArgs<Strings>& args, cudaStream_t stream) {
+  return launch_listed<Hash<Function>>(args, stream);
+}
+
+}  // namespace
+
+extern "C" cudaError_t serrate_farm(const ColumnsArgs<Strings>& args, cudaStream_t stream) {
+  return hash<Farm>(args, stream);
+}
+
+extern "C" cudaError_t serrate_ev_farm(const ColumnsArgs<Strings>& args, cudaStream_t stream) {
+  return hash<PositiveFarm>(args, stream);
+}
+
+extern "C" cudaError_t serrate_murmur(const ColumnsArgs<Strings>& args, cudaStream_t stream) {
+  return hash<Murmur>(args, stream);
+}
+
+extern "C" cudaError_t serrate_djb2(const ColumnsArgs<Strings>& args, cudaStream_t stream) {
+  return hash<Polynomial<5381, 33>>(args, stream);
+}
+
+extern "C" cudaError_t serrate_sdbm(const ColumnsArgs<Strings>& args, cudaStream_t stream) {
+  return hash<Polynomial<0, 65599>>(args, stream);
+}
+
+}  // namespace serrate::features

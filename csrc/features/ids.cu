@@ -1,0 +1,59 @@
+// The two ops that combine each id with one integer of its column. Memory limits their speed.
+
+#include "common/divisor.cuh"
+#include "features/columns.cuh"
+
+namespace serrate::features {
+
+struct Operand {
+  const uint64_t* on_device;  // or null, except in a packed call
+  uint64_t from_host;
+
+  __device__ Operand of_column(uint32_t column) const { return {on_device + column}; }
+
+  __device__ uint64_t value() const { return on_device ? load<uint64_t>(on_device) : from_host; }
+};
+
+static_assert(sizeof(Operand) == 16);
+
+namespace {
+
+// fused_uint64_mod: both sides are read as uint64, so -1 mod 10 is 5. A modulus of zero leaves the
+// ids as they are. A thread divides once, while its loads are in flight, and then only multiplies.
+template <class Id>
+struct Modulo {
+  using Tile = features::Tile<4>;
+
+  __device__ static void run(const Tile& tile, const Operand& modulus) {
+    Id ids[Tile::kPerThread];
+    tile.read(ids);
+    const auto divisor = Divisor::of(modulus.value());
+    tile.write<uint64_t>([&](int i) { return divisor.divide(int64_t{ids[i]}).remainder; });
+  }
+};
+
+// ids_encode: the table id replaces the top 12 bits.
+template <class Id>
+struct Encode {
+  using Tile = features::Tile<4>;
+  static constexpr int kIdBits = 52;
+
+  __device__ static void run(const Tile& tile, const Operand& table_id) {
+    Id ids[Tile::kPerThread];
+    tile.read(ids);
+    const uint64_t top = table_id.value() << kIdBits, id_mask = (uint64_t{1} << kIdBits) - 1;
+    tile.write<uint64_t>([&](int i) { return top | (int64_t{ids[i]} & id_mask); });
+  }
+};
+
+}  // namespace
+
+extern "C" cudaError_t serrate_modulo(const ColumnsArgs<Operand>& args, cudaStream_t stream) {
+  return launch_on_ids<Modulo>(args, stream);
+}
+
+extern "C" cudaError_t serrate_encode(const ColumnsArgs<Operand>& args, cudaStream_t stream) {
+  return launch_on_ids<Encode>(args, stream);
+}
+
+}  // namespace serrate::features

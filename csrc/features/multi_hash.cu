@@ -1,0 +1,98 @@
+// fused_multi_hash: several hashes ((id * mul % prime + prime) % prime) % buckets of each id, where
+// products and sums wrap, % has the sign of its dividend, and a divisor of zero leaves it alone.
+//
+// A thread loads its ids once, for all hashes. Meanwhile, one thread for each hash works out its
+// reciprocals. Memory limits the speed for primes up to 2^31, whose remainders need only 32 bits.
+
+#include "common/divisor.cuh"
+#include "features/columns.cuh"
+
+namespace serrate::features {
+
+struct Hashes {
+  const uint64_t* muls;
+  const int64_t* primes;
+  const int64_t* bucket_nums;
+  int64_t size;
+  int64_t output_stride;  // in elements, from one hash's results to the next one's
+
+  __device__ Hashes of_column(uint32_t column) const {
+    const int64_t first = column * size;
+    return {muls + first, primes + first, bucket_nums + first, size, output_stride};
+  }
+};
+
+static_assert(sizeof(Hashes) == 40);
+
+namespace {
+
+struct Hash {
+  uint64_t mul;
+  int64_t prime;
+  // Of the magnitudes.
+  Divisor by_prime, by_buckets;
+
+  __device__ static Hash of(const Hashes& hashes, int64_t index) {
+    const auto prime = load<int64_t>(hashes.primes + index);
+    const auto buckets = load<int64_t>(hashes.bucket_nums + index);
+    return {load<uint64_t>(hashes.muls + index), prime, Divisor::of(magnitude(prime)),
+            Divisor::of(magnitude(buckets))};
+  }
+
+  __device__ bool is_narrow() const {
+    return prime > 0 && prime <= INT32_MAX && by_buckets.value <= UINT32_MAX;
+  }
+
+  __device__ int64_t narrow(int64_t id) const {
+    // For a negative t, t mod p is p - 1 - (~t mod p).
+    const int64_t product = id * mul, sign = product >> 63;
+    const uint32_t residue = by_prime.narrow_remainder(product ^ sign);
+    return by_buckets.divide_narrow(uint32_t((residue ^ sign) + (prime & sign))).remainder;
+  }
+
+  __device__ int64_t wide(int64_t id) const {
+    const int64_t shifted = uint64_t(remainder(id * mul, by_prime)) + prime;
+    return remainder(remainder(shifted, by_prime), by_buckets);
+  }
+
+  __device__ static int64_t remainder(int64_t dividend, const Divisor& divisor) {
+    const uint64_t rest = divisor.divide(magnitude(dividend)).remainder;
+    return dividend < 0 ? -rest : rest;
+  }
+};
+
+template <class Id>
+struct MultiHash {
+  using Tile = features::Tile<4>;
+  static constexpr int kBatch = kWarpSize;
+
+  __device__ static void run(const Tile& tile, const Hashes& hashes) {
+    Id ids[Tile::kPerThread];
+    tile.read(ids);
+    __shared__ Hash batch[kBatch];
+    for (int64_t first = 0; first < hashes.size; first += kBatch) {
+      const int count = min(hashes.size - first, int64_t{kBatch});
+      if (first > 0) __syncthreads();
+      if (threadIdx.x < count) batch[threadIdx.x] = Hash::of(hashes, first + threadIdx.x);
+      __syncthreads();
+#pragma unroll 1
+      for (int k = 0; k < count; ++k) {
+        const Hash hash = batch[k];
+        const int64_t shift = (first + k) * hashes.output_stride;
+        if (hash.is_narrow()) {
+          tile.write<int64_t>([&](int i) { return hash.narrow(ids[i]); }, shift);
+        } else {
+          tile.write<int64_t>([&](int i) { return hash.wide(ids[i]); }, shift);
+        }
+      }
+    }
+  }
+};
+
+}  // namespace
+
+extern "C" cudaError_t serrate_multi_hash(const ColumnsArgs<Hashes>& args, cudaStream_t stream) {
+  return launch_on_ids<MultiHash>(args, stream);
+}
+
+}  // namespace serrate::features

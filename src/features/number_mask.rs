@@ -1,0 +1,103 @@
+//! 0.0 where a value equals one of its column's masks, and 1.0 elsewhere.
+//!
+//! A mask is a double, converted to the values' dtype as `as` does: integers truncate and saturate.
+
+use super::columns::{Columns, check_vectors};
+use super::cuda::ColumnsArgs;
+use super::sorted::{Sorted, Table, upper_bound};
+use crate::check;
+use crate::cuda::{Status, Stream};
+use crate::error::Result;
+use crate::torch::{DType, Device, Element, Op, Tensor, op};
+
+const DTYPES: &[DType] = &[DType::F32, DType::F64, DType::I32, DType::I64];
+
+unsafe extern "C" {
+    fn serrate_number_mask(args: &ColumnsArgs<Sorted>, stream: Stream) -> Status;
+}
+
+pub const MASK: Op =
+    op!("fused_number_mask(Tensor[] inputs, float[][] masks) -> Tensor[]", mask_vectors::<false>);
+pub const MASK_TRACED: Op =
+    op!("_fused_number_mask(Tensor[] inputs, float[][] masks) -> Tensor[]", mask_vectors::<true>);
+
+fn mask_vectors<const TRACED: bool>(inputs: &[Tensor], masks: &[Vec<f64>]) -> Result<Vec<Tensor>> {
+    check_vectors(inputs, DTYPES, "float32, float64, int32, or int64")?;
+    mask::<TRACED>(inputs, masks)
+}
+
+pub const MASK_ANY_RANK: Op = op!(
+    "_fused_number_mask__any_rank(Tensor[] inputs, float[][] masks) -> Tensor[]",
+    mask::<false>,
+);
+pub const MASK_ANY_RANK_TRACED: Op = op!(
+    "_fused_number_mask__any_rank_traced(Tensor[] inputs, float[][] masks) -> Tensor[]",
+    mask::<true>,
+);
+
+/// Keeps the shapes, which spares the wrapper two views of each column.
+pub fn mask<const TRACED: bool>(inputs: &[Tensor], masks: &[Vec<f64>]) -> Result<Vec<Tensor>> {
+    check::same_length(("inputs", inputs.len()), ("masks", masks.len()))?;
+    let Some(columns) = Columns::listed("inputs", inputs, DTYPES)? else {
+        return Ok(Vec::new());
+    };
+    let (mut sorted, mut offsets) = (Vec::new(), vec![0]);
+    for list in masks {
+        let start = sorted.len();
+        sorted.extend(list.iter().filter(|mask| !mask.is_nan()));
+        sorted[start..].sort_unstable_by(f64::total_cmp);
+        offsets.push(sorted.len());
+    }
+    let table = Table::listed(bytemuck::cast_slice(&sorted), offsets, columns.device)?;
+    let mut kept = columns.allocate(inputs.iter().map(Tensor::sizes), DType::F32, TRACED)?;
+    fill(&columns, &table, &mut kept)?;
+    Ok(kept)
+}
+
+pub const PACKED: Op = op!(
+    "_packed_number_mask(Tensor values, Tensor? offsets, Tensor mask_bits, Tensor mask_offsets) \
+     -> Tensor",
+    packed,
+);
+
+fn packed(
+    values: &Tensor,
+    offsets: Option<&Tensor>,
+    mask_bits: &Tensor,
+    mask_offsets: &Tensor,
+) -> Result<Tensor> {
+    let buffers = [("mask_bits", mask_bits), ("mask_offsets", mask_offsets)];
+    let table = Table::packed(buffers, 0, values.device())?;
+    let columns = Columns::packed(values, offsets, table.num_columns(), DTYPES)?;
+    columns.with_output(values.sizes(), DType::F32, |kept| fill(&columns, &table, kept))
+}
+
+fn fill(columns: &Columns, masks: &Table, kept: &mut [Tensor]) -> Result<()> {
+    match (columns.device, columns.dtype) {
+        (Device::Cpu, DType::F32) => on_cpu(columns, masks, kept, |mask| mask as f32),
+        (Device::Cpu, DType::F64) => on_cpu(columns, masks, kept, |mask| mask),
+        (Device::Cpu, DType::I32) => on_cpu(columns, masks, kept, |mask| mask as i32),
+        (Device::Cpu, _) => on_cpu(columns, masks, kept, |mask| mask as i64),
+        // SAFETY: the table is on `gpu`, and has masks for every column.
+        (Device::Cuda(gpu), _) => unsafe {
+            columns.launch(gpu, serrate_number_mask, kept, |input| masks.sorted(input))
+        },
+    }
+}
+
+fn on_cpu<T: Element + PartialOrd>(
+    columns: &Columns,
+    masks: &Table,
+    kept: &mut [Tensor],
+    convert: impl Fn(f64) -> T,
+) -> Result<()> {
+    columns.map(kept, |column| {
+        let masks: Vec<T> = masks.doubles(column.index).iter().copied().map(&convert).collect();
+        let value_at = column.values::<T>();
+        move |position| {
+            let value = value_at(position);
+            let candidate = upper_bound(&masks, |mask| value < mask).saturating_sub(1);
+            f32::from(masks.get(candidate) != Some(&value))
+        }
+    })
+}
