@@ -34,8 +34,9 @@ def check_and_time_wall(case: Case) -> dict[str, Any]:
 
 def add_device_times(case: Case, result: dict[str, Any]) -> None:
     for name, function in case.contenders.items():
-        # Plain PyTorch launches so much that reading its profile is slow.
-        rounds = 2 if name == PLAIN else timing.ROUNDS
+        # These launch so much that reading their profile is slow.
+        is_slow = name == PLAIN or result["times"][name]["wall_us"]["median"] > 5000
+        rounds = 2 if is_slow else timing.ROUNDS
         time = timing.device_time(function, case.batches, rounds)
         result["times"][name]["device_us"] = time._asdict()
 

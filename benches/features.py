@@ -91,6 +91,7 @@ def sweep() -> dict[str, Maker]:
     makers["number mask int64"] = partial(number_mask, dtype=torch.int64)
     makers["number mask 100 masks"] = partial(number_mask, count=100)
     makers["string mask 100 masks"] = partial(string_mask, count=100)
+    makers["string mask, all match"] = partial(string_mask, words_per_mask=1)
     makers["to string 16 bits"] = partial(to_string, bits=16)
     for lengths in ((1, 7), (0, 40), (50, 200)):
         label = f"{lengths[0]} to {lengths[1]} bytes"
@@ -251,10 +252,14 @@ def hashes(
 
 
 def string_mask(
-    sizes: list[int], device: torch.device, count: int = 4, lengths: Lengths | None = None
+    sizes: list[int],
+    device: torch.device,
+    count: int = 4,
+    lengths: Lengths | None = None,
+    words_per_mask: int = 10,
 ) -> Workload:
-    """Strings come from ten times as many words as there are masks, so a tenth of them match."""
-    (text,), (cuts,) = _strings([10 * count], device, lengths)
+    """Strings and masks come from the same words, so by default a tenth of the strings match."""
+    (text,), (cuts,) = _strings([words_per_mask * count], device, lengths)
     words = [bytes(word.tolist()).decode() for word in text.split(cuts.diff().tolist())]
     masks = [[words[index] for index in torch.randperm(len(words))[:count]] for _ in sizes]
 

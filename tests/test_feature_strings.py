@@ -159,12 +159,9 @@ def test_string_mask_by_eye(device):
     ]
 
 
-# These often share their first eight bytes, or differ in trailing zeros alone.
-alike = st.builds(
-    bytes.__add__,
-    st.sampled_from([b"", b"https://", b"https://example.\xff\0\0\0"]),
-    st.lists(st.sampled_from(b"\0a\xff"), max_size=10).map(bytes),
-)
+# These often share their length and their last bytes, or differ in zeros alone.
+ends = st.lists(st.sampled_from(b"\0a\xff"), max_size=3).map(bytes)
+alike = st.tuples(ends, st.sampled_from([b"", b"\0" * 5, b"x" * 21]), ends).map(b"".join)
 
 
 @given(strings=st.lists(alike), masks=st.lists(alike))
@@ -174,10 +171,10 @@ def test_string_mask_equals_pythons(strings, masks, device):
     assert lists(kept) == masked(columns, [masks])
 
 
-@pytest.mark.parametrize("count", [100, 1024, 1025, 9000])
-@pytest.mark.parametrize("prefix", [b"", b"item/123", b"x" * 99])
-def test_every_string_mask_is_found(count, prefix, device):
-    strings = [prefix + b"%d" % number for number in range(2 * count)]
+@pytest.mark.parametrize("count", [100, 2048, 2049, 9000])
+@pytest.mark.parametrize("form", [b"%d", b"%d@example.com", b"x" * 45 + b"%d"])
+def test_every_string_mask_is_found(count, form, device):
+    strings = [form % number for number in range(2 * count)]
     (kept,) = ops.fused_string_mask(*as_columns([strings], device), [strings[::-2]])
     assert kept.tolist() == [1, 0] * count
 

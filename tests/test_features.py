@@ -308,6 +308,7 @@ ERRORS = {
         (lambda x, i: ([x], [i], [i], [i]), "inputs[0] must be int32 or int64, got float32"),
         (lambda x, i: ([i], [i], [i], [x]), "bucket_nums[0] must be int32 or int64, got float32"),
         (lambda x, i: ([i, i], [i, i.int()], [i, i], [i, i]), "muls[1] must be int64, got int32"),
+        (lambda x, i: ([i[:0]], *[[i.expand(2**40)]] * 3), "muls[0] must have at most 2^20"),
         (lambda x, i: ([i], [i], [i[:0]], [i]), "primes[0] must have the 1 entries of muls[0]"),
     ],
     "fused_number_mask": [

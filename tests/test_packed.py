@@ -362,10 +362,10 @@ ONE, TWO = 0x3FF0 << 48, 0x4000 << 48
         ),
         (PackedNumberMask([[2, NAN, 1]]), {"mask_bits": [ONE, TWO], "mask_offsets": [0, 2]}),
         (
-            PackedStringMask([["b", "ab"], [""]]),
+            PackedStringMask([["ab", "b"], [""]]),
             {
-                "mask_bytes": [97, 98, 98],
-                "mask_byte_offsets": [0, 2, 3, 3],
+                "mask_bytes": [98, 97, 98],
+                "mask_byte_offsets": [0, 1, 3, 3],
                 "mask_offsets": [0, 2, 3],
             },
         ),

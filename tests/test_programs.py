@@ -39,19 +39,24 @@ def test_click_log(tmp_path, device):
     path.write_bytes(gzip.compress(log_text().encode()))
     process = run_python("examples/click_log.py", path, "--device", device)
     assert_succeeds(process)
-    assert process.stdout.count("ok  ") == 7
+    assert process.stdout.count("ok  ") == 9
     assert "built 3 histories of 40 to 120 items" in process.stdout
 
 
 @pytest.mark.parametrize(
     "text",
-    [log_text(7), log_text(7).upper().replace(",", ", ").replace("\n3", " \r\n,,,\r\n3")],
-    ids=["clean", "upper case, spaces and an empty row"],
+    [
+        log_text(7),
+        log_text(7).replace(",a,b,", ",,\u6771\u4eac,"),
+        log_text(7).upper().replace(",", ", ").replace("\n3", " \r\n,,,\r\n3"),
+    ],
+    ids=["clean", "an empty column and a Japanese one", "upper case, spaces and an empty row"],
 )
 def test_click_log_puts_each_profiles_newest_item_first(text, tmp_path):
-    (tmp_path / "log.csv").write_text(text)
+    (tmp_path / "log.csv").write_text(text, encoding="utf-8")
     log = click_log.read_log(tmp_path / "log.csv", "cpu")
-    histories = log.item_ids.split(log.history_lengths.tolist())
+    order, lengths = click_log.group_by_profile(click_log.hash_profiles(log.strings, "cpu"))
+    histories = log.item_ids[order].split(lengths.tolist())
     assert sorted(history.tolist() for history in histories) == [[4, 3, 2], [5, 0], [6, 1]]
 
 

@@ -10,9 +10,9 @@
 namespace serrate::features {
 namespace {
 
-template <class T, class Boundary>
+template <class T, class Boundary, int PerThread>
 struct Bucketize {
-  using Tile = features::Tile<4>;
+  using Tile = features::Tile<PerThread>;
 
   __device__ static void run(const Tile& tile, const Sorted& boundaries) {
     T values[Tile::kPerThread];
@@ -21,14 +21,16 @@ struct Bucketize {
     with_staged<2048>([&](uint32_t index) { return T(boundaries.at<Boundary>(index)); },
                       boundaries.size,
                       [&](auto key_at) { upper_bounds(key_at, boundaries.size, values, buckets); });
-    tile.write<int64_t>([&](int i) { return buckets[i]; });
+    tile.template write<int64_t>([&](int i) { return buckets[i]; });
   }
 };
 
 template <class T>
 cudaError_t bucketize(const ColumnsArgs<Sorted>& args, cudaStream_t stream) {
-  return args.packing ? launch_packed<Bucketize<T, double>>(args, stream)
-                      : launch_listed<Bucketize<T, T>>(args, stream);
+  // Finding a tile among offsets takes longer, so those are larger: 59 us against 76 on an H100,
+  // for 100 columns with 12.8 million values.
+  return args.packing ? launch_packed<Bucketize<T, double, 8>>(args, stream)
+                      : launch_listed<Bucketize<T, T, 4>>(args, stream);
 }
 
 }  // namespace

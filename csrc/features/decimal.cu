@@ -95,29 +95,42 @@ struct Accumulate {
   }
 };
 
-// Writes the last `count` of a chunk's `Width` digits in front of `end`.
-template <int Width>
-__device__ void print_chunk(uint32_t chunk, int count, char* end) {
+// The four characters of a number below 10,000, in the order of memory. Each step halves all parts
+// at once, and divides by multiplying.
+__device__ uint32_t four_digits(uint32_t number) {
+  const uint32_t hundreds = number * 5243 >> 19;
+  const uint32_t pairs = hundreds + ((number - 100 * hundreds) << 16);
+  const uint32_t tens = pairs * 103 >> 10 & 0x000f000f;
+  return tens + ((pairs - 10 * tens) << 8) + '0' * 0x01010101;
+}
+
+// Writes those of a group's four digits that are among the `count` in front of `end`.
+template <int Group>
+__device__ void print_group(uint32_t number, int count, char* end) {
+  const uint32_t digits = four_digits(number);
 #pragma unroll
-  for (int i = 1; i <= Width; ++i, chunk /= 10) {
-    if (i <= count) end[-i] = '0' + chunk % 10;
+  for (int i = 0; i < 4; ++i) {
+    const int from_end = 4 * (Group + 1) - i;
+    if (from_end <= kMaxDigits && from_end <= count) end[-from_end] = digits >> 8 * i;
   }
 }
 
-// Dividing 64 bits is slow, so the digits come from three chunks of 32.
+// Dividing 64 bits is slow, so the groups come from chunks of eight digits.
 __device__ void print(int64_t value, int length, char* text) {
-  constexpr int kChunkDigits = 8;
-  constexpr uint32_t kChunk = 100'000'000;
+  constexpr uint32_t kGroup = 10'000, kChunk = kGroup * kGroup;
   if (value < 0) *text = '-';
   char* const end = text + length;
   const int count = length - (value < 0);
-  const uint64_t low = magnitude(value), middle = low / kChunk;
-  print_chunk<kChunkDigits>(low - middle * kChunk, count, end);
-  if (count <= kChunkDigits) return;
-  const uint64_t high = middle / kChunk;
-  print_chunk<kChunkDigits>(middle - high * kChunk, count - kChunkDigits, end - kChunkDigits);
-  print_chunk<kMaxDigits - 2 * kChunkDigits>(high, count - 2 * kChunkDigits,
-                                             end - 2 * kChunkDigits);
+  const uint64_t whole = magnitude(value), upper = whole / kChunk;
+  const uint32_t low = whole - upper * kChunk;
+  print_group<0>(low % kGroup, count, end);
+  print_group<1>(low / kGroup, count, end);
+  if (upper == 0) return;
+  const uint64_t high = upper / kChunk;
+  const uint32_t middle = upper - high * kChunk;
+  print_group<2>(middle % kGroup, count, end);
+  print_group<3>(middle / kGroup, count, end);
+  print_group<4>(high, count, end);
 }
 
 // From shared memory, where the bytes have their target's alignment.
@@ -125,8 +138,9 @@ __device__ void copy_out(const char* source, char* target, int num_bytes) {
   const int head = min(num_bytes, int(-uintptr_t(target) % kMaxAccessBytes));
   const int tail = num_bytes - (num_bytes - head) % kMaxAccessBytes;
   const int thread = threadIdx.x;
+#pragma unroll 1
   for (int at = head + thread * kMaxAccessBytes; at < tail; at += kTileThreads * kMaxAccessBytes)
-    store_streaming(target + at, *reinterpret_cast<const uint4*>(source + at));
+    __stcs(reinterpret_cast<uint4*>(target + at), *reinterpret_cast<const uint4*>(source + at));
   if (thread < head) target[thread] = source[thread];
   if (tail + thread < num_bytes) target[tail + thread] = source[tail + thread];
 }

@@ -49,11 +49,11 @@ struct Hash {
   using Tile = features::Tile<4>;
 
   __device__ static void run(const Tile& tile, const Strings& strings) {
-    auto next = strings.offsets(tile, 0);
+    auto next = strings.offsets(tile, tile.position(0));
 #pragma unroll 1
     for (int i = 0; tile.has(i); ++i) {
       const String string = strings.between(next);
-      next = strings.offsets(tile, i + 1);
+      next = strings.offsets(tile, tile.position(i + 1));
       store_streaming(tile.results<uint64_t>() + tile.position(i), Function::of(string));
     }
   }

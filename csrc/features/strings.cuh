@@ -14,24 +14,13 @@ struct Words {
   uint64_t at[N];
 };
 
-struct Text {
-  const uint8_t* bytes;
-  int64_t size;
+// The aligned words around N others. Nothing waits for their loads until they are cut.
+template <int N>
+struct Fetched {
+  uint2 aligned[N + 1];
+  uint32_t skipped;  // bytes
 
-  // The words from any position on, with zeros outside the tensor. They are cut from aligned ones,
-  // which neighbouring strings find in the L1 cache.
-  template <int N>
-  __device__ Words<N> words(int64_t position) const {
-    const uint32_t skipped = (uint32_t(uintptr_t(bytes)) + uint32_t(position)) % kWordBytes;
-    const int64_t first = position - skipped;
-    uint2 aligned[N + 1];
-    if (first >= 0 && first + (N + 1) * kWordBytes <= size) {
-#pragma unroll
-      for (int i = 0; i <= N; ++i) aligned[i] = load<uint2>(bytes + first + i * kWordBytes);
-    } else {
-#pragma unroll
-      for (int i = 0; i <= N; ++i) aligned[i] = bit_cast<uint2>(at_edge(first + i * kWordBytes));
-    }
+  __device__ Words<N> cut() const {
     Words<N> words;
 #pragma unroll
     for (int i = 0; i < N; ++i) {
@@ -41,6 +30,38 @@ struct Text {
                                              __funnelshift_r(from.y, from.z, 8 * skipped)});
     }
     return words;
+  }
+};
+
+struct Text {
+  const uint8_t* bytes;
+  int64_t size;
+
+  // Reads nothing unless `is_wanted`. The aligned words must then lie inside the tensor.
+  // Neighbouring strings share them through the L1 cache.
+  template <int N>
+  __device__ Fetched<N> fetch_inside(bool is_wanted, uint64_t position) const {
+    const uintptr_t address = uintptr_t(bytes) + position;
+    Fetched<N> fetched;
+    fetched.skipped = address % kWordBytes;
+    const auto* aligned = reinterpret_cast<const uint2*>(address - fetched.skipped);
+#pragma unroll
+    for (int i = 0; i <= N; ++i) fetched.aligned[i] = load_or_zeros<uint2>(is_wanted, aligned + i);
+    return fetched;
+  }
+
+  // From any position on, with zeros outside the tensor.
+  template <int N>
+  __device__ Words<N> words(int64_t position) const {
+    const int64_t first = position - (uintptr_t(bytes) + position) % kWordBytes;
+    const bool is_inside = first >= 0 && first <= size - (N + 1) * kWordBytes;
+    Fetched<N> fetched = fetch_inside<N>(is_inside, position);
+    if (!is_inside) {
+#pragma unroll
+      for (int i = 0; i <= N; ++i)
+        fetched.aligned[i] = bit_cast<uint2>(at_edge(first + i * kWordBytes));
+    }
+    return fetched.cut();
   }
 
  private:
@@ -53,11 +74,6 @@ struct Text {
     return word;
   }
 };
-
-// Keeps the first `count` bytes of a word, or all of them.
-__device__ inline uint64_t first_bytes(uint64_t word, int64_t count) {
-  return count < kWordBytes ? word & ((uint64_t{1} << 8 * int(count)) - 1) : word;
-}
 
 // A string's two offsets, as the user gave them.
 struct Span {
@@ -98,7 +114,8 @@ struct String {
         use(batch.at[i]);
         rest = batch.at[(i + 1) % kBatch];
       }
-      if (length - position <= kBatch * kWordBytes) return first_bytes(rest, left % kWordBytes);
+      if (length - position <= kBatch * kWordBytes)
+        return rest & ((uint64_t{1} << 8 * (left % kWordBytes)) - 1);
     }
   }
 };
@@ -110,10 +127,10 @@ struct Strings {
 
   // Past the tile's end, those of its last string.
   template <int N>
-  __device__ Span offsets(const Tile<N>& tile, int i) const {
-    const Indices offsets = {tile.input, tile.stride_bytes, tile.size + 1, has_int64_offsets};
-    const int position = min(tile.position(i), tile.size - 1);
-    return {offsets[position], offsets[position + 1]};
+  __device__ Span offsets(const Tile<N>& tile, int position) const {
+    const char* address = tile.input + uint32_t(min(position, tile.size - 1)) * tile.stride_bytes;
+    const Indices offsets = {address, tile.stride_bytes, 2, has_int64_offsets};
+    return {offsets[0], offsets[1]};
   }
 
   __device__ String between(Span offsets) const { return String::between(text, offsets); }

@@ -213,7 +213,7 @@ class PackedStringMask(_Packed):
     mask_offsets: Tensor
 
     def __init__(self, masks: Iterable[Sequence[str | bytes]]) -> None:
-        columns = [sorted(column) for column in _columns("masks", masks, _utf8)]
+        columns = [sorted(column, key=_length_first) for column in _columns("masks", masks, _utf8)]
         strings = [string for column in columns for string in column]
         super().__init__(
             mask_bytes=_tensor(list(b"".join(strings)), torch.uint8),
@@ -224,7 +224,9 @@ class PackedStringMask(_Packed):
     @staticmethod
     def _check(mask_bytes: Tensor, mask_byte_offsets: Tensor, mask_offsets: Tensor) -> int:
         strings = _split("mask_byte_offsets", bytes(mask_bytes.tolist()), mask_byte_offsets)
-        return _check_sorted("masks", _split("mask_offsets", strings, mask_offsets))
+        return _check_sorted(
+            "masks", _split("mask_offsets", [*map(_length_first, strings)], mask_offsets)
+        )
 
     def forward(
         self, bytes: Tensor, offsets: Tensor, column_offsets: Tensor | None = None
@@ -265,6 +267,10 @@ def _utf8(string: Any) -> bytes:
     if not isinstance(string, str | bytes):
         raise TypeError(f"{string!r} is not a string")
     return string.encode() if isinstance(string, str) else string
+
+
+def _length_first(string: bytes) -> tuple[int, bytes]:
+    return len(string), string
 
 
 def _tensor(items: Sequence[Any], dtype: torch.dtype = torch.int64) -> Tensor:

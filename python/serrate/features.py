@@ -238,7 +238,8 @@ def _assert_vector(index: int, column: Tensor) -> None:
 
 def _assert_device(tensors: Sequence[Tensor], kind: str) -> None:
     for tensor in tensors:
-        if tensor.device.type != kind:
+        # `device` makes an object, which would take longer than the rest of the wrapper.
+        if ("cuda" if tensor.is_cuda else tensor.device.type) != kind:
             raise AssertionError(f"tensors must be on {kind}, but got {tensor.device.type}")
 
 

@@ -84,19 +84,19 @@ impl<'a> Columns<'a> {
     }
 
     /// Of each input's column.
-    pub fn sizes(&self) -> impl Iterator<Item = &usize> + Clone {
+    pub fn sizes(&self) -> impl Iterator<Item = &usize> {
         self.inputs.iter().map(|(_, dim)| &dim.size)
     }
 
     pub fn allocate<'s>(
         &self,
-        shapes: impl Iterator<Item = &'s [usize]> + Clone,
+        shapes: impl Iterator<Item = &'s [usize]>,
         dtype: DType,
         separately: bool,
     ) -> Result<Vec<Tensor>> {
         match separately {
             true => shapes.map(|sizes| Tensor::empty(sizes, dtype, self.device)).collect(),
-            false => Tensor::empty_parts(shapes, dtype, self.device),
+            false => Tensor::empty_parts(shapes.map(|sizes| (sizes, 1)), dtype, self.device),
         }
     }
 

@@ -2,7 +2,7 @@
 //!
 //! Products and sums wrap, `%` has the sign of its dividend, and a divisor of zero leaves it alone.
 
-use std::{iter, mem, ptr};
+use std::{iter, ptr};
 
 use super::columns::Columns;
 use super::cpu::{self, Column};
@@ -14,6 +14,8 @@ use crate::error::{Result, ensure};
 use crate::torch::{DType, Device, MaybeCopied, Op, Tensor, op};
 
 const NAMES: [&str; 3] = ["muls", "primes", "bucket_nums"];
+/// Of one input. Each is a tensor, so far more would exhaust the host.
+const MAX_HASHES: usize = 1 << 20;
 
 /// The twin of the struct in `csrc/features/multi_hash.cu`.
 #[repr(C)]
@@ -55,33 +57,34 @@ pub fn multi_hash<const TRACED: bool>(
     let Some(columns) = Columns::listed("inputs", inputs, DType::INDICES)? else {
         return Ok(Vec::new());
     };
-    let parameters = Parameters::new(lists, columns.device)?;
     let counts = muls.iter().map(Tensor::numel);
+    let [muls, primes, bucket_nums] =
+        [0, 1, 2].map(|kind| Parameters::new(NAMES[kind], lists[kind], muls, columns.device));
+    let parameters = [muls?, primes?, bucket_nums?];
 
     let shapes = iter::zip(inputs.iter().map(Tensor::sizes), counts.clone());
     let mut results = if TRACED {
         let stacked: Vec<_> = shapes.map(|(sizes, count)| [&[count], sizes].concat()).collect();
         columns.allocate(stacked.iter().map(Vec::as_slice), DType::I64, true)?
     } else {
-        let each = shapes.flat_map(|(sizes, count)| iter::repeat_n(sizes, count));
-        columns.allocate(each, DType::I64, false)?
+        Tensor::empty_parts(shapes, DType::I64, columns.device)?
     };
 
     let Device::Cuda(gpu) = columns.device else {
         let runs = iter::zip(columns.on_host()?, counts).flat_map(|(column, count)| {
-            let lists = parameters.of(column.index).map(Tensor::elements);
+            let lists = parameters.each_ref().map(|each| each.on_host(column.index));
             (0..count).map(move |hash| on_cpu(column, lists.map(|list| list[hash])))
         });
         cpu::fill(&mut results, runs);
         return Ok(results);
     };
-    let addresses = parameters.on_gpu(gpu)?;
     let mut rest = results.as_mut_slice();
     let targets = columns.sizes().zip(counts).enumerate().map(|(input, (&len, size))| {
         let (num_outputs, output_stride) =
             if TRACED { (1, len) } else { (size, Tensor::part_stride(len, DType::I64)) };
         let first = rest.split_off_mut(..num_outputs).and_then(<[_]>::first_mut);
-        let hashes = Hashes { parameters: addresses.of(input), size, output_stride };
+        let parameters = parameters.each_ref().map(|each| each.on_gpu(input));
+        let hashes = Hashes { parameters, size, output_stride };
         (first.map_or(ptr::null_mut(), Tensor::as_mut_ptr), hashes)
     });
     // SAFETY: each input has `size` of each parameter on `gpu`, and as many results, that far apart.
@@ -148,67 +151,66 @@ fn on_cpu(
     })
 }
 
-/// Each input's three tensors in turn, as contiguous int64.
-struct Parameters<'a>(Vec<MaybeCopied<'a>>);
+/// One of the three parameters, of every input's hashes, as contiguous int64 on the inputs' device.
+enum Parameters<'a> {
+    AsGiven(&'a [Tensor]),
+    Converted(Vec<MaybeCopied<'a>>),
+    /// Given on the host for inputs on a GPU. Each input's begin at its offset.
+    Uploaded(Tensor, Vec<usize>),
+}
 
 impl<'a> Parameters<'a> {
-    /// Each list may be on the host while the inputs are on a GPU.
-    fn new(lists: [&'a [Tensor]; 3], device: Device) -> Result<Self> {
-        for (name, list) in iter::zip(NAMES, lists) {
-            if list[0].device() != Device::Cpu {
-                check::device(Item(name, 0), &list[0], device)?;
-            }
-            check::all_like(name, list, &list[0])?;
+    fn new(name: &str, list: &'a [Tensor], muls: &[Tensor], device: Device) -> Result<Self> {
+        let first = &list[0];
+        if first.device() != Device::Cpu {
+            check::device(Item(name, 0), first, device)?;
         }
-        let mut tensors = Vec::with_capacity(NAMES.len() * lists[0].len());
-        for (input, expected) in lists[0].iter().map(Tensor::numel).enumerate() {
-            for (name, list) in iter::zip(NAMES, lists) {
-                let (name, count) = (Item(name, input), list[input].numel());
-                ensure!(
-                    count == expected,
-                    "{name} must have the {expected} entries of muls[{input}], got {count}"
-                );
-                tensors.push(check::int64s(name, &list[input])?);
-            }
+        check::all_like(name, list, first)?;
+        let mut is_usable = first.dtype() == DType::I64 && first.device() == device;
+        for (input, (tensor, muls)) in iter::zip(list, muls).enumerate() {
+            let (count, expected) = (tensor.numel(), muls.numel());
+            ensure!(
+                count == expected,
+                "{name}[{input}] must have the {expected} entries of muls[{input}], got {count}"
+            );
+            ensure!(
+                count <= MAX_HASHES,
+                "{name}[{input}] must have at most 2^20 entries, got {count}"
+            );
+            is_usable &= tensor.is_contiguous();
         }
-        Ok(Self(tensors))
+        if is_usable {
+            return Ok(Self::AsGiven(list));
+        }
+        let converted = list.iter().map(|tensor| check::int64s(Item(name, 0), tensor));
+        let converted = converted.collect::<Result<Vec<_>>>()?;
+        if first.device() == device {
+            return Ok(Self::Converted(converted));
+        }
+        let (mut words, mut offsets) = (Vec::new(), Vec::new());
+        for tensor in &converted {
+            offsets.push(words.len());
+            words.extend_from_slice(tensor.elements());
+        }
+        Ok(Self::Uploaded(upload(&words, device)?, offsets))
     }
 
-    fn of(&self, input: usize) -> [&Tensor; 3] {
-        std::array::from_fn(|kind| &*self.0[NAMES.len() * input + kind])
+    /// The tensor that holds an input's, and where in it they begin.
+    fn of(&self, input: usize) -> (&Tensor, usize) {
+        match self {
+            Self::AsGiven(tensors) => (&tensors[input], 0),
+            Self::Converted(tensors) => (&tensors[input], 0),
+            Self::Uploaded(tensor, offsets) => (tensor, offsets[input]),
+        }
     }
 
-    fn on_gpu(&self, gpu: i32) -> Result<Addresses> {
-        let is_on_host = |tensor: &&MaybeCopied| tensor.device() == Device::Cpu;
-        let from_host: Vec<i64> = self
-            .0
-            .iter()
-            .filter(is_on_host)
-            .flat_map(|tensor| tensor.elements())
-            .copied()
-            .collect();
-        let uploaded =
-            (!from_host.is_empty()).then(|| upload(&from_host, Device::Cuda(gpu))).transpose()?;
-        let mut next = uploaded.as_ref().map_or(ptr::null(), Tensor::as_ptr);
-        let address_of = |tensor: &MaybeCopied| match tensor.device() {
-            Device::Cuda(_) => tensor.as_ptr(),
-            Device::Cpu => {
-                let end = next.wrapping_add(tensor.numel() * size_of::<i64>());
-                mem::replace(&mut next, end)
-            }
-        };
-        Ok(Addresses { all: self.0.iter().map(address_of).collect(), _uploaded: uploaded })
+    fn on_host(&self, input: usize) -> &[i64] {
+        let (tensor, start) = self.of(input);
+        &tensor.elements()[start..]
     }
-}
 
-/// Of the parameters on a GPU.
-struct Addresses {
-    all: Vec<*const u8>,
-    _uploaded: Option<Tensor>,
-}
-
-impl Addresses {
-    fn of(&self, input: usize) -> [*const u8; 3] {
-        self.all.as_chunks().0[input]
+    fn on_gpu(&self, input: usize) -> *const u8 {
+        let (tensor, start) = self.of(input);
+        tensor.as_ptr().wrapping_add(start * size_of::<i64>())
     }
 }

@@ -52,13 +52,13 @@ fn table_of(masks: &[Vec<Str>], device: Device) -> Result<Table<'static>> {
     for list in masks {
         let start = sorted.len();
         sorted.extend(list.iter().map(Str::as_bytes));
-        sorted[start..].sort_unstable();
+        sorted[start..].sort_unstable_by_key(|mask| order_of(mask));
         column_offsets.push(sorted.len());
     }
     let first_byte = (sorted.len() + 1) * size_of::<i64>();
     let num_bytes: usize = sorted.iter().map(|mask| mask.len()).sum();
     // Spare words keep the GPU from reading the last masks byte by byte.
-    let mut words = vec![0_i64; (first_byte + num_bytes).div_ceil(size_of::<i64>()) + 2];
+    let mut words = vec![0_i64; (first_byte + num_bytes).div_ceil(size_of::<i64>()) + 4];
     words[0] = first_byte as i64;
     for (index, mask) in sorted.iter().enumerate() {
         let start = words[index] as usize;
@@ -66,6 +66,11 @@ fn table_of(masks: &[Vec<Str>], device: Device) -> Result<Table<'static>> {
         words[index + 1] = (start + mask.len()) as i64;
     }
     Table::listed(&words, column_offsets, device)
+}
+
+/// Lengths come first, because they are cheaper to compare.
+fn order_of(string: &[u8]) -> (usize, &[u8]) {
+    (string.len(), string)
 }
 
 pub const PACKED: Op = op!(
@@ -101,9 +106,9 @@ fn fill(strings: &StringColumns, masks: &Table, text: &Tensor, kept: &mut [Tenso
         let (offsets, text) = (masks.items().elements::<i64>(), text.bytes());
         let mask_at = |index: usize| &text[clamped(offsets[index], offsets[index + 1], text.len())];
         return strings.columns.map(kept, |column| {
-            let masks: Vec<&[u8]> = masks.range(column.index).map(mask_at).collect();
+            let masks: Vec<_> = masks.range(column.index).map(mask_at).map(order_of).collect();
             let string_at = strings.on_host(column);
-            move |position| f32::from(masks.binary_search(&string_at(position)).is_err())
+            move |position| f32::from(masks.binary_search(&order_of(string_at(position))).is_err())
         });
     };
     let parameters_of = |input| StringMasks {

@@ -81,6 +81,7 @@ impl SchemaType for Tensor {
 }
 
 impl FromWord for Tensor {
+    #[inline]
     unsafe fn take(word: u64) -> Result<Self> {
         // SAFETY: the word is an owned tensor handle.
         unsafe { Self::from_handle(word as Handle) }?.aligned()

@@ -8,6 +8,8 @@ use crate::cuda::{Status, Stream};
 use crate::error::{Result, invalid};
 use crate::torch::{DType, Device, Op, Str, Tensor, op};
 
+type Function = fn(&[u8]) -> u64;
+
 unsafe extern "C" {
     fn serrate_farm(args: &ColumnsArgs<Strings>, stream: Stream) -> Status;
     fn serrate_ev_farm(args: &ColumnsArgs<Strings>, stream: Stream) -> Status;
@@ -26,7 +28,7 @@ pub fn hash<const TRACED: bool>(
     offsets: &[Tensor],
     hash_type: &Str,
 ) -> Result<Vec<Tensor>> {
-    let (on_cpu, on_gpu): (fn(&[u8]) -> u64, Launcher<Strings>) = match hash_type.as_bytes() {
+    let (on_cpu, on_gpu): (Function, Launcher<Strings>) = match hash_type.as_bytes() {
         b"farm" => (farm::fingerprint, serrate_farm),
         b"ev_farm" => (|string| farm::fingerprint(string) & u64::MAX >> 1, serrate_ev_farm),
         b"murmur" => (murmur, serrate_murmur),

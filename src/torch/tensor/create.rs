@@ -30,7 +30,7 @@ impl Deref for MaybeCopied<'_> {
 impl Tensor {
     /// A contiguous tensor with arbitrary contents, aligned for any access.
     pub fn empty(sizes: &[usize], dtype: DType, device: Device) -> Result<Self> {
-        let bytes = checked_bytes(sizes, dtype)?;
+        let bytes = checked_numel(sizes, dtype)? * dtype.size();
         let strides = contiguous_strides(sizes);
         let (device_type, device_index) = device.code_and_index();
         // SAFETY: both arrays have `sizes.len()` entries that fit an i64, and the handle is new.
@@ -54,26 +54,30 @@ impl Tensor {
         Ok(tensor)
     }
 
-    /// Like [`Self::empty`] for each shape, but as disjoint parts of one allocation, which costs a
-    /// fraction of the time when there are hundreds.
+    /// Like [`Self::empty`], a number of times for each shape, but as disjoint parts of one
+    /// allocation, which costs a fraction of the time when there are hundreds.
     pub fn empty_parts<'s>(
-        shapes: impl Iterator<Item = &'s [usize]> + Clone,
+        shapes: impl Iterator<Item = (&'s [usize], usize)>,
         dtype: DType,
         device: Device,
     ) -> Result<Vec<Self>> {
-        let (mut num_parts, mut total) = (0, 0_usize);
-        for sizes in shapes.clone() {
-            let len = checked_bytes(sizes, dtype)? >> dtype.size().ilog2();
-            (num_parts, total) =
-                (num_parts + 1, total.saturating_add(Self::part_stride(len, dtype)));
+        let mut runs = Vec::with_capacity(shapes.size_hint().0);
+        let (mut num_parts, mut total) = (0_usize, 0_usize);
+        for (sizes, count) in shapes {
+            let stride = Self::part_stride(checked_numel(sizes, dtype)?, dtype);
+            runs.push((sizes, count, stride));
+            num_parts += count;
+            total = total.saturating_add(stride.saturating_mul(count));
         }
         let buffer = Self::empty(&[total], dtype, device)?;
         let (mut parts, mut start) = (Vec::with_capacity(num_parts), 0);
-        for sizes in shapes {
-            // SAFETY: the parts lie one after the other inside `buffer`, which is dropped.
-            let part = unsafe { buffer.alias(sizes, start) }?;
-            start += Self::part_stride(part.numel(), dtype);
-            parts.push(part);
+        for (sizes, count, stride) in runs {
+            let strides = contiguous_strides(sizes);
+            for _ in 0..count {
+                // SAFETY: the parts lie one after the other inside `buffer`, which is dropped.
+                parts.push(unsafe { buffer.alias(sizes, &strides, start) }?);
+                start += stride;
+            }
         }
         Ok(parts)
     }
@@ -131,9 +135,9 @@ impl Tensor {
             assert_eq!(size, sizes[dim]);
             strides[dim] = self.strides()[dim];
         }
-        checked_bytes(sizes, self.dtype)?;
+        checked_numel(sizes, self.dtype)?;
         // SAFETY: the caller can only read the view.
-        unsafe { self.strided_alias(sizes, &strides, 0) }.map(MaybeCopied::Copy)
+        unsafe { self.alias(sizes, &strides, 0) }.map(MaybeCopied::Copy)
     }
 
     /// Itself, or a copy if its elements are misaligned, as `torch.frombuffer` allows.
@@ -149,26 +153,16 @@ impl Tensor {
     pub fn last_index(&self) -> Result<i64> {
         let last = self.span().checked_sub(1).expect("the tensor is not empty");
         // SAFETY: the alias is one element of `self`, and is only read.
-        unsafe { abi::aoti_torch_item_int64(self.alias(&[], last)?.raw()) }
+        unsafe { abi::aoti_torch_item_int64(self.alias(&[], &[], last)?.raw()) }
     }
 
-    /// A contiguous tensor on the same storage, `start` elements further on.
+    /// A tensor on the same storage, `start` elements further on.
     ///
     /// # Safety
-    /// The result lies inside `self`. It is not written while another tensor reads or writes the same elements.
-    unsafe fn alias(&self, sizes: &[usize], start: usize) -> Result<Self> {
-        // SAFETY: the caller owes the same.
-        unsafe { self.strided_alias(sizes, &contiguous_strides(sizes), start) }
-    }
-
-    /// # Safety
-    /// As for [`Self::alias`].
-    unsafe fn strided_alias(
-        &self,
-        sizes: &[usize],
-        strides: &[usize],
-        start: usize,
-    ) -> Result<Self> {
+    /// The result lies inside `self`. It is not written while another tensor reads or writes the
+    /// same elements.
+    #[inline]
+    unsafe fn alias(&self, sizes: &[usize], strides: &[usize], start: usize) -> Result<Self> {
         let data = match sizes.contains(&0) {
             true => ptr::null_mut(),
             false => self.data.wrapping_add(start * self.dtype.size()),
@@ -187,16 +181,17 @@ impl Tensor {
     }
 }
 
-/// Fails unless every stride fits an i64, which holds for tensors without elements too.
-fn checked_bytes(sizes: &[usize], dtype: DType) -> Result<usize> {
+/// Fails unless every stride in bytes fits an i64, which holds for tensors without elements too.
+#[inline]
+fn checked_numel(sizes: &[usize], dtype: DType) -> Result<usize> {
     let bytes = sizes.iter().try_fold(dtype.size(), |bytes, &size| bytes.checked_mul(size.max(1)));
-    match bytes.filter(|&bytes| i64::try_from(bytes).is_ok()) {
-        Some(_) if sizes.contains(&0) => Ok(0),
-        Some(bytes) => Ok(bytes),
-        None => Err(invalid!("an output of shape {sizes:?} is too large to address")),
+    match bytes.is_some_and(|bytes| i64::try_from(bytes).is_ok()) {
+        true => Ok(sizes.iter().product()),
+        false => Err(invalid!("an output of shape {sizes:?} is too large to address")),
     }
 }
 
+#[inline]
 fn contiguous_strides(sizes: &[usize]) -> SmallVec<[usize; 6]> {
     let mut strides = smallvec![1; sizes.len()];
     for dim in (1..sizes.len()).rev() {

@@ -45,19 +45,22 @@ impl Tensor {
     ///
     /// # Safety
     /// `raw` is a tensor handle that the caller owns. It is consumed, on failure too.
+    #[inline]
     pub(super) unsafe fn from_handle(raw: Handle) -> Result<Self> {
         let handle = OwnedHandle(raw);
         // SAFETY: `handle` keeps the tensor, with its sizes and strides, alive.
         unsafe {
-            ensure!(abi::aoti_torch_is_defined(raw)?, "must be a tensor, got None");
-            let dtype = DType::from_code(abi::aoti_torch_get_dtype(raw)?);
+            let Some(dtype) = DType::from_code(abi::aoti_torch_get_dtype(raw)?) else {
+                ensure!(abi::aoti_torch_is_defined(raw)?, "must be a tensor, got None");
+                return Err(invalid!("has a dtype that no serrate op takes"));
+            };
             let device = Device::from_code(
                 abi::aoti_torch_get_device_type(raw)?,
                 abi::aoti_torch_get_device_index(raw)?,
             );
             let tensor = Self {
                 handle,
-                dtype: dtype.ok_or_else(|| invalid!("has a dtype that no serrate op takes"))?,
+                dtype,
                 device: device.ok_or_else(|| invalid!("must be a CPU or CUDA tensor"))?,
                 rank: abi::aoti_torch_get_dim(raw)? as usize,
                 sizes: abi::aoti_torch_get_sizes(raw)?.cast(),
@@ -87,7 +90,7 @@ impl Tensor {
     }
 
     /// Sharded training frees storages under live tensors, so a storage may be too small.
-    #[inline]
+    #[inline(always)]
     fn with_data(mut self) -> Result<Self> {
         let span = self.span();
         if span > 0 {
@@ -146,11 +149,12 @@ impl Tensor {
     }
 
     pub fn numel(&self) -> usize {
-        if self.is_empty() { 0 } else { self.sizes().iter().product() }
+        // Only the sizes in front of a zero can overflow.
+        self.sizes().iter().fold(1, |count, &size| count.wrapping_mul(size))
     }
 
     pub fn is_empty(&self) -> bool {
-        self.sizes().contains(&0)
+        self.numel() == 0
     }
 
     /// All elements in row-major order as one dim, if the strides allow that.
