@@ -6,10 +6,12 @@ The log is a CSV file, compressed or not, with the columns of the Open Bandit Da
 
 import argparse
 import sys
-from itertools import pairwise
+from collections.abc import Hashable, Iterable
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
@@ -29,13 +31,12 @@ MAX_HISTORY = 50
 
 
 class Log(NamedTuple):
-    """One entry per impression: grouped by user profile, and newest first within each."""
+    """One entry per impression, newest first."""
 
     numeric: list[Tensor]
     item_ids: Tensor
-    profile_ids: Tensor
-    #: The number of impressions of each profile.
-    history_lengths: Tensor
+    #: The columns that make up a user's profile.
+    strings: list[list[bytes]]
 
 
 class BadLog(Exception):
@@ -62,8 +63,7 @@ def read_log(path: Path, device: str) -> Log:
             frame[name] = parse_column(name, frame[name])
         except (ValueError, OverflowError) as error:
             raise BadLog(f"column {name} of {path} has a bad value: {error}") from error
-    frame["profile_id"] = pd.util.hash_pandas_object(frame[PROFILE_COLUMNS], index=False)
-    frame = frame.sort_values(["profile_id", "timestamp"], ascending=[True, False])
+    frame = frame.sort_values("timestamp", ascending=False, kind="stable")
 
     def tensor(column: "pd.Series[Any]", dtype: str) -> Tensor:
         return torch.from_numpy(column.to_numpy().astype(dtype)).to(device)
@@ -71,8 +71,7 @@ def read_log(path: Path, device: str) -> Log:
     return Log(
         numeric=[tensor(frame[name], "float32") for name in NUMERIC_COLUMNS],
         item_ids=tensor(frame["item_id"], "int64"),
-        profile_ids=tensor(frame["profile_id"], "int64"),
-        history_lengths=tensor(frame.groupby("profile_id").size(), "int64"),
+        strings=[frame[name].fillna("").str.encode("utf-8").tolist() for name in PROFILE_COLUMNS],
     )
 
 
@@ -95,6 +94,37 @@ def bucketize(columns: list[Tensor]) -> None:
     buckets = ops.fused_bucketized(columns, boundaries)
     plain = [torch.bucketize(c, b, right=True) for c, b in zip(columns, boundaries, strict=True)]
     check(f"bucketized {len(columns)} numeric columns at their quantiles", buckets, plain)
+
+
+def hash_profiles(columns: list[list[bytes]], device: torch.device) -> Tensor:
+    """Hashes each column's strings, and then each impression's hashes together."""
+    texts, offsets = [], []
+    for strings in columns:
+        text = torch.tensor(np.frombuffer(b"".join(strings), dtype=np.int8), device=device)
+        texts.append(text)
+        offsets.append(torch.tensor([0, *accumulate(map(len, strings))], device=device))
+    hashes = serrate.features.farmhash(texts, offsets)
+    stage = f"hashed {len(columns)} string columns, and told their strings apart"
+    check(stage, [labels(each.tolist()) for each in hashes], [*map(labels, columns)])
+
+    rows = torch.stack(hashes, dim=1).view(torch.int8)
+    row_offsets = torch.arange(len(rows) + 1, device=device) * rows.shape[1]
+    (profile_ids,) = serrate.features.farmhash([rows.flatten()], [row_offsets])
+    plain = labels(zip(*columns, strict=True))
+    check(f"hashed those into {plain.max() + 1} profile ids", labels(profile_ids.tolist()), plain)
+    return profile_ids
+
+
+def labels(items: Iterable[Hashable]) -> Tensor:
+    """Numbers the distinct items in the order in which they first appear."""
+    seen: dict[Hashable, int] = {}
+    return torch.tensor([seen.setdefault(item, len(seen)) for item in items])
+
+
+def group_by_profile(profile_ids: Tensor) -> tuple[Tensor, Tensor]:
+    """An order of the impressions that keeps each profile's newest first, and their numbers."""
+    grouped, order = profile_ids.sort(stable=True)
+    return order, grouped.unique_consecutive(return_counts=True)[1]
 
 
 def map_to_rows(columns: list[Tensor]) -> list[Tensor]:
@@ -172,8 +202,10 @@ def main() -> None:
     torch.manual_seed(0)
     table = torch.randn(NUM_ROWS, DIM, device=options.device)
     bucketize(log.numeric)
-    item_rows, _ = map_to_rows([log.item_ids, log.profile_ids])
-    offsets = build_histories(log.history_lengths)
+    profile_ids = hash_profiles(log.strings, table.device)
+    order, history_lengths = group_by_profile(profile_ids)
+    item_rows, _ = map_to_rows([log.item_ids[order], profile_ids[order]])
+    offsets = build_histories(history_lengths)
     pooled = pool(table, item_rows, offsets)
     quantize(pad(table[item_rows], offsets), pooled)
 
