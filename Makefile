@@ -8,6 +8,9 @@ TORCH_LIB = $(shell $(BIN)/python -c 'import torch; print(torch.__path__[0])')/l
 CARGO = PATH=$(BIN):$$PATH PYO3_PYTHON=$(BIN)/python LIBTORCH_USE_PYTORCH=1 \
 	LD_LIBRARY_PATH=$(TORCH_LIB):$$LD_LIBRARY_PATH cargo
 
+# So that lint, the tests and the wheel compile each kernel once between them.
+export SERRATE_KERNEL_CACHE ?= $(CURDIR)/target/kernels
+
 COMMA := ,
 HAS_GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 FBGEMM := $(if $(HAS_GPU),fbgemm-gpu,fbgemm-gpu-cpu)==1.6.0

@@ -36,7 +36,10 @@ fn main() -> Result<()> {
     let mut flags: Vec<String> = NVCC_FLAGS.iter().map(ToString::to_string).collect();
     flags.push(format!("--compiler-bindir={}", host.get_compiler().path().display()));
     flags.extend(toolkit::gencode_flags(&architectures));
-    let kernels = compile_kernels(&toolkit, &flags, &out_dir)?;
+    // Cargo has an `OUT_DIR` for each profile and set of features, but the kernels are the same.
+    let cache = env::var_os("SERRATE_KERNEL_CACHE").map_or(out_dir.clone(), PathBuf::from);
+    fs::create_dir_all(&cache)?;
+    let kernels = compile_kernels(&toolkit, &flags, &cache)?;
     host.file("csrc/torch/bridge.cpp").objects(kernels).compile("serrate_kernels");
 
     // Copied because pip deletes its build environment, while cargo remembers this search path.
