@@ -19,7 +19,8 @@ impl Divisor {
     pub fn remainder(self, dividend: u64) -> u64 {
         let quotient = ((u128::from(dividend) * u128::from(self.reciprocal)) >> 64) as u64;
         let remainder = dividend - quotient * self.value;
-        remainder.checked_sub(self.value).unwrap_or(remainder)
+        // Subtracts the divisor if it fits, without a branch that no CPU could predict.
+        remainder.min(remainder.wrapping_sub(self.value))
     }
 }
 

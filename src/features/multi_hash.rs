@@ -146,7 +146,15 @@ fn on_cpu(
     };
     let id_at = column.integers();
     (column.size, move |position| {
-        let shifted = remainder(id_at(position).wrapping_mul(mul), by_prime).wrapping_add(prime);
+        let product = id_at(position).wrapping_mul(mul);
+        if (1..=1 << 62).contains(&prime) {
+            // For a negative t, t mod p is p - 1 - (!t mod p).
+            let sign = product >> 63;
+            let residue = by_prime.remainder((product ^ sign).cast_unsigned()).cast_signed();
+            let residue = (residue ^ sign) + (prime & sign);
+            return by_buckets.remainder(residue.cast_unsigned()).cast_signed();
+        }
+        let shifted = remainder(product, by_prime).wrapping_add(prime);
         remainder(remainder(shifted, by_prime), by_buckets)
     })
 }

@@ -11,6 +11,8 @@ use crate::error::Result;
 use crate::torch::{DType, Device, Element, Op, Tensor, op};
 
 const DTYPES: &[DType] = &[DType::F32, DType::F64, DType::I32, DType::I64];
+/// More are searched.
+const MOST_COMPARED: usize = 16;
 
 unsafe extern "C" {
     fn serrate_number_mask(args: &ColumnsArgs<Sorted>, stream: Stream) -> Status;
@@ -96,8 +98,11 @@ fn on_cpu<T: Element + PartialOrd>(
         let value_at = column.values::<T>();
         move |position| {
             let value = value_at(position);
-            let candidate = upper_bound(&masks, |mask| value < mask).saturating_sub(1);
-            f32::from(masks.get(candidate) != Some(&value))
+            let candidates = match masks.len() {
+                ..=MOST_COMPARED => &masks[..],
+                _ => &masks[upper_bound(&masks, |mask| value < mask).saturating_sub(1)..][..1],
+            };
+            f32::from(candidates.iter().fold(true, |is_kept, &mask| is_kept & (mask != value)))
         }
     })
 }
