@@ -131,7 +131,7 @@ struct Packed {
 };
 
 template <class Transform, class Layout>
-__global__ __launch_bounds__(kTileThreads) void columns_kernel(
+__global__ __launch_bounds__(kTileThreads, Transform::Tile::kResident) void columns_kernel(
     const __grid_constant__ Layout layout) {
   layout.template run<Transform>();
 }

@@ -11,6 +11,7 @@
 
 #include "common/divisor.cuh"
 #include "features/columns.cuh"
+#include "features/powers.cuh"
 
 namespace serrate::features {
 
@@ -27,20 +28,10 @@ namespace {
 using ValueTile = Tile<4>;
 constexpr int kMaxDigits = 19, kMaxLength = kMaxDigits + 1;
 
-struct PowersOfTen {
-  uint64_t at[kMaxDigits + 1] = {1};
-
-  constexpr PowersOfTen() {
-    for (int i = 1; i <= kMaxDigits; ++i) at[i] = 10 * at[i - 1];
-  }
-};
-
-__device__ const PowersOfTen kPowersOfTen;
-
 __device__ int count_digits(uint64_t value) {
   value |= 1;                                               // so that 0 has a digit
   const int at_least = (64 - __clzll(value)) * 1233 >> 12;  // 1233 / 2^12 is just below log10(2)
-  return at_least + (value >= load<uint64_t>(&kPowersOfTen.at[at_least]));
+  return at_least + (value >= power<10>(at_least));
 }
 
 __device__ int length_of(int64_t value) { return count_digits(magnitude(value)) + (value < 0); }

@@ -5,6 +5,7 @@
 
 #include "features/columns.cuh"
 #include "features/farm.cuh"
+#include "features/powers.cuh"
 
 namespace serrate::features {
 namespace {
@@ -29,16 +30,21 @@ struct Murmur {
 template <uint64_t Seed, uint64_t Base>
 struct Polynomial {
   __device__ static uint64_t of(const String& string) {
+    constexpr uint64_t kWordPower = Powers<Base>().at[kWordBytes];
     uint64_t hash = Seed;
-    uint64_t rest = string.for_each_word([&](uint64_t word) {
+    const uint64_t rest =
+        string.for_each_word([&](uint64_t word) { hash = hash * kWordPower + of_word(word); });
+    // Zeros in front add nothing.
+    const int left = string.length & (kWordBytes - 1);
+    return hash * power<Base>(left) + of_word(rest << 8 << 8 * (kWordBytes - 1 - left));
+  }
+
+  __device__ static uint64_t of_word(uint64_t word) {
+    uint64_t sum = 0;
 #pragma unroll
-      for (int i = 0; i < kWordBytes; i += 2)
-        hash = hash * (Base * Base) + (byte(word, i) * int32_t{Base} + byte(word, i + 1));
-    });
-#pragma unroll 1
-    for (int left = string.length & (kWordBytes - 1); left > 0; --left, rest >>= 8)
-      hash = hash * Base + byte(rest, 0);
-    return hash;
+    for (int i = 0; i < kWordBytes; i += 2)
+      sum = sum * (Base * Base) + (byte(word, i) * int32_t{Base} + byte(word, i + 1));
+    return sum;
   }
 
   __device__ static int32_t byte(uint64_t word, int index) { return int8_t(word >> 8 * index); }

@@ -1,8 +1,8 @@
 // Strings that lie back to back in a tensor of bytes, read eight bytes at a time.
 #pragma once
 
+#include "common/access.cuh"
 #include "common/indices.cuh"
-#include "features/tile.cuh"
 
 namespace serrate::features {
 
@@ -103,6 +103,11 @@ struct String {
   template <class Use>
   __device__ uint64_t for_each_word(Use use) const {
     constexpr int kBatch = 4;
+    const auto first_bytes = [](uint64_t word, int count) {
+      return word & ((uint64_t{1} << 8 * count) - 1);
+    };
+    // A short cut, unless the warp would have to go both ways.
+    if (__all_sync(__activemask(), length < kWordBytes)) return first_bytes(word(0), length);
 #pragma unroll 1
     for (int64_t position = 0;; position += kBatch * kWordBytes) {
       const Words<kBatch> batch = words<kBatch>(position);
@@ -114,8 +119,7 @@ struct String {
         use(batch.at[i]);
         rest = batch.at[(i + 1) % kBatch];
       }
-      if (length - position <= kBatch * kWordBytes)
-        return rest & ((uint64_t{1} << 8 * (left % kWordBytes)) - 1);
+      if (length - position <= kBatch * kWordBytes) return first_bytes(rest, left % kWordBytes);
     }
   }
 };
@@ -126,8 +130,8 @@ struct Strings {
   bool has_int64_offsets;
 
   // Past the tile's end, those of its last string.
-  template <int N>
-  __device__ Span offsets(const Tile<N>& tile, int position) const {
+  template <class Tile>
+  __device__ Span offsets(const Tile& tile, int position) const {
     const char* address = tile.input + uint32_t(min(position, tile.size - 1)) * tile.stride_bytes;
     const Indices offsets = {address, tile.stride_bytes, 2, has_int64_offsets};
     return {offsets[0], offsets[1]};

@@ -9,8 +9,12 @@ namespace serrate::features {
 constexpr int kTileThreads = 256;
 
 // Up to N items for each thread. Its `i`th is at `position(i)`, so a warp's accesses coalesce.
-template <int N>
+//
+// `Resident` blocks must fit one multiprocessor, which bounds the registers. 0 lets the compiler
+// pick.
+template <int N, int Resident = 0>
 struct Tile {
+  static constexpr int kResident = Resident;
   static constexpr int kPerThread = N;
   static constexpr int kSize = N * kTileThreads;
 
