@@ -9,7 +9,7 @@ use crate::cuda::{Status, Stream};
 use crate::error::Result;
 use crate::torch::{DType, Device, Op, Str, Tensor, op};
 
-/// The twin of the struct in `csrc/features/string_mask.cu`.
+/// The twin of the struct in `csrc/features/sieve.cuh`.
 #[repr(C)]
 struct StringMasks {
     strings: Strings,
