@@ -50,10 +50,7 @@ pub fn same_length((first, expected): (&str, usize), (name, len): (&str, usize))
 #[inline]
 pub fn int64s(name: impl Display, tensor: &Tensor) -> Result<MaybeCopied<'_>> {
     dtype(name, tensor, DType::INDICES)?;
-    match tensor.dtype() {
-        DType::I64 => tensor.contiguous(),
-        _ => tensor.copy_as(DType::I64).map(MaybeCopied::Copy),
-    }
+    tensor.contiguous_as(DType::I64)
 }
 
 /// Ids or offsets: a 1-D tensor of int32 or int64 on `on`.
@@ -61,6 +58,24 @@ pub fn indices(name: impl Display, tensor: &Tensor, on: Device) -> Result<()> {
     device(&name, tensor, on)?;
     dtype(&name, tensor, DType::INDICES)?;
     ensure!(tensor.rank() == 1, "{name} must be 1-D, got shape {:?}", tensor.sizes());
+    Ok(())
+}
+
+/// A tensor of ids whose positions an op returns as int32.
+pub fn countable(name: &str, tensor: &Tensor) -> Result<()> {
+    let count = tensor.numel();
+    ensure!(i32::try_from(count).is_ok(), "{name} must have fewer than 2^31 entries, got {count}");
+    Ok(())
+}
+
+/// That no two elements of a tensor which an op writes are one, as in an expanded view.
+pub fn writable(name: &str, tensor: &Tensor) -> Result<()> {
+    let (sizes, strides) = (tensor.sizes(), tensor.strides());
+    ensure!(
+        tensor.is_empty()
+            || sizes.iter().zip(strides).all(|(&size, &stride)| size == 1 || stride > 0),
+        "{name} is written, so it must not be expanded, got strides {strides:?}"
+    );
     Ok(())
 }
 

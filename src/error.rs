@@ -40,6 +40,10 @@ pub enum Error {
 }
 
 impl Error {
+    pub fn is_out_of_memory(&self) -> bool {
+        matches!(self, Self::OutOfMemory { .. } | Self::Launch(LaunchFailure::OutOfMemory))
+    }
+
     /// Puts an argument's name in front of the reason for which it could not be taken.
     pub fn of_argument(self, name: &str) -> Self {
         match self {

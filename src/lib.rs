@@ -1,9 +1,9 @@
 //! Fast PyTorch ops for sparse and jagged data.
 //!
-//! With the feature `tch`, the [`jagged`], [`features`] and [`fp8`] ops are functions on
-//! `tch::Tensor`, which copy no input and need no Python. They run on the CPU, or on the tensors'
-//! GPU and libtorch's current stream. They record no gradient, so they refuse a tensor that is
-//! waiting for one.
+//! With the feature `tch`, the [`jagged`], [`embedding`], [`features`] and [`fp8`] ops are
+//! functions on `tch::Tensor`, which copy no input and need no Python. They run on the CPU, or on
+//! the tensors' GPU and libtorch's current stream. They record no gradient, so they refuse a tensor
+//! that is waiting for one.
 //!
 //! Inside, each op is a schema beside a safe function that checks its arguments, allocates its
 //! outputs and runs a CPU kernel or a CUDA launcher. `docs/architecture.md` is the tour.
@@ -17,11 +17,13 @@ mod divisor;
 mod error;
 mod layout;
 mod number;
+mod offsets;
 #[cfg(feature = "python")]
 mod python;
+mod sort;
 mod torch;
 
-mod embedding;
+pub mod embedding;
 pub mod features;
 pub mod fp8;
 pub mod jagged;
@@ -30,7 +32,7 @@ pub mod jagged;
 pub use torch::tch::Error;
 
 fn ops() -> impl Iterator<Item = &'static torch::Op> {
-    [embedding::OPS, features::OPS, fp8::OPS, jagged::OPS].into_iter().flatten()
+    [features::OPS, fp8::OPS, jagged::OPS].into_iter().flatten().chain(embedding::ops())
 }
 
 #[cfg(test)]

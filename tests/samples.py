@@ -1,5 +1,7 @@
 """A valid call of every public op, for the tests that apply to all of them."""
 
+from functools import partial
+
 import torch
 
 
@@ -124,16 +126,83 @@ def _fp8(size, device):
     return halves[0].clone(), halves[1].clone(), True
 
 
-def _lookup(size, device):
-    weights_offsets = torch.tensor([0, 40], device=device)
-    dim_offsets = torch.tensor([0, 4, 12], dtype=torch.int32, device=device)
-    tables = (torch.randn(120, device=device), weights_offsets, dim_offsets, 12, 8)
-    bags = (torch.randint(10, (6 * size,), device=device), _offsets(2 * size, device))
-    return *tables, *bags, 1, 0, False
+def _lookup(size, device, is_split=False, is_pooled=True, is_weighted=False):
+    def integers(*values):
+        return torch.tensor(values, device=device)
 
+    ids, offsets = torch.randint(10, (6 * size,), device=device), _offsets(2 * size, device)
+    tables, cached = [torch.randn(160, device=device)], []
+    if is_split:
+        tables += [
+            torch.randn(160, device=device),
+            torch.randn(4, 8, device=device),
+            integers(0, 2),
+        ]
+        cached = [torch.randint_like(ids, -1, 4).int(), integers(0, 0, 0, 0, 1, 0).int()]
+    layout = (integers(0, 4, 12).int(), 12, 8) if is_pooled else (8,)
+    pooling = [1] * is_pooled + [torch.randn(len(ids), device=device)] * is_weighted
+    return *tables, integers(0, 80), *layout, ids, offsets, *pooling, *cached, 0, False
+
+
+def _quantize(size, device):
+    return (torch.randn(size, 12, device=device),)
+
+
+def _dequantize(size, device):
+    codes = torch.randint(256, (size, 12), dtype=torch.uint8, device=device)
+    return (torch.cat([codes, torch.rand(size, 2, device=device).view(torch.uint8)], 1),)
+
+
+def _dequantize_features(size, device):
+    rows = torch.cat([_dequantize(size, device)[0] for _ in range(2)], 1)
+    return rows, torch.tensor([0, 20, 40], dtype=torch.int32, device=device), 1
+
+
+def _unique(size, device):
+    return torch.randint(500, (size,), device=device), 500, True
+
+
+def _transpose(size, device):
+    ids = torch.randint(10, (6 * size,), device=device)
+    return torch.tensor([0, 10, 20], device=device), 5, ids, _offsets(2 * size, device)
+
+
+def _radix_sort(size, device):
+    return torch.randint(-99, 99, (size,), device=device), torch.randn(size, device=device)
+
+
+def _warp_sort(size, device):
+    return torch.randint(20, (size, 32), device=device), torch.randn(size, 32, device=device), False
+
+
+def _find_uncached(size, device):
+    """Every way has the stamp already, so that no input changes."""
+    state, length = torch.randint(64, (3, 32), device=device), torch.tensor([size - 1]).int()
+    rows = torch.randint(64, (size,), device=device)
+    return rows, length.to(device), 63, state, 7, torch.full_like(state, 7)
+
+
+_LOOKUPS = {
+    f"{kind}_embedding_{form}_cuda": partial(_lookup, is_split=kind == "split", **options)
+    for kind in ("dense", "split")
+    for form, options in (
+        ("codegen_forward_unweighted", {}),
+        ("codegen_forward_weighted", {"is_weighted": True}),
+        ("nobag_codegen_forward_unweighted", {"is_pooled": False}),
+    )
+}
 
 # Each makes arguments from a size of 5 or more, and a device.
 SAMPLES = {
+    **_LOOKUPS,
+    "FloatOrHalfToFused8BitRowwiseQuantized": _quantize,
+    "FloatToFused8BitRowwiseQuantized": _quantize,
+    "Fused8BitRowwiseQuantizedToBfloat16": _dequantize,
+    "Fused8BitRowwiseQuantizedToFloat": _dequantize,
+    "Fused8BitRowwiseQuantizedToFloatMixedDim": _dequantize_features,
+    "Fused8BitRowwiseQuantizedToFloatOrHalf": lambda *args: (*_dequantize(*args), 5),
+    "Fused8BitRowwiseQuantizedToHalf": _dequantize,
+    "HalfToFused8BitRowwiseQuantized": lambda *args: (_quantize(*args)[0].half(),),
     "asynchronous_batched_complete_cumsum": _batched_cumsum,
     "asynchronous_complete_cumsum": _cumsum,
     "asynchronous_exclusive_cumsum": _cumsum,
@@ -141,7 +210,6 @@ SAMPLES = {
     "batched_dense_vec_jagged_2d_mul": _matmul,
     "batched_dense_vec_jagged_2d_mul_backward": _matmul_backward,
     "batched_dense_vec_jagged_2d_mul_forward": _matmul,
-    "dense_embedding_codegen_forward_unweighted_cuda": _lookup,
     "dense_to_jagged": _to_jagged,
     "dense_to_jagged_elementwise": _to_jagged_elementwise,
     "dense_to_jagged_forward": _to_jagged,
@@ -153,6 +221,8 @@ SAMPLES = {
     "fused_number_mask": _number_mask,
     "fused_string_mask": _string_mask,
     "fused_uint64_mod": _mod,
+    "get_unique_indices": _unique,
+    "get_unique_indices_with_inverse": lambda *args: (*_unique(*args), True),
     "ids_encode": _mod,
     "jagged_1d_to_dense": _vector_to_dense,
     "jagged_2d_to_dense": _one_level_to_dense,
@@ -169,14 +239,35 @@ SAMPLES = {
     "jagged_to_padded_dense": _to_dense,
     "jagged_to_padded_dense_backward": _to_jagged,
     "jagged_to_padded_dense_forward": _to_dense,
+    "lru_cache_find_uncached": _find_uncached,
     "offsets_range": _offsets_range,
+    "radix_sort_pairs": _radix_sort,
+    "transpose_embedding_input": _transpose,
+    "warp_bitonic_sort": _warp_sort,
 }
+# These compute no tensor, so they have no result to compare, and tests of their own instead.
+WITHOUT_SAMPLE = [
+    "bounds_check_indices",
+    "get_infos_metadata",
+    "is_uvm_tensor",
+    "new_host_mapped_tensor",
+    "new_managed_tensor",
+    "new_unified_tensor",
+    "new_vanilla_managed_tensor",
+    "uvm_storage",
+    "uvm_to_cpu",
+    "uvm_to_cpu_clone",
+    "uvm_to_device",
+]
+# Their last tensor is read on the host, or not at all.
+LAST_MAY_STAY_ON_CPU = ["fused_uint64_mod", "ids_encode", *(n for n in SAMPLES if "split" in n)]
 # In every floating argument.
 DIFFERENTIABLE = [name for name in SAMPLES if "jagged" in name]
 # Their outputs' sizes depend on the data.
 UNSIZED = ["fused_int64_to_string_int8"]
 # No upstream library has these as ops.
 OURS_ALONE = [name for name in SAMPLES if name.endswith("_elementwise")]
+OURS_ALONE += ["lru_cache_find_uncached", "radix_sort_pairs", "warp_bitonic_sort"]
 
 
 def with_gradients(args):

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_flatten
 import serrate  # noqa: F401
 
 ROOT = Path(__file__).parents[1]
-REFERENCE_PAGES = ("ops.md", "jagged.md", "features.md")
+REFERENCE_PAGES = ("ops.md", "jagged.md", "embedding.md", "features.md")
 ops = torch.ops.serrate
 
 
@@ -21,6 +21,9 @@ def assert_same_bits(actual, expected):
     """For tensors, or lists and tuples of them. Tells -0.0 from 0.0, and takes NaN as equal."""
     actual, expected = tree_flatten(actual)[0], tree_flatten(expected)[0]
     for ours, theirs in zip(actual, expected, strict=True):
+        if ours is None or theirs is None:
+            assert ours is theirs
+            continue
         assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
         assert torch.equal(_bytes(ours), _bytes(theirs)), f"{ours} is not {theirs}"
 

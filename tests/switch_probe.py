@@ -14,7 +14,9 @@ DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 
 def assert_switched(namespace, but=()):
     (upstream,) = (upstream for upstream in UPSTREAMS if upstream.namespace == namespace)
-    for name in set(upstream.ops) - set(but):
+    if namespace == "fbgemm":
+        assert_ops_without_a_sample_are_switched()
+    for name in (set(upstream.ops) & set(SAMPLES)) - set(but):
         theirs, ours = getattr(getattr(torch.ops, namespace), name), getattr(ops, name)
         for device in DEVICES:
             for mode in (contextlib.nullcontext, torch.no_grad, torch.inference_mode):
@@ -27,6 +29,21 @@ def assert_switched(namespace, but=()):
                         assert_reaches_rust(theirs, args)
             if name in DIFFERENTIABLE:
                 assert_our_gradient(theirs, ours, SAMPLES[name](5, device))
+
+
+def assert_ops_without_a_sample_are_switched():
+    theirs = torch.ops.fbgemm
+    for device in DEVICES:
+        rows, ids, offsets, count = (
+            torch.tensor(x, device=device) for x in ([2], [2], [0, 1], [0])
+        )
+        theirs.bounds_check_indices(rows, ids, offsets, 1, count)
+        assert (ids.item(), count.item()) == (0, 1)
+        assert theirs.get_infos_metadata(ids, 0, 3) == (30, 2**30 - 1)
+        mapped = theirs.new_host_mapped_tensor(ids, [2, 3])
+        assert mapped.shape == (2, 3)
+        assert theirs.is_uvm_tensor(mapped) == theirs.uvm_storage(mapped) == (device == "cuda")
+        assert_reaches_rust(theirs.bounds_check_indices, (rows, ids, offsets, 1, count))
 
 
 def assert_reaches_rust(op, args):

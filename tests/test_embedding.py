@@ -1,61 +1,38 @@
-import re
-from itertools import accumulate
+"""The lookups on dense tables of floats."""
+
+import mmap
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from serrate import _reference
-from tests.support import LAYOUTS, assert_same_bits, ops
+from tests.embedding_support import (
+    MODES,
+    NUM_ROWS,
+    SPARSE_TYPES,
+    arguments,
+    assert_matches_float64,
+    both_modes,
+    hostile,
+    lookup,
+    on_cpu,
+    unpooled,
+)
+from tests.support import LAYOUTS, assert_same_bits, ops, raises
 
 NAME = "dense_embedding_codegen_forward_unweighted_cuda"
-lookup = getattr(ops, NAME)
-MODES = {"sum": 0, "mean": 1}
-SPARSE_TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 5}
-NUM_ROWS = 50
-both_modes = pytest.mark.parametrize("mode", MODES)
-
-
-def arguments(dims, lengths, device, dtype=torch.float32, mode="sum", table_of=None):
-    """Keywords for the op, and each feature's table. `lengths` is `[features, batch size]`."""
-    table_of = table_of or range(len(dims))
-    weights = torch.randn(NUM_ROWS * sum(dims), device=device).to(dtype)
-    starts = [NUM_ROWS * start for start in accumulate(dims, initial=0)]
-    tables = [weights[starts[t] : starts[t + 1]].view(NUM_ROWS, dims[t]) for t in table_of]
-    dim_offsets = list(accumulate((dims[t] for t in table_of), initial=0))
-    offsets = _reference.complete_cumsum(lengths.flatten()).to(device)
-    keywords = {
-        "dev_weights": weights,
-        "weights_offsets": torch.tensor([starts[t] for t in table_of], device=device),
-        "D_offsets": torch.tensor(dim_offsets, dtype=torch.int32, device=device),
-        "total_D": dim_offsets[-1],
-        "max_D": max(dims),
-        "indices": torch.randint(NUM_ROWS, (int(offsets[-1]),), device=device),
-        "offsets": offsets,
-        "pooling_mode": MODES[mode],
-        "output_dtype": 0,
-        "is_experimental": False,
-    }
-    return keywords, tables
-
-
-def assert_matches_float64(keywords, tables, mode):
-    bags = (keywords["indices"].cpu(), keywords["offsets"].cpu(), mode)
-    expected = _reference.pooled_lookup([table.double().cpu() for table in tables], *bags)
-    magnitude = _reference.pooled_lookup([table.double().abs().cpu() for table in tables], *bags)
-    pooled = lookup(**keywords)
-    assert (pooled.dtype, pooled.shape) == (torch.float32, expected.shape)
-    # Each addition rounds by 2^-24 of the magnitude at most, and the roundings add up as a walk.
-    tolerance = (3 + int(keywords["offsets"].diff().max()) ** 0.5) * 2**-24
-    assert ((pooled.cpu() - expected).abs() <= tolerance * magnitude).all()
+FLOATS = "float32 or float16 or bfloat16 or float64"
+with_and_without_weights = pytest.mark.parametrize(
+    "is_weighted", [False, True], ids=["", "weighted"]
+)
 
 
 def by_eye(device, ids, offsets, mode="sum"):
     """Table 0 is [[1, 2], [3, 4]], and table 1 is [[10], [20], [30]]."""
     weights = torch.tensor([1.0, 2, 3, 4, 10, 20, 30], device=device)
     rest = [torch.tensor(x, device=device) for x in ([0, 4], [0, 2, 3], ids, offsets)]
-    return lookup(weights, *rest[:2], 3, 2, *rest[2:], MODES[mode], 0, False).tolist()
+    return getattr(ops, NAME)(weights, *rest[:2], 3, 2, *rest[2:], MODES[mode], 0, False).tolist()
 
 
 def test_by_eye(device):
@@ -81,15 +58,26 @@ def test_offsets_are_clamped(device):
     ),
     batch_size=st.sampled_from([1, 2, 33, 300]),
     max_length=st.sampled_from([0, 1, 5, 40]),
-    dtype=st.sampled_from(list(SPARSE_TYPES)),
+    dtype=st.sampled_from([*SPARSE_TYPES, torch.float64, torch.float8_e4m3fn]),
+    is_weighted=st.booleans(),
 )
-def test_mixed_widths(dims, batch_size, max_length, dtype, mode, device):
+def test_mixed_widths(dims, batch_size, max_length, dtype, is_weighted, mode, device):
     lengths = torch.randint(max_length + 1, (len(dims), batch_size))
-    assert_matches_float64(*arguments(dims, lengths, device, dtype, mode), mode)
+    assert_matches_float64(*arguments(dims, lengths, device, dtype, mode, is_weighted))
 
 
-@both_modes
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize(
+    ("dtype", "mode", "is_weighted"),
+    [
+        (torch.float32, "sum", False),
+        (torch.float32, "mean", True),
+        (torch.float16, "mean", False),
+        (torch.bfloat16, "sum", True),
+        (torch.float64, "mean", True),
+        (torch.uint8, "sum", False),
+        (torch.float8_e4m3fn, "sum", True),
+    ],
+)
 @pytest.mark.parametrize(
     ("dims", "lengths"),
     [
@@ -99,16 +87,20 @@ def test_mixed_widths(dims, batch_size, max_length, dtype, mode, device):
         pytest.param([1, 20, 64], list(range(60, 100)), id="long bags of every remainder"),
         pytest.param([64, 64, 64], [1, 2, 0] * 9000, id="several bags per thread"),
         pytest.param([4] * 700, [2, 1], id="many features"),
+        pytest.param([2, 2052, 7, 600, 0, 9000], [1, 5, 130], id="parts of uneven rows"),
+        pytest.param([4, 8, 12, 20, 36], [1, 0, 700, 127, 128, 129, 2], id="long bags by warps"),
+        pytest.param([1, 2, 3, 33], [2] * 50 + [513] + [1] * 50, id="odd widths by warps"),
+        pytest.param([64, 516], [3] * 300 + [1000] + [2] * 300, id="a wide bag by warps"),
     ],
 )
-def test_large_shapes(dims, lengths, dtype, mode, device):
+def test_large_shapes(dims, lengths, dtype, mode, is_weighted, device):
     lengths = torch.tensor(lengths).repeat(len(dims), 1)
-    assert_matches_float64(*arguments(dims, lengths, device, dtype, mode), mode)
+    assert_matches_float64(*arguments(dims, lengths, device, dtype, mode, is_weighted))
 
 
 def test_features_share_tables_in_any_order(device):
     lengths = torch.randint(6, (4, 20))
-    assert_matches_float64(*arguments([8, 12], lengths, device, table_of=[1, 0, 1, 1]), "sum")
+    assert_matches_float64(*arguments([8, 12], lengths, device, table_of=[1, 0, 1, 1]))
 
 
 @pytest.mark.parametrize("dtype", SPARSE_TYPES)
@@ -122,31 +114,75 @@ def test_the_output_is_rounded_once(dtype, output_dtype, device):
 def test_every_float16_is_read_exactly(device):
     weights = torch.arange(-(2**15), 2**15, dtype=torch.int16, device=device).view(torch.float16)
     zero, one, dims = (torch.tensor(x, device=device) for x in ([0], [0, 1], [0, 2**16]))
-    pooled = lookup(weights, zero, dims, 2**16, 2**16, zero, one, 0, 0, False)
+    pooled = getattr(ops, NAME)(weights, zero, dims, 2**16, 2**16, zero, one, 0, 0, False)
     torch.testing.assert_close(pooled[0], weights.float(), rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
 @pytest.mark.parametrize("index_dtype", [torch.int32, torch.int64])
 def test_any_layout_and_index_dtype(layout, index_dtype, device):
-    keywords, _ = arguments([16, 8], torch.randint(9, (2, 40)), device, torch.float16)
-    changed = {"dev_weights": layout(keywords["dev_weights"])}
+    lengths = torch.randint(9, (2, 40)).index_fill(1, torch.tensor(7), 300)
+    keywords, _ = arguments([8, 8], lengths, device, torch.float16, is_weighted=True)
+    changed = {name: layout(keywords[name]) for name in ("dev_weights", "indice_weights")}
     for name in ("weights_offsets", "D_offsets", "indices", "offsets"):
         changed[name] = layout(keywords[name].to(index_dtype))
     assert_same_bits(lookup(**keywords | changed), lookup(**keywords))
+    assert_same_bits(unpooled(**keywords | changed), unpooled(**keywords))
 
 
 def test_nothing_to_pool(device):
     no_samples, _ = arguments([4, 8], torch.zeros(2, 0, dtype=torch.int64), device)
     assert lookup(**no_samples).shape == (0, 12)
     keywords, tables = arguments([4, 0, 8], torch.ones(3, 2, dtype=torch.int64), device)
-    rows = [table[ids] for table, ids in zip(tables, keywords["indices"].view(3, 2), strict=True)]
-    assert_same_bits(lookup(**keywords), torch.cat(rows, 1))
+    assert_matches_float64(keywords, tables)
     no_rows = keywords | {"dev_weights": torch.zeros(0, device=device)}
     assert lookup(**no_rows).tolist() == [[0] * 12] * 2
 
 
-hostile = st.sampled_from([-(2**63), -(2**31), -1, 2**31, 2**61, 2**63 - 1]) | st.integers(0, 400)
+def test_weights_by_eye(device):
+    keywords, _ = arguments([2], torch.tensor([[2, 0, 2]]), device, mode="mean")
+    keywords |= {
+        "dev_weights": torch.tensor([1.0, 2, 3, 4], device=device),
+        "indices": torch.tensor([0, 1, -1, 1], device=device),
+    }
+    for dtype in (torch.float32, torch.float16, torch.float64):
+        weights = torch.tensor([2, -4, torch.nan, 0.5], dtype=dtype, device=device)
+        assert lookup(**keywords, indice_weights=weights).tolist() == [[-5, -6], [0, 0], [0.75, 1]]
+
+
+def test_every_float8_is_read_exactly(device):
+    keywords, _ = arguments([256], torch.ones(1, 1, dtype=torch.int64), device)
+    table = torch.arange(256, dtype=torch.uint8, device=device).view(torch.float8_e4m3fn)
+    row = unpooled(**keywords | {"dev_weights": table, "indices": keywords["indices"] * 0})
+    torch.testing.assert_close(row[0], table.float(), rtol=0, atol=0, equal_nan=True)
+
+
+@given(
+    dim=st.sampled_from([0, 1, 2, 4, 6, 16, 128, 260, 4100]),
+    shape=st.sampled_from([(1, 1), (3, 0), (3, 7), (40, 3), (2, 300)]),
+    max_length=st.sampled_from([0, 1, 9]),
+    dtype=st.sampled_from([*SPARSE_TYPES, torch.float64, torch.float8_e4m3fn]),
+    output_dtype=st.sampled_from(list(SPARSE_TYPES)),
+)
+def test_unpooled_rows_are_exact(dim, shape, max_length, dtype, output_dtype, device):
+    lengths = torch.randint(max_length + 1, shape)
+    keywords, tables = arguments([dim] * len(lengths), lengths, device, dtype)
+    ids = keywords["indices"].cpu().split(lengths.sum(1).tolist())
+    expected = torch.cat([table[rows] for table, rows in zip(tables, ids, strict=True)])
+    if dtype != torch.float64:
+        keywords["output_dtype"], expected = SPARSE_TYPES[output_dtype], expected.to(output_dtype)
+    assert_same_bits(unpooled(**keywords), expected)
+
+
+def test_an_unpooled_id_without_a_bag_or_a_row_gets_zeros(device):
+    weights, *rest = (
+        torch.tensor(x, device=device)
+        for x in ([1.0, -0.0, 3], [0, 1], [0, 0, 1, -1, 1, 2, 0], [1, 2, 4, 4, 6])
+    )
+    rows = ops.dense_embedding_nobag_codegen_forward_unweighted_cuda(
+        weights, rest[0], 1, *rest[1:], 0, False
+    )
+    assert_same_bits(rows, torch.tensor([[0], [1], [-0.0], [0], [3], [0], [0]]))
 
 
 @given(data=st.data())
@@ -159,8 +195,8 @@ def test_hostile_ids_and_offsets_read_only_the_tables(data, device):
         keywords[name] = torch.tensor(drawn, device=device)
     pooled = lookup(**keywords)
     assert set(pooled.unique().tolist()) <= set(range(37))
-    on_cpu = {name: x.cpu() if torch.is_tensor(x) else x for name, x in keywords.items()}
-    assert_same_bits(pooled, lookup(**on_cpu))
+    assert_same_bits(pooled, lookup(**on_cpu(keywords)))
+    assert set(unpooled(**keywords).unique().tolist()) <= {0, 1}
 
 
 @pytest.mark.parametrize(
@@ -187,14 +223,20 @@ def test_training_through_the_bare_op_warns(device):
 
 @pytest.mark.peer("fbgemm")
 @both_modes
+@with_and_without_weights
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-def test_equals_fbgemm(dtype, mode, device):
+def test_equals_fbgemm(dtype, is_weighted, mode, device):
     from fbgemm_gpu import split_table_batched_embeddings_ops_training as tbe
 
     dims = [4, 16, 36, 128, 256, 1024]
-    keywords, _ = arguments(dims, torch.randint(70, (len(dims), 77)), device, dtype, mode)
+    lengths = torch.randint(70, (len(dims), 77))
     if device == "cuda":
-        assert_same_bits(lookup(**keywords), getattr(torch.ops.fbgemm, NAME)(**keywords))
+        lengths[:, 7] = 900
+    keywords, _ = arguments(dims, lengths, device, dtype, mode, is_weighted)
+    if device == "cuda":
+        for code in SPARSE_TYPES.values():
+            keywords["output_dtype"] = code
+            assert_same_bits(lookup(**keywords), lookup(torch.ops.fbgemm, **keywords))
         return
     module = tbe.DenseTableBatchedEmbeddingBagsCodegen(
         [(NUM_ROWS, dim) for dim in dims],
@@ -203,14 +245,25 @@ def test_equals_fbgemm(dtype, mode, device):
         use_cpu=True,
     )
     module.weights.data = keywords["dev_weights"]
-    expected = module(keywords["indices"], keywords["offsets"]).detach()
+    expected = module(keywords["indices"], keywords["offsets"], keywords.get("indice_weights"))
     torch.testing.assert_close(lookup(**keywords), expected)
+
+
+@pytest.mark.cuda
+@pytest.mark.peer("fbgemm")
+@pytest.mark.parametrize("dim", [4, 32, 132])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_unpooled_equals_fbgemm(dim, dtype):
+    keywords, _ = arguments([dim] * 3, torch.randint(30, (3, 77)), "cuda", dtype)
+    for code in SPARSE_TYPES.values():
+        keywords["output_dtype"] = code
+        assert_same_bits(unpooled(**keywords), unpooled(torch.ops.fbgemm, **keywords))
 
 
 @pytest.mark.parametrize(
     ("name", "spoil", "message"),
     [
-        ("dev_weights", torch.Tensor.double, "must be float32 or float16 or bfloat16, got float64"),
+        ("dev_weights", torch.Tensor.int, f"must be {FLOATS} or float8_e4m3fn or uint8, got int32"),
         ("weights_offsets", lambda x: x[:0], "must have at least one entry"),
         ("D_offsets", lambda x: x[:2], "must have 3 entries, one more than weights_offsets, got 2"),
         ("total_D", lambda x: -4, "must not be negative, got -4"),
@@ -220,13 +273,26 @@ def test_equals_fbgemm(dtype, mode, device):
         ("offsets", lambda x: x[1:], "must have T * B + 1 entries for the T = 2 features, got 6"),
         ("offsets", lambda x: x[:0], "must have T * B + 1 entries for the T = 2 features, got 0"),
         ("pooling_mode", lambda x: 2, "must be 0 (SUM) or 1 (MEAN), got 2"),
-        ("output_dtype", lambda x: 2, "must be 0 (FP32), 1 (FP16) or 5 (BF16), got 2"),
+        ("output_dtype", lambda x: 3, "must be 0 (FP32), 1 (FP16), 2 (INT8) or 5 (BF16), got 3"),
     ],
 )
 def test_errors(name, spoil, message, device):
     keywords, _ = arguments([4, 8], torch.ones(2, 3, dtype=torch.int64), device)
-    with pytest.raises(RuntimeError, match=re.escape(f"{NAME}: {name} {message}")):
+    with raises(f"{NAME}: {name} {message}"):
         lookup(**keywords | {name: spoil(keywords[name])})
+
+
+def test_errors_of_the_other_forms(device):
+    keywords, _ = arguments([4, 4], torch.ones(2, 3, dtype=torch.int64), device, is_weighted=True)
+    weights = keywords["indice_weights"]
+    with raises("indice_weights must have shape [6], got [5]"):
+        lookup(**keywords | {"indice_weights": weights[1:]})
+    with raises(f"indice_weights must be {FLOATS}, got int64"):
+        lookup(**keywords | {"indice_weights": weights.long()})
+    with raises("output_dtype must be 0 for float64 tables, got 1"):
+        lookup(**keywords | {"dev_weights": weights.double(), "output_dtype": 1})
+    with raises("nobag_codegen_forward_unweighted_cuda: D must not be negative, got -1"):
+        unpooled(**keywords | {"max_D": -1})
 
 
 @pytest.mark.cuda
@@ -235,5 +301,42 @@ def test_a_table_and_an_output_of_more_than_2_to_the_31_elements():
     num_rows = 2**24 + 3
     table = torch.empty(num_rows, 128, dtype=torch.float16, device="cuda").uniform_(1, 2)
     steps = torch.arange(num_rows + 1, dtype=torch.int32, device="cuda")
-    pooled = lookup(table.view(-1), steps[:1], steps[:2] * 128, 128, 128, steps, steps, 0, 1, False)
-    assert torch.equal(pooled, table)
+    keywords = {
+        "dev_weights": table.view(-1),
+        "weights_offsets": steps[:1],
+        "D_offsets": steps[:2] * 128,
+        "total_D": 128,
+        "max_D": 128,
+        "indices": steps[:-1],
+        "offsets": steps,
+        "pooling_mode": 0,
+        "output_dtype": 1,
+        "is_experimental": False,
+    }
+    assert torch.equal(lookup(**keywords), table)
+    assert torch.equal(unpooled(**keywords), table)
+
+    coded = ops.HalfToFused8BitRowwiseQuantized(table)
+    assert_same_bits(coded[-3:], ops.HalfToFused8BitRowwiseQuantized(table[-3:]))
+    del table
+    rows = lookup(**keywords | {"dev_weights": coded.view(-1)})
+    assert torch.equal(rows, ops.Fused8BitRowwiseQuantizedToHalf(coded))
+
+
+@pytest.mark.unsanitized
+def test_the_last_row_of_a_table_of_more_than_2_to_the_31_elements(device):
+    num_rows = 2**29 + 1
+    keywords, _ = arguments([4], torch.tensor([[1, 40]]), device, torch.float16)
+    # The host gives it no memory but the page that is written.
+    table = (
+        torch.zeros(num_rows * 4, dtype=torch.float16, device="cuda")
+        if device == "cuda"
+        else torch.frombuffer(mmap.mmap(-1, num_rows * 8), dtype=torch.float16)
+    )
+    table[-4:] = torch.arange(4)
+    keywords |= {
+        "dev_weights": table,
+        "indices": torch.full((41,), num_rows - 1, device=device).int(),
+    }
+    assert lookup(**keywords).tolist() == [[0, 1, 2, 3], [0, 40, 80, 120]]
+    assert unpooled(**keywords).tolist() == [[0, 1, 2, 3]] * 41

@@ -8,7 +8,16 @@ import torch
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from serrate._registry import OPS
-from tests.samples import DIFFERENTIABLE, SAMPLES, UNSIZED, first_tensor, gradients, with_gradients
+from tests.samples import (
+    DIFFERENTIABLE,
+    LAST_MAY_STAY_ON_CPU,
+    SAMPLES,
+    UNSIZED,
+    WITHOUT_SAMPLE,
+    first_tensor,
+    gradients,
+    with_gradients,
+)
 from tests.support import REFERENCE_PAGES, ROOT, assert_same_bits, forbidding_syncs, ops
 
 every_op = pytest.mark.parametrize("name", SAMPLES)
@@ -31,9 +40,10 @@ def with_each_tensor_replaced(args, replace):
 
 
 def test_every_public_op_has_a_sample_and_is_documented():
-    assert sorted(SAMPLES) == sorted(name for name in OPS if not name.startswith("_"))
+    public = sorted(name for name in OPS if not name.startswith("_"))
+    assert sorted([*SAMPLES, *WITHOUT_SAMPLE]) == public
     reference = "".join((ROOT / "docs" / page).read_text() for page in REFERENCE_PAGES)
-    assert [name for name in SAMPLES if not re.search(rf"\b{name}\b", reference)] == []
+    assert [name for name in public if not re.search(rf"\b{name}\b", reference)] == []
 
 
 @every_op
@@ -204,10 +214,7 @@ class TestOnTheGpu:
     def test_a_tensor_left_on_the_cpu_is_refused(self, name):
         op, args = getattr(ops, name), SAMPLES[name](5, "cuda")
         mixes = list(with_each_tensor_replaced(args, torch.Tensor.cpu))
-        if len(mixes) == 1 or name in (
-            "fused_uint64_mod",
-            "ids_encode",
-        ):  # The last may stay there.
+        if len(mixes) == 1 or name in LAST_MAY_STAY_ON_CPU:
             assert_same_bits(op(*mixes.pop()), op(*args))
         for mixed in mixes:
             with pytest.raises(RuntimeError, match=r"must be (on|a CUDA tensor)"):

@@ -7,7 +7,7 @@ import pytest
 
 from benches import peers
 from serrate._switch.upstreams import UPSTREAMS
-from tests.samples import OURS_ALONE, SAMPLES
+from tests.samples import OURS_ALONE, SAMPLES, WITHOUT_SAMPLE
 from tests.support import assert_succeeds, run_python
 
 pytestmark = pytest.mark.unsanitized
@@ -77,7 +77,7 @@ def run(tmp_path):
 
 def test_the_switch_takes_every_public_op():
     taken = [name for upstream in UPSTREAMS for name in upstream.ops]
-    assert sorted(taken + OURS_ALONE) == sorted(SAMPLES)
+    assert sorted(taken + OURS_ALONE) == sorted([*SAMPLES, *WITHOUT_SAMPLE])
 
 
 def test_libraries_absent(run):
@@ -197,6 +197,47 @@ def test_the_rest_of_fbgemm_gives_the_same_answers_on_top_of_our_ops(run, device
         assert_same_bits(answers(), before)
     """
     run(f"device = {device!r}", script)
+
+
+@pytest.mark.cuda
+@pytest.mark.peer("fbgemm")
+def test_fbgemms_training_module_gives_the_same_answers_on_top_of_our_ops(run):
+    run("""
+        from fbgemm_gpu import split_table_batched_embeddings_ops_training as tbe
+        from tests.support import assert_same_bits
+
+        def answers():
+            torch.manual_seed(0)
+            places = tbe.EmbeddingLocation.DEVICE, tbe.EmbeddingLocation.MANAGED_CACHING
+            tables = tbe.SplitTableBatchedEmbeddingBagsCodegen(
+                [(500, 8, place, tbe.ComputeDevice.CUDA) for place in places],
+                cache_precision=tbe.SparseType.FP16,
+                stochastic_rounding=False,
+                cache_sets=2,
+                uvm_host_mapped=True,
+            )
+            tables.init_embedding_weights_uniform(-1, 1)
+            ids, offsets = torch.randint(520, (400,)).cuda(), torch.arange(0, 401, 5).cuda()
+            tables(ids, offsets).sum().backward()
+            warnings = tables.bounds_check_warning.clone()
+            return tables(ids, offsets, torch.rand(400).cuda()), ids, warnings
+
+        before = answers()
+        serrate.install()
+        assert_same_bits(answers(), before)
+        assert before[2] > 0
+    """)
+
+
+def test_a_gpu_build_of_fbgemm_keeps_its_memory_ops(run):
+    script = """
+        serrate.install()
+        with pytest.raises(ValueError, match="upstream's kernel"):
+            torch.ops.fbgemm.new_managed_tensor(torch.ones(1), [2])
+        assert torch.ops.fbgemm.uvm_storage(torch.ones(1)) is False  # This version lacks it.
+    """
+    source = library("fbgemm", "new_managed_tensor(Tensor self, int[] sizes) -> Tensor")
+    run(script, files={"fbgemm_gpu/__init__.py": source})
 
 
 def test_heavy_libraries_switch_when_the_user_imports_them(run):

@@ -86,7 +86,7 @@ def test_click_log_names_what_is_wrong(text, message, tmp_path):
 
 
 def test_benchmarks_write_a_table_and_json(tmp_path, device):
-    pattern = "^tiny to dense$|64 rows|4 columns bucketize$|D=128 L=1 float32"
+    pattern = "^tiny to dense$|64 rows|4 columns bucketize$|E6 lookup"
     process = run_python("-m", "benches", pattern, "--device", device, "--out", tmp_path)
     assert_succeeds(process)
     cases = json.loads((tmp_path / "benchmarks.json").read_text())["cases"]

@@ -53,7 +53,7 @@ __device__ T load_streaming(const void* address) {
 
 // For output, which should not push data that will be read again out of the cache.
 template <class T>
-__device__ void store_streaming(void* address, const T& value) {
+__device__ void store_streaming(void* address, T value) {
   __stcs(static_cast<Word<sizeof(T)>*>(address), bit_cast<Word<sizeof(T)>>(value));
 }
 

@@ -19,7 +19,30 @@ struct Indices {
   }
 };
 
-static_assert(sizeof(Indices) == 32);
+// The same, for a kernel that writes them.
+struct MutableIndices {
+  char* data;
+  int64_t stride_bytes;
+  int64_t size;
+  bool is_int64;
+
+  __device__ int64_t operator[](int64_t position) const {
+    const char* address = data + position * stride_bytes;
+    return is_int64 ? *reinterpret_cast<const int64_t*>(address)
+                    : *reinterpret_cast<const int32_t*>(address);
+  }
+
+  __device__ void set(int64_t position, int64_t value) const {
+    char* address = data + position * stride_bytes;
+    if (is_int64) {
+      *reinterpret_cast<int64_t*>(address) = value;
+    } else {
+      *reinterpret_cast<int32_t*>(address) = value;
+    }
+  }
+};
+
+static_assert(sizeof(Indices) == 32 && sizeof(MutableIndices) == 32);
 
 // Forces a value from a user into 0..limit.
 __device__ inline int64_t clamp(int64_t value, int64_t limit) {

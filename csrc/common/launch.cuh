@@ -29,7 +29,7 @@ struct Grid {
   }
 };
 
-// The arguments of a launcher that calls CUB, which is called twice.
+// The arguments of a launcher that needs scratch memory, which is called twice.
 template <class Args>
 struct WithScratch {
   Args args;

@@ -1,27 +1,355 @@
-// A stable sort of 32-bit keys with 64-bit values, by the keys' low bits.
+// A stable radix sort of signed keys, with or without values, on a range of their bits.
+//
+// It is made for the sizes of a batch of ids, which fit the L2 cache. There CUB's sort is bound by
+// its number of passes, and by tiles that wait for each other: on an H100 it takes 44 us for 10,000
+// keys. This one takes up to 10 bits in a pass, not 8, and no tile waits. A pass has three kernels,
+// in which a block owns a tile of keys, or a few digits:
+//   count    counts[tile][digit] = how many of the tile's keys have that digit.
+//   scan     sums each digit's counts over the earlier tiles, and over all. Few tiles skip this.
+//   scatter  sorts the tile by digit in shared memory, and moves each run of keys to its place.
 
-#include <cub/device/device_radix_sort.cuh>
+#include <algorithm>
+#include <cub/block/block_scan.cuh>
 
+#include "common/access.cuh"
+#include "common/indices.cuh"
 #include "common/launch.cuh"
 
 namespace serrate {
 
 struct SortArgs {
-  const uint32_t* keys;
-  const int64_t* values;
-  uint32_t* sorted_keys;
-  int64_t* sorted_values;
-  int64_t size;
-  int32_t key_bits;
+  Indices keys;        // fewer than 2^32
+  const void* values;  // contiguous, or null for the keys' positions
+  void* sorted_keys;
+  void* sorted_values;  // or null
+  int32_t begin_bit;
+  int32_t end_bit;
+  bool has_wide_keys;  // in `sorted_keys`: 64 bits, and not 32, to which int64 keys are clamped
+  bool has_wide_values;
 };
 
-static_assert(sizeof(WithScratch<SortArgs>) == 64);
+static_assert(sizeof(WithScratch<SortArgs>) == 88);
 
-extern "C" cudaError_t serrate_sort_pairs(const WithScratch<SortArgs>& call, cudaStream_t stream) {
+namespace {
+
+// Chosen on an H100.
+constexpr int kThreads = 256;
+constexpr int kKeysPerThread = 16;
+constexpr int kMaxDigitBits = 10;
+constexpr int kMaxTilesWithoutScan = 24;
+// Beyond the L2 cache, runs must be long enough to fill sectors.
+constexpr int64_t kMaxCachedKeys = 1 << 23;
+constexpr int kUncachedDigitBits = 8;
+
+constexpr int kWarps = kThreads / kWarpSize;
+constexpr int kTileSize = kThreads * kKeysPerThread;
+constexpr int kMaxDigits = 1 << kMaxDigitBits;
+constexpr int kDigitsPerThread = 4;
+static_assert(kThreads * kDigitsPerThread >= kMaxDigits && kTileSize <= UINT16_MAX);
+
+// Of a thread's digits.
+using Counts = Vector<uint32_t, kDigitsPerThread>;
+
+struct Plus {
+  __device__ Counts operator()(Counts sums, const Counts& terms) const {
+#pragma unroll
+    for (int i = 0; i < kDigitsPerThread; ++i) sums.at[i] += terms.at[i];
+    return sums;
+  }
+};
+
+template <class Key>
+struct Pass {
+  static constexpr Key kLargest = static_cast<Key>(~0ull >> (65 - 8 * sizeof(Key)));
+
+  Indices keys;
+  const void* values;
+  Key* sorted_keys;
+  void* sorted_values;
+  Counts* counts;  // [num_tiles + 1, num_groups], with the totals last
+  uint32_t num_tiles;
+  uint32_t num_groups;  // of kDigitsPerThread digits
+  uint32_t shift;
+  uint32_t mask;
+
+  __device__ uint32_t digit_of(Key key) const {
+    return static_cast<std::make_unsigned_t<Key>>(key ^ ~kLargest) >> shift & mask;
+  }
+
+  __device__ Counts& counts_at(uint32_t tile, uint32_t group) const {
+    return counts[size_t{tile} * num_groups + group];
+  }
+
+  __device__ int64_t tile_start() const { return int64_t{blockIdx.x} * kTileSize; }
+  __device__ int tile_size() const { return min(keys.size - tile_start(), int64_t{kTileSize}); }
+
+  // A warp has consecutive keys, 32 at a time.
+  __device__ static int place_of(int item) {
+    return (threadIdx.x / kWarpSize * kKeysPerThread + item) * kWarpSize + threadIdx.x % kWarpSize;
+  }
+
+  // The last tile is filled up with keys that stay behind all others.
+  __device__ void load(Key (&items)[kKeysPerThread]) const {
+    const int size = tile_size();
+    if (size == kTileSize && keys.stride_bytes == sizeof(Key) &&
+        keys.is_int64 == (sizeof(Key) == 8)) {
+      const Key* tile = reinterpret_cast<const Key*>(keys.data) + tile_start();
+#pragma unroll
+      for (int i = 0; i < kKeysPerThread; ++i) items[i] = __ldg(tile + place_of(i));
+      return;
+    }
+    int64_t wide[kKeysPerThread];
+#pragma unroll
+    for (int i = 0; i < kKeysPerThread; ++i)
+      wide[i] = keys[tile_start() + min(place_of(i), size - 1)];
+#pragma unroll
+    for (int i = 0; i < kKeysPerThread; ++i) {
+      const Key clamped = min(max(wide[i], int64_t{~kLargest}), int64_t{kLargest});
+      items[i] = place_of(i) < size ? clamped : kLargest;
+    }
+  }
+};
+
+template <class Key>
+__global__ __launch_bounds__(kThreads) void count_kernel(const __grid_constant__ Pass<Key> pass) {
+  __shared__ Counts counts[kThreads];
+  counts[threadIdx.x] = {};
+  Key keys[kKeysPerThread];
+  pass.load(keys);
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < kKeysPerThread; ++i) {
+    uint32_t* count = reinterpret_cast<uint32_t*>(counts) + pass.digit_of(keys[i]);
+    if (pass.place_of(i) < pass.tile_size()) atomicAdd(count, 1);
+  }
+  __syncthreads();
+  if (threadIdx.x < pass.num_groups) pass.counts_at(blockIdx.x, threadIdx.x) = counts[threadIdx.x];
+}
+
+// A block owns one group of digits, and a thread consecutive tiles.
+template <class Key>
+__global__ __launch_bounds__(kThreads) void scan_kernel(const __grid_constant__ Pass<Key> pass) {
+  using Scan = cub::BlockScan<Counts, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
+  __shared__ typename Scan::TempStorage scan;
+  const uint32_t tiles_per_thread = (pass.num_tiles + kThreads - 1) / kThreads;
+  const uint32_t first = threadIdx.x * tiles_per_thread;
+  const uint32_t end = min(first + tiles_per_thread, pass.num_tiles);
+
+  Counts sums = {}, totals;
+#pragma unroll 4
+  for (uint32_t tile = first; tile < end; ++tile) {
+    sums = Plus{}(sums, pass.counts_at(tile, blockIdx.x));
+  }
+  Scan(scan).ExclusiveScan(sums, sums, Counts{}, Plus{}, totals);
+  for (uint32_t tile = first; tile < end; ++tile) {
+    const Counts counts = pass.counts_at(tile, blockIdx.x);
+    pass.counts_at(tile, blockIdx.x) = sums;
+    sums = Plus{}(sums, counts);
+  }
+  if (threadIdx.x == 0) pass.counts_at(pass.num_tiles, blockIdx.x) = totals;
+}
+
+// The lanes that have this lane's digit. `__match_any_sync` is slower where most digits differ.
+__device__ uint32_t lanes_with(uint32_t digit, uint32_t mask) {
+  uint32_t lanes = kWholeWarp;
+#pragma unroll
+  for (int bit = 0; bit < kMaxDigitBits; ++bit) {
+    if (bit >= 7 && (mask >> bit) == 0) break;
+    const bool is_set = digit & 1 << bit;
+    const uint32_t set_in = __ballot_sync(kWholeWarp, is_set);
+    lanes &= is_set ? set_in : ~set_in;
+  }
+  return lanes;
+}
+
+// Where each key of a tile goes. The whole block calls these, in this order.
+struct Ranking {
+  using WarpCounts = Vector<uint16_t, kDigitsPerThread>;
+  using Scan = cub::BlockScan<uint64_t, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
+
+  // First how many keys with each digit a warp has, and then where in the sorted tile they begin.
+  WarpCounts of_warps[kWarps][kMaxDigits / kDigitsPerThread];
+  Scan::TempStorage scan;
+
+  __device__ uint16_t& of_digit(uint32_t digit) {
+    return reinterpret_cast<uint16_t*>(of_warps[threadIdx.x / kWarpSize])[digit];
+  }
+
+  // Ranks each key among the keys of its warp that have its digit.
+  template <class Key>
+  __device__ void rank_in_warps(const Pass<Key>& pass, const Key (&keys)[kKeysPerThread],
+                                uint32_t (&ranks)[kKeysPerThread]) {
+    const uint32_t lane = threadIdx.x % kWarpSize;
+    for (uint32_t group = lane; group < pass.num_groups; group += kWarpSize) {
+      of_warps[threadIdx.x / kWarpSize][group] = {};
+    }
+#pragma unroll
+    for (int i = 0; i < kKeysPerThread; ++i) {
+      const uint32_t digit = pass.digit_of(keys[i]), peers = lanes_with(digit, pass.mask);
+      __syncwarp();
+      ranks[i] = of_digit(digit) + __popc(peers & ((1u << lane) - 1));
+      __syncwarp();
+      if (peers >> lane == 1) of_digit(digit) = ranks[i] + 1;
+    }
+    __syncthreads();
+  }
+
+  // Returns, for each of this thread's digits, how far its keys move from their places in the
+  // sorted tile. `before` and `totals` count them in the earlier tiles, and in all.
+  __device__ Counts place_digits(bool has_digits, const Counts& before, const Counts& totals) {
+    // Four counts of 16 bits add up as one number of 64.
+    uint64_t in_warps[kWarps], in_tile = 0;
+#pragma unroll
+    for (int warp = 0; warp < kWarps; ++warp) {
+      in_warps[warp] = has_digits ? bit_cast<uint64_t>(of_warps[warp][threadIdx.x]) : 0;
+      in_tile += in_warps[warp];
+    }
+    // And one scan serves the tile, in the low half, and the whole input, in the high half.
+    uint64_t starts[kDigitsPerThread];
+#pragma unroll
+    for (int i = 0; i < kDigitsPerThread; ++i) {
+      starts[i] = uint64_t{totals.at[i]} << 32 | bit_cast<WarpCounts>(in_tile).at[i];
+    }
+    Scan(scan).ExclusiveSum(starts, starts);
+
+    Counts moves;
+    WarpCounts starts_in_tile;
+#pragma unroll
+    for (int i = 0; i < kDigitsPerThread; ++i) {
+      starts_in_tile.at[i] = starts[i];
+      moves.at[i] = (starts[i] >> 32) + before.at[i] - starts_in_tile.at[i];
+    }
+    uint64_t next = bit_cast<uint64_t>(starts_in_tile);
+#pragma unroll
+    for (int warp = 0; warp < kWarps; ++warp) {
+      if (has_digits) of_warps[warp][threadIdx.x] = bit_cast<WarpCounts>(next);
+      next += in_warps[warp];
+    }
+    return moves;
+  }
+};
+
+template <class Key, class Value>
+__global__ __launch_bounds__(kThreads, sizeof(Key) + sizeof(Value) > 8 ? 2 : 3) void scatter_kernel(
+    const __grid_constant__ Pass<Key> pass) {
+  __shared__ Counts moves[kThreads];
+  __shared__ union {
+    Ranking ranking;
+    Key keys[kTileSize];
+    Value values[kTileSize];
+  } shared;
+
+  Key keys[kKeysPerThread];
+  pass.load(keys);
+  const bool has_digits = threadIdx.x < pass.num_groups;
+  Counts before = {}, totals = {};
+  if (has_digits && pass.num_tiles > kMaxTilesWithoutScan) {
+    before = pass.counts_at(blockIdx.x, threadIdx.x);
+    totals = pass.counts_at(pass.num_tiles, threadIdx.x);
+  } else if (has_digits) {
+#pragma unroll 4
+    for (uint32_t tile = 0; tile < pass.num_tiles; ++tile) {
+      if (tile == blockIdx.x) before = totals;
+      totals = Plus{}(totals, pass.counts_at(tile, threadIdx.x));
+    }
+  }
+
+  uint32_t ranks[kKeysPerThread];
+  shared.ranking.rank_in_warps(pass, keys, ranks);
+  moves[threadIdx.x] = shared.ranking.place_digits(has_digits, before, totals);
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < kKeysPerThread; ++i)
+    ranks[i] += shared.ranking.of_digit(pass.digit_of(keys[i]));
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < kKeysPerThread; ++i) shared.keys[ranks[i]] = keys[i];
+
+  // These are in flight while the keys move.
+  const int size = pass.tile_size();
+  Value values[kKeysPerThread];
+#pragma unroll
+  for (int i = 0; i < kKeysPerThread; ++i) {
+    const int64_t position = pass.tile_start() + pass.place_of(i);
+    const bool is_given = pass.values && pass.place_of(i) < size;
+    values[i] = is_given ? __ldg(static_cast<const Value*>(pass.values) + position) : position;
+  }
+  __syncthreads();
+
+  uint32_t targets[kKeysPerThread];
+#pragma unroll
+  for (int i = 0; i < kKeysPerThread; ++i) {
+    const int rank = i * kThreads + threadIdx.x;
+    const Key key = shared.keys[rank];
+    targets[i] = rank + reinterpret_cast<const uint32_t*>(moves)[pass.digit_of(key)];
+    if (rank < size) pass.sorted_keys[targets[i]] = key;
+  }
+  if (!pass.sorted_values) return;
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < kKeysPerThread; ++i) shared.values[ranks[i]] = values[i];
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < kKeysPerThread; ++i) {
+    const int rank = i * kThreads + threadIdx.x;
+    if (rank < size) static_cast<Value*>(pass.sorted_values)[targets[i]] = shared.values[rank];
+  }
+}
+
+template <class Key, class Value>
+cudaError_t run_pass(const Pass<Key>& pass, cudaStream_t stream) {
+  const Grid tiles = {pass.num_tiles, kThreads};
+  cudaError_t status = launch(count_kernel<Key>, tiles, stream, pass);
+  if (!status && pass.num_tiles > kMaxTilesWithoutScan) {
+    status = launch(scan_kernel<Key>, {pass.num_groups, kThreads}, stream, pass);
+  }
+  return status ? status : launch(scatter_kernel<Key, Value>, tiles, stream, pass);
+}
+
+template <class Key, class Value>
+cudaError_t sort(const WithScratch<SortArgs>& call, cudaStream_t stream) {
   const SortArgs& args = call.args;
-  return cub::DeviceRadixSort::SortPairs(call.scratch, *call.scratch_bytes, args.keys,
-                                         args.sorted_keys, args.values, args.sorted_values,
-                                         args.size, 0, args.key_bits, stream);
+  const int64_t size = args.keys.size;
+  const int max_bits = size <= kMaxCachedKeys ? kMaxDigitBits : kUncachedDigitBits;
+  const int num_passes = std::max<int>(ceil_div(args.end_bit - args.begin_bit, max_bits), 1);
+  Pass<Key> pass = {args.keys, args.values};
+  pass.num_tiles = ceil_div(size, kTileSize);
+
+  // The scratch is the counts, and then a spare place for the keys and one for the values.
+  const size_t counts_bytes = (pass.num_tiles + size_t{1}) * sizeof(uint32_t) << max_bits;
+  const size_t num_spare = num_passes > 1 ? size_t{pass.num_tiles} * kTileSize : 0;
+  if (!call.scratch) {
+    const size_t item_bytes = sizeof(Key) + (args.sorted_values ? sizeof(Value) : 0);
+    *call.scratch_bytes = counts_bytes + num_spare * item_bytes;
+    return cudaSuccess;
+  }
+  pass.counts = static_cast<Counts*>(call.scratch);
+  Key* spare_keys = reinterpret_cast<Key*>(static_cast<char*>(call.scratch) + counts_bytes);
+  void* spare_values = args.sorted_values ? spare_keys + num_spare : nullptr;
+
+  pass.shift = args.begin_bit;
+  for (int passes_left = num_passes; passes_left > 0; --passes_left) {
+    const int num_bits = (args.end_bit - pass.shift) / passes_left;
+    pass.mask = (1 << num_bits) - 1;
+    pass.num_groups = pass.mask / kDigitsPerThread + 1;
+    pass.sorted_keys = passes_left % 2 ? static_cast<Key*>(args.sorted_keys) : spare_keys;
+    pass.sorted_values = passes_left % 2 ? args.sorted_values : spare_values;
+    if (const cudaError_t failure = run_pass<Key, Value>(pass, stream)) return failure;
+    pass.keys = {reinterpret_cast<char*>(pass.sorted_keys), sizeof(Key), size, sizeof(Key) == 8};
+    pass.values = pass.sorted_values;
+    pass.shift += num_bits;
+  }
+  return cudaSuccess;
+}
+
+}  // namespace
+
+extern "C" cudaError_t serrate_sort(const WithScratch<SortArgs>& call, cudaStream_t stream) {
+  const bool is_wide = call.args.has_wide_values;
+  if (call.args.has_wide_keys) {
+    return (is_wide ? sort<int64_t, uint64_t> : sort<int64_t, uint32_t>)(call, stream);
+  }
+  return (is_wide ? sort<int32_t, uint64_t> : sort<int32_t, uint32_t>)(call, stream);
 }
 
 }  // namespace serrate

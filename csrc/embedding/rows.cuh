@@ -1,76 +1,119 @@
-// Where the rows of a lookup are, and how they are stored.
-//
-// The pooling kernel knows a feature's table only as a Rows type:
-//   Row locate(.., position) finds the row of the id at that position. Runs once per id.
-//   Row::load<N>(column)     starts to read N columns of it, and returns a Fragment.
-//   Fragment::add_to(sums)   decodes them, and adds them to N floats.
-//   alignment()              is divisible by every N that the rows' addresses allow.
-// Row{} is a row of zeros. So a placement or a cache is another `locate`, a per-sample weight is a
-// field of Row, and a quantised table is another Fragment.
+// How a kernel reads a row that has been found. It knows the row only as a Row type:
+//   Row::at(data, format, dim)  is made once for each id.
+//   load<N>(column)             starts to read N columns, and returns their Bits<N>.
+//   decode<N>(bits)             turns those into N values of the type Sum.
+// Row{} is a row of zeros, and so is one at a null address.
 #pragma once
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
+#include <cuda_fp8.h>
 
-#include "common/access.cuh"
-#include "common/indices.cuh"
+#include "common/number.cuh"
+#include "embedding/format.cuh"
 
 namespace serrate::embedding {
 
-// Rows of plain floats, 32 or 16 bits wide.
+// Reads `bits` as N elements of T, and converts each.
+template <class T, int N, class Convert>
+__device__ auto convert_each(Word<sizeof(T) * N> bits, Convert convert) {
+  const auto stored = bit_cast<Vector<T, N>>(bits);
+  Vector<decltype(convert(T{})), N> values;
+#pragma unroll
+  for (int i = 0; i < N; ++i) values.at[i] = convert(stored.at[i]);
+  return values;
+}
+
 template <class Scalar>
 struct FloatRow {
-  static constexpr int kMaxWidth = kMaxAccessBytes / sizeof(Scalar);
-
+  using Sum = Wide<Scalar>;
   template <int N>
-  struct Fragment {
-    Word<sizeof(Scalar) * N> bits;
-
-    __device__ void add_to(float (&sums)[N]) const {
-      const auto values = bit_cast<Vector<Scalar, N>>(bits);
-#pragma unroll
-      for (int i = 0; i < N; ++i) sums[i] += static_cast<float>(values.at[i]);
-    }
-  };
+  using Bits = Word<sizeof(Scalar) * N>;
+  static constexpr int kMaxWidth = kMaxAccessBytes / sizeof(Scalar);
 
   const Scalar* data;
 
+  __device__ static FloatRow at(const uint8_t* data, Format, uint32_t) {
+    return {reinterpret_cast<const Scalar*>(data)};
+  }
+
   template <int N>
-  __device__ Fragment<N> load(uint32_t column) const {
-    return data ? serrate::load<Fragment<N>>(data + column) : Fragment<N>{};
+  __device__ Bits<N> load(uint32_t column) const {
+    return load_or_zeros<Bits<N>>(data, data + column);
+  }
+
+  template <int N>
+  __device__ static Vector<Sum, N> decode(Bits<N> bits) {
+    return convert_each<Scalar, N>(bits, [](Scalar value) { return widen(value); });
   }
 };
 
-// All tables in one flat buffer on the device.
-struct DenseTables {
-  const void* weights;
-  int64_t num_weights;
-  Indices weights_offsets;  // per feature, in elements
-  Indices ids;
+struct Int8Row {
+  using Sum = float;
+  template <int N>
+  using Bits = Word<N>;
+  static constexpr int kMaxWidth = 8;  // with their scale and bias, rows are 8 bytes off the grid
+
+  const uint8_t* data;
+  ScaleAndBias range;
+
+  __device__ static Int8Row at(const uint8_t* data, Format format, uint32_t dim) {
+    const bool has_range = data && format == Format::kInt8;
+    return {data, has_range ? ScaleAndBias::read(data + dim) : ScaleAndBias{}};
+  }
+
+  template <int N>
+  __device__ Bits<N> load(uint32_t column) const {
+    return load_or_zeros<Bits<N>>(data, data + column);
+  }
+
+  template <int N>
+  __device__ Vector<Sum, N> decode(Bits<N> bits) const {
+    return convert_each<uint8_t, N>(bits, [&](uint8_t code) { return range.decode(code); });
+  }
 };
 
-template <class Scalar>
-struct DenseRows {
-  using Tables = DenseTables;
-  using Row = FloatRow<Scalar>;
+// Any format that is added in float32, at the price of a branch for each row. It serves a cache
+// whose format is not its table's, so that each such pair needs no kernel of its own, and float8.
+struct AnyRow {
+  using Sum = float;
+  template <int N>
+  using Bits = Vector<uint32_t, N>;  // of which narrower formats use the front
+  static constexpr int kMaxWidth = 4;
 
-  const Scalar* table;
-  uint32_t dim;
-  uint64_t num_rows;  // up to the end of the buffer, since we are not told where the table ends
+  Int8Row bytes;
+  Format format;
 
-  __device__ static DenseRows of(const Tables& tables, int64_t feature, uint32_t dim) {
-    const uint64_t size = tables.num_weights;
-    const uint64_t start = min(static_cast<uint64_t>(tables.weights_offsets[feature]), size);
-    return {static_cast<const Scalar*>(tables.weights) + start, dim, (size - start) / max(dim, 1u)};
+  __device__ static AnyRow at(const uint8_t* data, Format format, uint32_t dim) {
+    return {Int8Row::at(data, format, dim), format};
   }
 
-  __device__ Row locate(const Tables& tables, int64_t position) const {
-    const uint64_t id = tables.ids[position];
-    return {id < num_rows ? table + id * dim : nullptr};
+  template <int N>
+  __device__ Bits<N> load(uint32_t column) const {
+    Bits<N> bits = {};
+    const auto load_from = [&](auto size) {
+      const auto word = serrate::load<Word<size * N>>(bytes.data + size_t{column} * size);
+      memcpy(&bits, &word, sizeof(word));
+    };
+    const int shift = bytes.data ? size_shift(format) : -1;
+    if (shift == 0) load_from(Constant<1>{});
+    if (shift == 1) load_from(Constant<2>{});
+    if (shift == 2) load_from(Constant<4>{});
+    return bits;
   }
 
-  __device__ uint32_t alignment() const {
-    return reinterpret_cast<uintptr_t>(table) / sizeof(Scalar) | dim;
+  template <int N>
+  __device__ Vector<Sum, N> decode(const Bits<N>& bits) const {
+    const auto front = [&](auto element) {
+      Word<sizeof(element) * N> word;
+      memcpy(&word, &bits, sizeof(word));
+      return word;
+    };
+    const auto decode_as = [&](auto scalar) {
+      using Scalar = decltype(scalar);
+      return convert_each<Scalar, N>(front(scalar), [](Scalar value) { return float(value); });
+    };
+    if (format == Format::kInt8) return bytes.decode<N>(front(uint8_t{}));
+    if (format == Format::kFloat8) return decode_as(__nv_fp8_e4m3{});
+    return with_float(format, decode_as);
   }
 };
 

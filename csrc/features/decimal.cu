@@ -131,7 +131,7 @@ __device__ void copy_out(const char* source, char* target, int num_bytes) {
   const int thread = threadIdx.x;
 #pragma unroll 1
   for (int at = head + thread * kMaxAccessBytes; at < tail; at += kTileThreads * kMaxAccessBytes)
-    __stcs(reinterpret_cast<uint4*>(target + at), *reinterpret_cast<const uint4*>(source + at));
+    store_streaming(target + at, *reinterpret_cast<const uint4*>(source + at));
   if (thread < head) target[thread] = source[thread];
   if (tail + thread < num_bytes) target[tail + thread] = source[tail + thread];
 }

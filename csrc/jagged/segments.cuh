@@ -1,47 +1,18 @@
-// Finds the segments that rows belong to.
-//
-// Offsets [2, 3, 3, 6] have the segments 0, 1 and 2. Here they also have a segment -1, with the
-// rows before 2, and a segment 3, with those from 6 on, so that every row has one. Whatever the
-// offsets hold, a search ends, and ends in one of those.
+// Finds the segments of all the rows of a tile.
 #pragma once
 
 #include "common/access.cuh"
-#include "common/indices.cuh"
+#include "common/search.cuh"
 #include "jagged/tile.cuh"
 
 namespace serrate::jagged {
 
 constexpr int kMaxLevels = 8;
 
-__device__ inline bool is_real(int64_t segment, const Indices& offsets) {
-  return segment >= 0 && segment < offsets.size - 1;
-}
-
 // How many of a tile's rows from `position` on may lie before `limit`.
 __device__ inline uint32_t rows_before(uint64_t limit, uint64_t position) {
   return position < limit ? min(limit - position, uint64_t{UINT32_MAX}) : 0;
 }
-
-// The segments first..last, among which one thread searches.
-struct SegmentRange {
-  int64_t first;
-  int64_t last;
-
-  __device__ static SegmentRange all(const Indices& offsets) { return {-1, offsets.size - 1}; }
-
-  __device__ int64_t find(int64_t item, const Indices& offsets) const {
-    int64_t low = first, high = last;
-    while (low < high) {
-      const int64_t middle = (low + high + 1) >> 1;
-      if (offsets[middle] <= item) {
-        low = middle;
-      } else {
-        high = middle - 1;
-      }
-    }
-    return low;
-  }
-};
 
 // The whole warp calls this.
 template <class T>
@@ -53,21 +24,6 @@ __device__ T of_lane(const T& value, int lane) {
 #pragma unroll
   for (uint32_t& word : words.at) word = __shfl_sync(kWholeWarp, word, lane);
   return bit_cast<T>(words);
-}
-
-// Searches 32 ways at a time. The whole warp calls this.
-__device__ inline int64_t find_as_warp(int64_t item, const Indices& offsets) {
-  const int lane = threadIdx.x % kWarpSize;
-  int64_t low = -1;
-  for (int64_t num_above = offsets.size; num_above > 0;) {
-    const int64_t step = (num_above + kWarpSize - 1) >> 5;
-    const int64_t probe = (lane + 1) * step;
-    const bool has_started = probe <= num_above && offsets[low + probe] <= item;
-    const int64_t passed = __popc(__ballot_sync(kWholeWarp, has_started)) * step;
-    low += passed;
-    num_above = min(step - 1, num_above - passed);
-  }
-  return low;
 }
 
 // For each level, the segments that hold a tile's rows. The whole block calls this.

@@ -1,4 +1,4 @@
-// The two things that PyTorch's C ABI asks of a kernel and only C++ can do.
+// The things that PyTorch's C ABI asks of a kernel and only C++ can do.
 
 #include <cstddef>
 #include <cstdint>
@@ -15,4 +15,9 @@ extern "C" std::uint64_t serrate_take_optional(std::uint64_t* box) noexcept {
   const std::uint64_t value = *box;
   delete box;
   return value;
+}
+
+// An optional result leaves in such a box, which PyTorch frees.
+extern "C" std::uint64_t* serrate_give_optional(std::uint64_t value) noexcept {
+  return new std::uint64_t(value);
 }

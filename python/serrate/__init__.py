@@ -7,8 +7,8 @@ same kernels also answer to FBGEMM's, TensorRT-LLM's and RecIS's names.
 from serrate import _torch_version  # noqa: F401  Refuses an old torch before anything uses it.
 
 # isort: split
-from serrate import _native, _ops, features, fp8, jagged  # noqa: F401
+from serrate import _native, _ops, embedding, features, fp8, jagged  # noqa: F401
 from serrate._switch import install
 
-__all__ = ["features", "fp8", "install", "jagged"]
+__all__ = ["embedding", "features", "fp8", "install", "jagged"]
 __version__: str = _native.VERSION

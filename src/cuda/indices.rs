@@ -1,4 +1,4 @@
-use crate::torch::{DType, Tensor};
+use crate::torch::{DType, InPlace, Tensor};
 
 /// The twin of `Indices` in `csrc/common/indices.cuh`: ids or offsets of either width.
 #[repr(C)]
@@ -22,5 +22,25 @@ impl Indices {
             size: tensor.sizes()[0],
             is_int64: tensor.dtype() == DType::I64,
         }
+    }
+
+    /// Every `step`-th entry, from the first on, `count` of them.
+    pub fn every(self, step: usize, count: usize) -> Self {
+        assert!(step * (count - 1) < self.size);
+        Self { stride_bytes: self.stride_bytes * step, size: count, ..self }
+    }
+}
+
+/// The twin of `MutableIndices`.
+#[repr(transparent)]
+pub struct MutableIndices(Indices);
+
+impl MutableIndices {
+    pub fn of(tensor: &mut Tensor) -> Self {
+        Self(Indices::of(tensor))
+    }
+
+    pub fn in_place(tensor: &InPlace) -> Self {
+        Self(Indices { data: tensor.as_target(), ..Indices::of(tensor) })
     }
 }

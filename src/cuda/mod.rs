@@ -2,8 +2,8 @@
 
 mod failure;
 mod indices;
+mod mapped;
 mod number;
-mod sort;
 mod upload;
 
 use std::cell::Cell;
@@ -11,9 +11,9 @@ use std::ffi::c_void;
 use std::ptr;
 
 pub use failure::LaunchFailure;
-pub use indices::Indices;
+pub use indices::{Indices, MutableIndices};
+pub use mapped::{MappedMemory, is_shared_with_host};
 pub use number::{Number, VectorType};
-pub use sort::sort_pairs;
 pub use upload::upload;
 
 use crate::error::Result;
@@ -43,10 +43,19 @@ pub unsafe fn launch<Args>(
 ) -> Result<()> {
     let guard = CudaGuard::new(gpu)?;
     // SAFETY: the caller vouches for `args`.
-    match unsafe { launcher(args, guard.current_stream()?) } {
+    check(unsafe { launcher(args, guard.current_stream()?) }, gpu)
+}
+
+fn check(status: Status, gpu: i32) -> Result<()> {
+    match status {
         0 => Ok(()),
         status => Err(LaunchFailure::diagnose(status, gpu).into()),
     }
+}
+
+/// The address of an output that a launcher may do without, or null.
+pub fn optional_output(tensor: &mut Option<Tensor>) -> *mut u8 {
+    tensor.as_mut().map_or(ptr::null_mut(), Tensor::as_mut_ptr)
 }
 
 /// The twin of `WithScratch` in `csrc/common/launch.cuh`.

@@ -7,6 +7,7 @@ use std::ptr;
 use crate::check;
 use crate::cuda::upload;
 use crate::error::{Result, ensure};
+use crate::offsets::clamped;
 use crate::torch::{DType, Device, MaybeCopied, Tensor};
 
 /// The twin of `Sorted` in `csrc/features/sorted.cuh`.
@@ -111,12 +112,6 @@ impl<'a> Table<'a> {
             }
         }
     }
-}
-
-/// Forces two offsets from a user into `0..=limit`, and into order.
-pub fn clamped(start: i64, end: i64, limit: usize) -> Range<usize> {
-    let start = start.clamp(0, limit as i64);
-    start as usize..end.clamp(start, limit as i64) as usize
 }
 
 /// The number of items that a value is not below. It probes where C++ does, unlike

@@ -2,11 +2,12 @@
 
 use super::columns::check_vectors;
 use super::cuda::ColumnsArgs;
-use super::sorted::{Sorted, Table, clamped};
+use super::sorted::{Sorted, Table};
 use super::strings::{StringColumns, Strings, Text};
 use crate::check;
 use crate::cuda::{Status, Stream};
 use crate::error::Result;
+use crate::offsets::clamped;
 use crate::torch::{DType, Device, Op, Str, Tensor, op};
 
 /// The twin of the struct in `csrc/features/sieve.cuh`.

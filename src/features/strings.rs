@@ -2,10 +2,10 @@
 
 use super::columns::{Columns, Cut};
 use super::cpu::Column;
-use super::sorted::clamped;
 use crate::check::{self, Item};
 use crate::error::{Result, ensure};
 use crate::layout::Dim;
+use crate::offsets::clamped;
 use crate::torch::{DType, Device, MaybeCopied, Tensor};
 
 /// Upstream takes the narrow ones too, which are widened here.

@@ -1,9 +1,10 @@
 //! Each element's position in its segment: starts `[0, 2, 2]` and a size of 5 give `[0, 1, 0, 1, 2]`.
 
-use super::place::{Place, fill_by_place};
+use super::place::fill_by_place;
 use crate::check;
 use crate::cuda::{self, Indices, Status, Stream};
 use crate::error::Result;
+use crate::offsets::Place;
 use crate::torch::{DType, Device, Element, Op, Tensor, op};
 
 /// The twin of the struct in `csrc/jagged/range.cu`.

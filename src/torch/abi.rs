@@ -22,6 +22,7 @@ pub type Handle = *mut c_void;
 /// Takes its arguments from a stack of boxed values, and leaves its results there.
 pub type Kernel = unsafe extern "C-unwind" fn(stack: *mut u64, num_inputs: u64, num_outputs: u64);
 type RangeCallback = unsafe extern "C" fn(begin: i64, end: i64, context: *mut c_void);
+type Deleter = unsafe extern "C" fn(data: *mut c_void, context: *mut c_void);
 
 /// Declares a table of C functions that return a status, and a wrapper for each that returns a
 /// `Result`. A function with `-> T` writes that `T` through one more, last, argument.
@@ -70,6 +71,12 @@ functions! {
     fn aoti_torch_get_storage_offset(tensor: Handle) -> i64;
     fn aoti_torch_get_storage_size(tensor: Handle) -> i64;
     fn torch_get_const_data_ptr(tensor: Handle) -> *const c_void;
+    fn torch_get_mutable_data_ptr(tensor: Handle) -> *mut c_void;
+    fn torch_from_blob(
+        data: *mut c_void, rank: i64, sizes: *const i64, strides: *const i64, offset: i64,
+        dtype: i32, device_type: i32, device_index: i32, result: *mut Handle,
+        layout: i32, metadata: *const u8, metadata_len: i64, deleter: Deleter, context: *mut c_void
+    );
     fn aoti_torch_empty_strided(
         rank: i64, sizes: *const i64, strides: *const i64,
         dtype: i32, device_type: i32, device_index: i32
@@ -111,10 +118,11 @@ functions! {
     fn aoti_torch_get_current_cuda_stream(device_index: i32) -> *mut c_void;
 }
 
-/// The numbers by which this PyTorch knows devices and dtypes.
+/// The numbers by which this PyTorch knows devices, dtypes and the strided layout.
 pub struct Codes {
     pub cpu: i32,
     pub cuda: i32,
+    pub strided: i32,
     /// In the order of [`DType::ALL`].
     pub dtypes: Vec<i32>,
 }
@@ -126,6 +134,7 @@ impl Codes {
         Ok(Self {
             cpu: code("aoti_torch_device_type_cpu")?,
             cuda: code("aoti_torch_device_type_cuda")?,
+            strided: code("aoti_torch_layout_strided")?,
             dtypes: DType::ALL.iter().map(|dtype| code(dtype.symbol())).collect::<Result<_>>()?,
         })
     }

@@ -2,12 +2,13 @@
 //!
 //! A word owns what it points to. Taking it therefore always consumes it, even when it fails.
 
-use super::Tensor;
 use super::abi::{self, Handle};
+use super::{InPlace, Tensor};
 use crate::error::Result;
 
 unsafe extern "C" {
     fn serrate_take_optional(boxed: *mut u64) -> u64;
+    safe fn serrate_give_optional(word: u64) -> *mut u64;
 }
 
 /// A Rust type that stands for one type of the schema language.
@@ -37,7 +38,7 @@ pub trait Argument {
     fn lend(owner: &Self::Owner) -> Self::Lent<'_>;
 }
 
-/// What an op's function returns: one value, or a tuple of several.
+/// What an op's function returns: one value, or a tuple of any number.
 pub trait Results {
     fn types() -> Vec<String>;
     fn store(self, stack: &mut [u64]);
@@ -74,6 +75,12 @@ scalars! {
     f64: "float", f64::from_bits;
 }
 
+impl IntoWord for bool {
+    fn into_word(self) -> u64 {
+        self.into()
+    }
+}
+
 impl SchemaType for Tensor {
     fn name() -> String {
         "Tensor".into()
@@ -98,6 +105,19 @@ impl IntoWord for Tensor {
     }
 }
 
+impl SchemaType for InPlace {
+    fn name() -> String {
+        "Tensor!".into()
+    }
+}
+
+impl FromWord for InPlace {
+    unsafe fn take(word: u64) -> Result<Self> {
+        // SAFETY: the word is an owned tensor handle.
+        Self::new(unsafe { Tensor::from_handle(word as Handle) }?)
+    }
+}
+
 macro_rules! borrowed {
     ($($Type:ty),*) => {$(
         impl Argument for &$Type {
@@ -111,7 +131,7 @@ macro_rules! borrowed {
     )*};
 }
 
-borrowed!(Tensor, Str);
+borrowed!(Tensor, InPlace, Str);
 
 /// A `str`. It need not be UTF-8, because Python's `bytes` pass for one.
 pub struct Str(Box<[u8]>);
@@ -210,6 +230,12 @@ impl<T: FromWord> FromWord for Option<T> {
     }
 }
 
+impl<T: IntoWord> IntoWord for Option<T> {
+    fn into_word(self) -> u64 {
+        self.map_or(0, |value| serrate_give_optional(value.into_word()) as u64)
+    }
+}
+
 impl<A: Argument> Argument for Option<A> {
     type Owner = Option<A::Owner>;
     type Lent<'a> = Option<A::Lent<'a>>;
@@ -229,12 +255,32 @@ impl<T: IntoWord> Results for T {
     }
 }
 
-impl<A: IntoWord, B: IntoWord> Results for (A, B) {
-    fn types() -> Vec<String> {
-        vec![A::name(), B::name()]
-    }
-
-    fn store(self, stack: &mut [u64]) {
-        stack[..2].copy_from_slice(&[self.0.into_word(), self.1.into_word()]);
-    }
+/// Invokes a macro with the positions and the type names of each tuple that an op returns.
+macro_rules! for_result_tuples {
+    ($macro:ident) => {
+        $macro!();
+        $macro!(0 A, 1 B);
+        $macro!(0 A, 1 B, 2 C);
+        $macro!(0 A, 1 B, 2 C, 3 D);
+        $macro!(0 A, 1 B, 2 C, 3 D, 4 E, 5 F, 6 G);
+    };
 }
+
+#[cfg(feature = "tch")]
+pub(super) use for_result_tuples;
+
+macro_rules! results {
+    ($($position:tt $T:ident),*) => {
+        impl<$($T: IntoWord),*> Results for ($($T,)*) {
+            fn types() -> Vec<String> {
+                vec![$($T::name()),*]
+            }
+
+            fn store(self, _stack: &mut [u64]) {
+                $(_stack[$position] = self.$position.into_word();)*
+            }
+        }
+    };
+}
+
+for_result_tuples!(results);

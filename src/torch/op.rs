@@ -151,7 +151,10 @@ macro_rules! functions {
     };
 }
 
-functions!([] (0 A) (1 B) (2 C) (3 D) (4 E) (5 F) (6 G) (7 H) (8 I) (9 J));
+functions!([]
+    (0 A) (1 B) (2 C) (3 D) (4 E) (5 F) (6 G) (7 H) (8 I) (9 J) (10 K) (11 L) (12 M) (13 N) (14 O)
+    (15 P)
+);
 
 #[cfg(test)]
 mod tests {
@@ -166,6 +169,7 @@ mod tests {
     fn a_schema_that_disagrees_with_its_function_is_refused() {
         assert!(op!("f(Tensor x, SymInt? n=None) -> Tensor[]", repeat).check_signature().is_ok());
         assert!(op!("f(Tensor x, int n) -> Tensor[]", repeat).check_signature().is_err());
+        assert!(op!("f(Tensor(a!) x, int? n) -> Tensor[]", repeat).check_signature().is_err());
         assert!(op!("f(Tensor x) -> Tensor[]", repeat).check_signature().is_err());
         assert!(op!("f(Tensor x, int? n) -> Tensor", repeat).check_signature().is_err());
     }

@@ -4,7 +4,9 @@ use std::ffi::c_void;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Mutex;
 
-use super::abi;
+use bytemuck::cast_slice_mut;
+
+use super::{Tensor, abi};
 
 /// With less to move than this, waking another thread costs more than it saves.
 const MIN_TASK_BYTES: usize = 128 << 10;
@@ -40,6 +42,27 @@ where
     on_threads(num_workers, &worker);
     if let Ok(Some(payload)) = caught.into_inner() {
         panic::resume_unwind(payload);
+    }
+}
+
+/// Sets each item to `value(position)`, which moves `item_bytes`.
+pub fn fill<T: Send>(items: &mut [T], item_bytes: usize, value: impl Fn(usize) -> T + Sync) {
+    let task_len = task_len(items.len(), item_bytes);
+    for_each(items.chunks_mut(task_len).enumerate(), |(task, items)| {
+        items
+            .iter_mut()
+            .zip(task * task_len..)
+            .for_each(|(item, position)| *item = value(position));
+    });
+}
+
+/// The same for a new tensor with elements of 4 or 8 bytes, which get the low bits of the values.
+pub fn fill_indices(target: &mut Tensor, item_bytes: usize, value: impl Fn(usize) -> i64 + Sync) {
+    match target.dtype().size() {
+        4 => {
+            fill(cast_slice_mut(target.bytes_mut()), item_bytes, |position| value(position) as i32)
+        }
+        _ => fill(cast_slice_mut(target.bytes_mut()), item_bytes, value),
     }
 }
 

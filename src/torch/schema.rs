@@ -27,7 +27,6 @@ impl Schema {
     }
 
     pub fn signature(self) -> Signature {
-        let type_of = |item: &str| item.split(' ').next().unwrap_or(item).replace("SymInt", "int");
         let (arguments, results) = self.arguments_and_results();
         Signature {
             arguments: items(arguments).map(type_of).collect(),
@@ -37,6 +36,15 @@ impl Schema {
 
     fn arguments_and_results(self) -> (&'static str, &'static str) {
         self.0[self.name().len()..].split_once(" -> ").unwrap_or_default()
+    }
+}
+
+/// `Tensor(a!)`, which an op writes, becomes `Tensor!`.
+fn type_of(item: &str) -> String {
+    let stated = item.split(' ').next().unwrap_or(item);
+    match stated.split_once('(').zip(stated.split_once("!)")) {
+        Some(((before, _), (_, after))) => format!("{before}!{after}"),
+        None => stated.replace("SymInt", "int"),
     }
 }
 
@@ -56,5 +64,8 @@ mod tests {
         assert_eq!((schema.argument_name(0), schema.argument_name(1)), ("parts", "size"));
         assert_eq!(schema.signature().arguments, ["Tensor[]", "int?"]);
         assert_eq!(schema.signature().results, ["Tensor", "int[]"]);
+        let in_place = Schema("fix(Tensor(a!) ids, Tensor(b!)? weights=None) -> ()").signature();
+        assert_eq!(in_place.arguments, ["Tensor!", "Tensor!?"]);
+        assert!(in_place.results.is_empty());
     }
 }

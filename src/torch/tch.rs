@@ -5,8 +5,8 @@
 
 use std::mem::ManuallyDrop;
 
-use super::boxed::Argument;
-use super::{Str, Tensor, abi};
+use super::boxed::{Argument, for_result_tuples};
+use super::{InPlace, Str, Tensor, abi};
 use crate::error::{self, Result, ensure, invalid};
 
 /// Why an op failed. It reads as the `RuntimeError` does in Python.
@@ -20,8 +20,7 @@ pub struct Error {
 impl Error {
     /// Whether an allocation failed, so that a smaller batch might succeed.
     pub fn is_out_of_memory(&self) -> bool {
-        use crate::cuda::LaunchFailure::OutOfMemory;
-        matches!(self.cause, error::Error::OutOfMemory { .. } | error::Error::Launch(OutOfMemory))
+        self.cause.is_out_of_memory()
     }
 }
 
@@ -63,23 +62,43 @@ pub trait Input: Sized {
     }
 }
 
+fn share(tensor: &tch::Tensor, name: &str) -> Result<Tensor> {
+    ensure!(tensor.defined(), "{name} must be a tensor, got an undefined one");
+    ensure!(!tensor.is_sparse(), "{name} must be strided, got a sparse tensor");
+    ensure!(
+        !(tensor.requires_grad() && abi::is_grad_enabled()),
+        "{name} requires a gradient, which these functions do not record. Detach it, or call \
+         under tch::no_grad"
+    );
+    // PyTorch's dispatcher would resolve these lazy views. Any other tensor stays as it is.
+    let resolved = tensor.f_resolve_conj().and_then(|tensor| tensor.f_resolve_neg());
+    let mut owned = ManuallyDrop::new(resolved.map_err(|error| invalid!("{name}: {error}"))?);
+    // SAFETY: `owned` will not free its pointer.
+    unsafe { Tensor::from_handle(owned.as_mut_ptr().cast()) }
+        .map_err(|error| error.of_argument(name))
+}
+
 impl Input for &tch::Tensor {
     type Argument = &'static Tensor;
 
     fn own(self, name: &str) -> Result<Tensor> {
-        ensure!(self.defined(), "{name} must be a tensor, got an undefined one");
-        ensure!(!self.is_sparse(), "{name} must be strided, got a sparse tensor");
-        ensure!(
-            !(self.requires_grad() && abi::is_grad_enabled()),
-            "{name} requires a gradient, which these functions do not record. Detach it, or call \
-             under tch::no_grad"
-        );
-        // PyTorch's dispatcher would resolve these lazy views. Any other tensor stays as it is.
-        let resolved = self.f_resolve_conj().and_then(|tensor| tensor.f_resolve_neg());
-        let mut owned = ManuallyDrop::new(resolved.map_err(|error| invalid!("{name}: {error}"))?);
-        // SAFETY: `owned` will not free its pointer.
-        let tensor = unsafe { Tensor::from_handle(owned.as_mut_ptr().cast()) };
-        tensor.and_then(Tensor::aligned).map_err(|error| error.of_argument(name))
+        share(self, name)?.aligned()
+    }
+}
+
+impl Input for &mut tch::Tensor {
+    type Argument = &'static InPlace;
+
+    fn own(self, name: &str) -> Result<InPlace> {
+        InPlace::new(share(self, name)?)
+    }
+}
+
+impl<I: Input> Input for Option<I> {
+    type Argument = Option<I::Argument>;
+
+    fn own(self, name: &str) -> Result<Option<Owner<I>>> {
+        self.map(|input| input.own(name)).transpose()
     }
 }
 
@@ -111,7 +130,7 @@ macro_rules! scalars {
     )*};
 }
 
-scalars!(bool, i64, f64, Option<i64>);
+scalars!(bool, i64, f64);
 
 /// What an op returns.
 pub trait Output {
@@ -137,10 +156,25 @@ impl<T: Output> Output for Vec<T> {
     }
 }
 
-impl<A: Output, B: Output> Output for (A, B) {
-    type Tch = (A::Tch, B::Tch);
+impl<T: Output> Output for Option<T> {
+    type Tch = Option<T::Tch>;
 
     fn into_tch(self) -> Self::Tch {
-        (self.0.into_tch(), self.1.into_tch())
+        self.map(T::into_tch)
     }
 }
+
+macro_rules! outputs {
+    ($($position:tt $T:ident),*) => {
+        impl<$($T: Output),*> Output for ($($T,)*) {
+            type Tch = ($($T::Tch,)*);
+
+            #[allow(clippy::unused_unit, reason = "one of the tuples is empty")]
+            fn into_tch(self) -> Self::Tch {
+                ($(self.$position.into_tch(),)*)
+            }
+        }
+    };
+}
+
+for_result_tuples!(outputs);

@@ -119,10 +119,12 @@ def _take_ops(upstream: Upstream) -> None:
         return
     library = _libraries[upstream.namespace] = Library(upstream.namespace, "FRAGMENT")
     misfits = _misfits(upstream)
+    has_gpu_build = any(_has_cuda_kernel(upstream, name) for name in upstream.gpu_build_keeps)
+    kept = upstream.gpu_build_keeps if has_gpu_build else ()
     for name in upstream.ops:
         if _schema_of(upstream, name) is None:
             OPS[name].define(library)
-        elif name not in misfits:
+        elif name not in (*misfits, *kept):
             _spend_override_warning()
             OPS[name].override(library)
     if misfits:
@@ -137,6 +139,11 @@ def _misfits(upstream: Upstream) -> list[str]:
     """The ops that upstream has defined with a schema that our kernels do not serve."""
     schemas = {name: _schema_of(upstream, name) for name in upstream.ops}
     return [name for name, schema in schemas.items() if schema and not OPS[name].fits(schema)]
+
+
+def _has_cuda_kernel(upstream: Upstream, name: str) -> bool:
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    return bool(_schema_of(upstream, name)) and has_kernel(f"{upstream.namespace}::{name}", "CUDA")
 
 
 def _schema_of(upstream: Upstream, name: str) -> torch.FunctionSchema | None:

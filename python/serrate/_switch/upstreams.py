@@ -21,11 +21,46 @@ class Upstream:
     is_heavy: bool
     #: The attributes that stay the library's where it has them.
     keeps: tuple[str, ...] = ()
+    #: The ops that all stay the library's if it has a CUDA kernel for one of them.
+    gpu_build_keeps: tuple[str, ...] = ()
 
 
 def _named(module: ModuleType, *names: str) -> dict[str, object]:
     return {name: getattr(module, name) for name in names}
 
+
+_EMBEDDING_OPS = (
+    "FloatOrHalfToFused8BitRowwiseQuantized",
+    "FloatToFused8BitRowwiseQuantized",
+    "Fused8BitRowwiseQuantizedToBfloat16",
+    "Fused8BitRowwiseQuantizedToFloat",
+    "Fused8BitRowwiseQuantizedToFloatMixedDim",
+    "Fused8BitRowwiseQuantizedToFloatOrHalf",
+    "Fused8BitRowwiseQuantizedToHalf",
+    "HalfToFused8BitRowwiseQuantized",
+    "bounds_check_indices",
+    "dense_embedding_codegen_forward_unweighted_cuda",
+    "dense_embedding_codegen_forward_weighted_cuda",
+    "dense_embedding_nobag_codegen_forward_unweighted_cuda",
+    "get_infos_metadata",
+    "get_unique_indices",
+    "get_unique_indices_with_inverse",
+    "split_embedding_codegen_forward_unweighted_cuda",
+    "split_embedding_codegen_forward_weighted_cuda",
+    "split_embedding_nobag_codegen_forward_unweighted_cuda",
+    "transpose_embedding_input",
+)
+_HOST_MEMORY_OPS = (
+    "is_uvm_tensor",
+    "new_host_mapped_tensor",
+    "new_managed_tensor",
+    "new_unified_tensor",
+    "new_vanilla_managed_tensor",
+    "uvm_storage",
+    "uvm_to_cpu",
+    "uvm_to_cpu_clone",
+    "uvm_to_device",
+)
 
 UPSTREAMS = (
     Upstream(
@@ -40,7 +75,6 @@ UPSTREAMS = (
             "batched_dense_vec_jagged_2d_mul",
             "batched_dense_vec_jagged_2d_mul_backward",
             "batched_dense_vec_jagged_2d_mul_forward",
-            "dense_embedding_codegen_forward_unweighted_cuda",
             "dense_to_jagged",
             "dense_to_jagged_forward",
             "jagged_1d_to_dense",
@@ -57,6 +91,8 @@ UPSTREAMS = (
             "jagged_to_padded_dense_backward",
             "jagged_to_padded_dense_forward",
             "offsets_range",
+            *_EMBEDDING_OPS,
+            *_HOST_MEMORY_OPS,
         ),
         modules={
             "fbgemm_gpu.sparse_ops": {},
@@ -64,6 +100,8 @@ UPSTREAMS = (
         },
         # Its Triton kernels call these, and would no longer compile with ours.
         keeps=("tensor_elementwise_add", "tensor_elementwise_mul"),
+        # Its advice and prefetch ops work only on memory that it has allocated itself.
+        gpu_build_keeps=_HOST_MEMORY_OPS,
         is_heavy=False,
     ),
     Upstream(

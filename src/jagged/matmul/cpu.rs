@@ -7,9 +7,10 @@ use multiversion::multiversion;
 
 use super::Matmul;
 use crate::error::Result;
-use crate::jagged::place::{Place, fill_by_place};
+use crate::jagged::place::fill_by_place;
 use crate::jagged::rows::{BLOCK_LEN, HostMatrix, RowLayout, blocks};
 use crate::number::{Wide, with_wide};
+use crate::offsets::{Place, clamped};
 use crate::torch::{DType, Tensor, parallel};
 
 pub fn weighted_sums(
@@ -61,9 +62,10 @@ impl Factors<'_> {
     /// The rows and the first column of the values that belong to a row of weights or sums.
     fn head(&self, row: usize) -> (Range<usize>, usize) {
         let &Matmul { num_heads, head_width, max_length, num_rows, .. } = self.matmul;
-        let clamped = |index: usize| (self.offsets[index].max(0) as usize).min(num_rows);
-        let (start, end) = (clamped(row / num_heads), clamped(row / num_heads + 1));
-        (start..end.clamp(start, start + max_length), row % num_heads * head_width)
+        let segment = row / num_heads;
+        let Range { start, end } =
+            clamped(self.offsets[segment], self.offsets[segment + 1], num_rows);
+        (start..end.min(start + max_length), row % num_heads * head_width)
     }
 }
 

@@ -2,9 +2,10 @@ use std::iter::successors;
 
 use super::{Measures, Selection};
 use crate::error::Result;
-use crate::jagged::place::{Place, fill_by_place};
+use crate::jagged::place::fill_by_place;
 use crate::jagged::rows::{BLOCK_LEN, blocks};
 use crate::number::{Wide, with_wide};
+use crate::offsets::Place;
 use crate::torch::{DType, Device, Tensor};
 
 pub fn measure(lengths: &[i64], indices: &[i64], measures: &mut Measures) {

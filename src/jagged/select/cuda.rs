@@ -5,6 +5,7 @@ use crate::cuda::{self, Indices, Status, Stream, VectorType};
 use crate::error::Result;
 use crate::jagged::cuda::JaggedOutput;
 use crate::jagged::rows::{DeviceMatrix, RowLayout};
+use crate::sort::Sort;
 use crate::torch::{DType, Tensor};
 
 #[repr(C)]
@@ -57,8 +58,8 @@ pub fn measure(
 
 pub fn index_add(gpu: i32, grad: &Tensor, selection: Selection, sums: &mut Tensor) -> Result<()> {
     let Selection { segments, source_offsets, output_offsets } = selection;
-    let out_of_range = source_offsets.numel() as u32 - 1;
-    let (segments, first_rows) = cuda::sort_pairs(gpu, segments, output_offsets, out_of_range)?;
+    let out_of_range = source_offsets.numel() as u64 - 1;
+    let (segments, first_rows) = Sort::up_to(segments, out_of_range).pairs(output_offsets)?;
     let mut bounds = Tensor::empty(source_offsets.sizes(), DType::I64, sums.device())?;
     let unit = RowLayout::of(grad).widest_unit();
     let args = IndexAddArgs {

@@ -116,8 +116,7 @@ pub fn measure(
 ) -> Result<(Tensor, [Tensor; 3])> {
     check::indices("lengths", lengths, device)?;
     check::indices("indices", indices, device)?;
-    let count = lengths.numel();
-    ensure!(i32::try_from(count).is_ok(), "lengths must have fewer than 2^31 entries, got {count}");
+    check::countable("lengths", lengths)?;
 
     let mut measures = Measures {
         selected_lengths: Tensor::empty(indices.sizes(), lengths.dtype(), device)?,

@@ -1,5 +1,6 @@
-//! New tensors, all from PyTorch's allocators.
+//! New tensors, and copies and views of others.
 
+use std::ffi::c_void;
 use std::ops::Deref;
 use std::ptr;
 
@@ -52,6 +53,47 @@ impl Tensor {
         // SAFETY: the handle is a live tensor.
         unsafe { abi::aoti_torch_zero_(tensor.raw()) }?;
         Ok(tensor)
+    }
+
+    /// Like [`Self::empty`], in the memory that `allocate` returns for a number of bytes, which is
+    /// never zero. Its owner is dropped with the last view of the tensor, on any thread.
+    ///
+    /// # Safety
+    /// While its owner lives, the memory is usable on `device`, and nothing else uses it.
+    pub unsafe fn empty_in<Owner: Send + 'static>(
+        sizes: &[usize],
+        dtype: DType,
+        device: Device,
+        allocate: impl FnOnce(usize) -> Result<(*mut u8, Owner)>,
+    ) -> Result<Self> {
+        unsafe extern "C" fn delete<Owner>(_data: *mut c_void, owner: *mut c_void) {
+            // SAFETY: this is the box from below, and PyTorch calls a deleter once.
+            drop(unsafe { Box::from_raw(owner.cast::<Owner>()) });
+        }
+        let len = checked_numel(sizes, dtype)?.max(1);
+        let (data, owner) = allocate(len * dtype.size())?;
+        let (device_type, device_index) = device.code_and_index();
+        let mut handle = ptr::null_mut();
+        // SAFETY: the memory has `len` elements, of which the alias is the only view that is left.
+        unsafe {
+            abi::torch_from_blob(
+                data.cast(),
+                1,
+                &(len as i64),
+                &1,
+                0,
+                dtype.code(),
+                device_type,
+                device_index,
+                &mut handle,
+                abi::codes().strided,
+                ptr::null(),
+                0,
+                delete::<Owner>,
+                Box::into_raw(Box::new(owner)).cast(),
+            )?;
+            Self::from_handle(handle)?.alias(sizes, &contiguous_strides(sizes), 0)
+        }
     }
 
     /// Like [`Self::empty`], a number of times for each shape, but as disjoint parts of one
@@ -117,6 +159,14 @@ impl Tensor {
         self.copy_unless(self.is_contiguous())
     }
 
+    #[inline]
+    pub fn contiguous_as(&self, dtype: DType) -> Result<MaybeCopied<'_>> {
+        match self.dtype == dtype {
+            true => self.contiguous(),
+            false => self.copy_as(dtype).map(MaybeCopied::Copy),
+        }
+    }
+
     /// The elements in row-major order, one stride apart.
     #[inline]
     pub fn flattened(&self) -> Result<(MaybeCopied<'_>, Dim)> {
@@ -143,10 +193,12 @@ impl Tensor {
     /// Itself, or a copy if its elements are misaligned, as `torch.frombuffer` allows.
     #[inline]
     pub(in crate::torch) fn aligned(self) -> Result<Self> {
-        match self.data.addr() & (self.dtype.size() - 1) {
-            0 => Ok(self),
-            _ => self.copy_as(self.dtype),
-        }
+        if self.is_aligned() { Ok(self) } else { self.copy_as(self.dtype) }
+    }
+
+    #[inline]
+    pub(super) fn is_aligned(&self) -> bool {
+        self.data.addr() & (self.dtype.size() - 1) == 0
     }
 
     /// The last element of a tensor of ids or offsets. On a GPU, this waits for the stream.

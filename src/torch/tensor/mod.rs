@@ -2,11 +2,13 @@
 
 mod create;
 mod host;
+mod in_place;
 
 use std::mem::ManuallyDrop;
 use std::slice;
 
 pub use create::MaybeCopied;
+pub use in_place::InPlace;
 
 use super::abi::{self, Handle};
 use super::{DType, Device};

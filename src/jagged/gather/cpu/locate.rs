@@ -4,9 +4,9 @@ use std::borrow::Cow;
 
 use crate::error::Result;
 use crate::jagged::gather::{Gather, Locator, child_counts};
-use crate::jagged::place::Place;
 use crate::jagged::select::Selection;
 use crate::layout::Dim;
+use crate::offsets::Place;
 use crate::torch::Tensor;
 
 /// What the output holds from some row on: copied rows and then padding, one row or more in all.

@@ -1,0 +1,158 @@
+// Two ways to add up the rows of a bag. Both add them one after the other, in bag order, so they
+// give the same bits as each other, as the CPU kernel and as FBGEMM's default kernel.
+#pragma once
+
+#include "common/launch.cuh"
+#include "embedding/tables.cuh"
+
+namespace serrate::embedding {
+
+template <class Table>
+using SumOf = typename Table::Row::Sum;
+
+// One thread adds N columns of the rows `locate(fetch(0))` to `locate(fetch(length - 1))`.
+template <class Table, int RowsInFlight, int N, class Count, class Fetch, class Locate>
+__device__ Vector<SumOf<Table>, N> add_as_thread(uint32_t column, Count length, Fetch fetch,
+                                                 Locate locate) {
+  using Row = typename Table::Row;
+  using Entry = decltype(fetch(0));
+  Vector<SumOf<Table>, N> sums = {};
+  const auto add_batch = [&](Count first, auto capacity, Count count) {
+    Entry entries[capacity];
+    Row rows[capacity];
+    typename Row::template Bits<N> bits[capacity];
+#pragma unroll
+    for (int i = 0; i < capacity; ++i) entries[i] = i < count ? fetch(first + i) : Entry{};
+#pragma unroll
+    for (int i = 0; i < capacity; ++i) rows[i] = locate(entries[i]);
+#pragma unroll
+    for (int i = 0; i < capacity; ++i) bits[i] = rows[i].template load<N>(column);
+#pragma unroll
+    for (int i = 0; i < capacity; ++i) {
+      const auto values = rows[i].template decode<N>(bits[i]);
+#pragma unroll
+      for (int j = 0; j < N; ++j) {
+        if constexpr (Table::kIsWeighted) {
+          sums.at[j] = fma(rows[i].weight, values.at[j], sums.at[j]);
+        } else {
+          sums.at[j] += values.at[j];
+        }
+      }
+    }
+  };
+  Count first = 0;
+#pragma unroll 1
+  for (; first + RowsInFlight <= length; first += RowsInFlight) {
+    add_batch(first, Constant<RowsInFlight>{}, RowsInFlight);
+  }
+  if (first + 1 == length) {
+    add_batch(first, Constant<1>{}, 1);
+  } else if (first < length) {
+    add_batch(first, Constant<RowsInFlight - 1>{}, length - first);
+  }
+  return sums;
+}
+
+// A warp adds up to 32 columns of one long bag.
+//
+// A thread alone waits for memory once every few rows, 250 times for a bag of 1000. But only the
+// additions have an order, and the loads have none. So in each step every lane loads a piece of
+// four rows, which makes 16 to 128 rows, and passes them through shared memory to the lanes that
+// each own a column. Those add one step while the next is in flight.
+template <class Table>
+struct WarpAdder {
+  using Sum = SumOf<Table>;
+  static constexpr int kRowsPerLane = 4;
+  static constexpr int kMaxWidth = Table::Row::kMaxWidth < 4 ? Table::Row::kMaxWidth : 4;
+  static constexpr int kMaxLanesPerRow = kWarpSize / 4;
+
+  // One column of a lane's rows.
+  using Run = Vector<Sum, kRowsPerLane>;
+
+  Run values[kMaxWidth][kWarpSize + 2];  // padded so that the owners read different banks
+  Run weights[Table::kIsWeighted ? kWarpSize : 1];
+
+  // Returns, to lane i below `num_columns`, the sum of column `first_column + i`.
+  // `lanes_per_row` is a power of two, and that many pieces of N hold the columns.
+  template <int N>
+  __device__ Sum add(const Tables& tables, const Table& table, int64_t start, int64_t end,
+                     uint32_t first_column, uint32_t num_columns, uint32_t lanes_per_row) {
+    const uint32_t lane = threadIdx.x % kWarpSize, shift = __ffs(lanes_per_row) - 1;
+    const uint32_t column = (lane & (lanes_per_row - 1)) * N;
+    const int rows_per_step = kRowsPerLane * kWarpSize >> shift;
+    const int first_row = kRowsPerLane * (lane >> shift);
+
+    typename Table::Entry entries[kRowsPerLane];
+    const auto rows_from = [&](int64_t position) -> int {
+      return clamp(end - position, rows_per_step);
+    };
+    const auto fetch = [&](int64_t position) {
+      const int num_rows = column < num_columns ? rows_from(position) : 0;
+#pragma unroll
+      for (int i = 0; i < kRowsPerLane; ++i) {
+        entries[i] = {};
+        if (first_row + i < num_rows) entries[i] = table.fetch(tables, position + first_row + i);
+      }
+    };
+
+    Sum sum = 0;
+    int num_waiting = 0;
+    fetch(start);
+#pragma unroll 1
+    for (int64_t position = start; position < end; position += rows_per_step) {
+      typename Table::Row rows[kRowsPerLane];
+      typename Table::Row::template Bits<N> bits[kRowsPerLane];
+#pragma unroll
+      for (int i = 0; i < kRowsPerLane; ++i) rows[i] = table.locate(tables, entries[i]);
+#pragma unroll
+      for (int i = 0; i < kRowsPerLane; ++i) {
+        bits[i] = rows[i].template load<N>(first_column + column);
+      }
+      fetch(position + rows_per_step);
+      if (lane < num_columns) sum = add_waiting<N>(sum, num_waiting, lanes_per_row);
+      pass_on<N>(rows, bits);
+      num_waiting = rows_from(position);
+    }
+    return lane < num_columns ? add_waiting<N>(sum, num_waiting, lanes_per_row) : 0;
+  }
+
+ private:
+  template <int N, class Rows, class Bits>
+  __device__ void pass_on(const Rows& rows, const Bits& bits) {
+    Run runs[N], run_weights;
+#pragma unroll
+    for (int i = 0; i < kRowsPerLane; ++i) {
+      const auto decoded = rows[i].template decode<N>(bits[i]);
+#pragma unroll
+      for (int j = 0; j < N; ++j) runs[j].at[i] = decoded.at[j];
+      if constexpr (Table::kIsWeighted) run_weights.at[i] = rows[i].weight;
+    }
+    const uint32_t lane = threadIdx.x % kWarpSize;
+    __syncwarp();
+#pragma unroll
+    for (int j = 0; j < N; ++j) values[j][lane] = runs[j];
+    if constexpr (Table::kIsWeighted) weights[lane] = run_weights;
+    __syncwarp();
+  }
+
+  template <int N>
+  __device__ Sum add_waiting(Sum sum, int num_rows, uint32_t lanes_per_row) const {
+    const uint32_t column = threadIdx.x % kWarpSize;
+    uint32_t loader = column / N;
+#pragma unroll 2
+    for (int row = 0; row < num_rows; row += kRowsPerLane, loader += lanes_per_row) {
+      const Run run = values[column % N][loader];
+      if constexpr (Table::kIsWeighted) {
+        const Run run_weights = weights[loader];
+#pragma unroll
+        for (int i = 0; i < kRowsPerLane; ++i) sum = fma(run_weights.at[i], run.at[i], sum);
+      } else {
+#pragma unroll
+        for (const Sum value : run.at) sum += value;
+      }
+    }
+    return sum;
+  }
+};
+
+}  // namespace serrate::embedding

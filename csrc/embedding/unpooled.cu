@@ -1,0 +1,103 @@
+// The unpooled lookup: output[i] = the row that ids[i] names, in the table of its bag's feature.
+//
+// Bags do not matter here, only where each feature's ids begin. A block owns consecutive rows of
+// the output. It locates them, one id per thread, into shared memory, and then copies pieces of
+// four columns, which follow each other in the output whatever the width. Ids outside every bag get
+// zeros. Memory limits the speed.
+
+#include "common/divisor.cuh"
+#include "common/search.cuh"
+#include "embedding/output.cuh"
+#include "embedding/tables.cuh"
+
+namespace serrate::embedding {
+
+struct UnpooledArgs {
+  Tables tables;
+  Indices feature_offsets;  // where each feature's ids begin, and the last one's end
+  Output output;
+  Divisor dim;
+  uint32_t rows_per_block;  // at most kMaxRowsPerBlock
+};
+
+static_assert(sizeof(UnpooledArgs) == 280);
+
+namespace {
+
+// Chosen on an H100.
+constexpr int kThreads = 128;
+constexpr int kMaxRowsPerBlock = 512;
+constexpr int kPiecesInFlight = 4;
+
+// Returns the alignment of the rows that this thread has located.
+template <class Row>
+__device__ uint32_t locate_rows(const UnpooledArgs& args, int64_t first, uint32_t num_rows,
+                                Row* rows) {
+  const Indices& offsets = args.feature_offsets;
+  GeneralTable<Row> table = {};
+  uint32_t alignment = args.output.width;
+  int64_t feature_end = 0;
+#pragma unroll 1
+  for (uint32_t row = threadIdx.x; row < num_rows; row += kThreads) {
+    const int64_t position = first + row;
+    if (position >= feature_end) {
+      const int64_t feature = SegmentRange::all(offsets).find(position, offsets);
+      const bool has_table = is_real(feature, offsets);
+      table = has_table ? table.of(args.tables, feature, args.output.width) : GeneralTable<Row>{};
+      feature_end = has_table ? offsets[feature + 1] : 0;
+      alignment |= table.alignment(args.tables);
+    }
+    rows[row] = table.locate(args.tables, table.fetch(args.tables, position));
+  }
+  return alignment;
+}
+
+template <int N, class Row>
+__device__ void copy_rows(const UnpooledArgs& args, int64_t first, uint32_t num_rows,
+                          const Row* rows) {
+  const uint32_t size = num_rows * args.output.width;
+#pragma unroll 1
+  for (uint32_t start = threadIdx.x * N; start < size; start += kPiecesInFlight * kThreads * N) {
+    Row sources[kPiecesInFlight];
+    typename Row::template Bits<N> bits[kPiecesInFlight];
+#pragma unroll
+    for (int i = 0; i < kPiecesInFlight; ++i) {
+      const auto [row, column] = args.dim.divide_narrow(start + i * kThreads * N);
+      sources[i] = row < num_rows ? rows[row] : Row{};
+      bits[i] = sources[i].template load<N>(column);
+    }
+#pragma unroll
+    for (int i = 0; i < kPiecesInFlight; ++i) {
+      const uint32_t element = start + i * kThreads * N;
+      if (element < size) args.output.store(first, element, sources[i].template decode<N>(bits[i]));
+    }
+  }
+}
+
+template <class Row>
+__global__ __launch_bounds__(kThreads) void unpooled_kernel(
+    const __grid_constant__ UnpooledArgs args) {
+  __shared__ Row rows[kMaxRowsPerBlock];
+  constexpr int kWidth = Row::kMaxWidth < 4 ? Row::kMaxWidth : 4;
+
+  const int64_t first = int64_t{blockIdx.x} * args.rows_per_block;
+  const uint32_t num_rows = min(args.tables.ids.size - first, int64_t{args.rows_per_block});
+  const uint32_t alignment = locate_rows(args, first, num_rows, rows);
+  if (__syncthreads_or(alignment % kWidth)) {
+    copy_rows<1>(args, first, num_rows, rows);
+  } else {
+    copy_rows<kWidth>(args, first, num_rows, rows);
+  }
+}
+
+}  // namespace
+
+extern "C" cudaError_t serrate_unpooled_lookup(const UnpooledArgs& args, cudaStream_t stream) {
+  if (args.rows_per_block > kMaxRowsPerBlock) return cudaErrorInvalidValue;
+  const Grid grid = {ceil_div(args.tables.ids.size, args.rows_per_block), kThreads};
+  return with_row(args.tables, [&](auto row) {
+    return launch(unpooled_kernel<decltype(row)>, grid, stream, args);
+  });
+}
+
+}  // namespace serrate::embedding

@@ -1,0 +1,160 @@
+//! The embedding ops on `tch::Tensor`.
+
+#![expect(clippy::too_many_arguments, reason = "the functions follow FBGEMM's")]
+
+use tch::Tensor;
+
+use super::index::{bounds, cache, sorts, transpose, unique};
+use super::lookup::{Request, Storage};
+use super::{host_memory, int8};
+use crate::torch::tch::expose;
+
+expose! {
+    /// Pools the bags of `T` features and `B` samples into `[B, total_dim]`.
+    ///
+    /// `pooling_mode` is 0 for the sum and 1 for the mean. `output_dtype` is 0 for float32, 1 for
+    /// float16, 2 for INT8 rows and 5 for bfloat16.
+    fn dense_embedding_forward(
+        dev_weights: &Tensor,
+        weights_offsets: &Tensor,
+        dim_offsets: &Tensor,
+        total_dim: i64,
+        indices: &Tensor,
+        offsets: &Tensor,
+        pooling_mode: i64,
+        indice_weights: Option<&Tensor>,
+        output_dtype: i64,
+    ) -> Tensor = {
+        let storage = Storage::dense(dev_weights);
+        let request = Request { storage, weights_offsets, ids: indices, offsets, output_dtype };
+        request.pool(dim_offsets, total_dim, pooling_mode, indice_weights)
+    };
+
+    /// Returns the row of each id, `[N, dim]`.
+    fn dense_embedding_nobag_forward(
+        dev_weights: &Tensor,
+        weights_offsets: &Tensor,
+        dim: i64,
+        indices: &Tensor,
+        offsets: &Tensor,
+        output_dtype: i64,
+    ) -> Tensor = {
+        let storage = Storage::dense(dev_weights);
+        Request { storage, weights_offsets, ids: indices, offsets, output_dtype }.gather(dim)
+    };
+
+    /// As [`dense_embedding_forward`], with rows on the device, on the host or in the row cache.
+    fn split_embedding_forward(
+        dev_weights: &Tensor,
+        uvm_weights: &Tensor,
+        lxu_cache_weights: &Tensor,
+        weights_placements: &Tensor,
+        weights_offsets: &Tensor,
+        dim_offsets: &Tensor,
+        total_dim: i64,
+        indices: &Tensor,
+        offsets: &Tensor,
+        pooling_mode: i64,
+        indice_weights: Option<&Tensor>,
+        lxu_cache_locations: &Tensor,
+        output_dtype: i64,
+    ) -> Tensor = {
+        let buffers = [dev_weights, uvm_weights, lxu_cache_weights];
+        let storage = Storage::split(buffers, weights_placements, lxu_cache_locations);
+        let request = Request { storage, weights_offsets, ids: indices, offsets, output_dtype };
+        request.pool(dim_offsets, total_dim, pooling_mode, indice_weights)
+    };
+
+    /// Likewise for [`dense_embedding_nobag_forward`].
+    fn split_embedding_nobag_forward(
+        dev_weights: &Tensor,
+        uvm_weights: &Tensor,
+        lxu_cache_weights: &Tensor,
+        weights_placements: &Tensor,
+        weights_offsets: &Tensor,
+        dim: i64,
+        indices: &Tensor,
+        offsets: &Tensor,
+        lxu_cache_locations: &Tensor,
+        output_dtype: i64,
+    ) -> Tensor = {
+        let buffers = [dev_weights, uvm_weights, lxu_cache_weights];
+        let storage = Storage::split(buffers, weights_placements, lxu_cache_locations);
+        Request { storage, weights_offsets, ids: indices, offsets, output_dtype }.gather(dim)
+    };
+
+    /// Turns rows of `D` floats into uint8 rows of `D` codes, a float32 scale and a float32 bias.
+    fn float_to_fused_8bit_rowwise_quantized(t: &Tensor) -> Tensor = int8::quantize(t);
+
+    /// The other way round.
+    fn fused_8bit_rowwise_quantized_to_float(input: &Tensor, output_dtype: i64) -> Tensor =
+        int8::dequantize(input, output_dtype, true, true);
+
+    /// The same for a pooled INT8 output. `dim_offsets` counts each feature's scale and bias too.
+    fn fused_8bit_rowwise_quantized_to_float_mixed_dim(
+        input: &Tensor,
+        dim_offsets: &Tensor,
+        output_dtype: i64,
+    ) -> Tensor = int8::dequantize_features(input, dim_offsets, output_dtype);
+
+    /// A tensor with the dtype and the device of `like`, in pinned host memory.
+    fn new_host_mapped_tensor(like: &Tensor, sizes: &[i64]) -> Tensor =
+        host_memory::new_mapped(like, sizes);
+
+    /// Returns the distinct ids in order and padded with zeros, their number, and if they are asked
+    /// for, their counts and the stable argsort of the input.
+    fn get_unique_indices(
+        linear_indices: &Tensor,
+        max_indices: i64,
+        compute_count: bool,
+        compute_inverse_indices: bool,
+    ) -> (Tensor, Tensor, Option<Tensor>, Option<Tensor>) = unique::unique_with_positions(
+        linear_indices, max_indices, compute_count, compute_inverse_indices,
+    );
+
+    /// Sorts a batch's ids by their rows among all tables. Returns those rows; the rows and the
+    /// infos in sorted order; and the runs' rows, lengths, number and starts.
+    ///
+    /// An info is `feature * B + sample`, or with `nobag`, `position * T + feature`.
+    fn transpose_embedding_input(
+        hash_size_cumsum: &Tensor,
+        total_hash_size_bits: i64,
+        indices: &Tensor,
+        offsets: &Tensor,
+        nobag: bool,
+    ) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor) =
+        transpose::transpose_with_bag_numbers(
+            hash_size_cumsum, total_hash_size_bits, indices, offsets, nobag,
+        );
+
+    /// A stable sort on the keys' bits from `begin_bit` to `end_bit`, or to their last.
+    fn radix_sort_pairs(keys: &Tensor, values: &Tensor, begin_bit: i64, end_bit: Option<i64>)
+        -> (Tensor, Tensor) = sorts::radix_sort(keys, values, begin_bit, end_bit);
+
+    /// A stable sort of each row of 32 keys.
+    fn warp_bitonic_sort(keys: &Tensor, values: &Tensor, ascending: bool) -> (Tensor, Tensor) =
+        sorts::warp_sort(keys, values, ascending);
+
+    /// Stamps the hits in `lru_state`. Returns sets and ids: first the misses by set, and then all
+    /// else with the number of sets.
+    fn lru_cache_find_uncached(
+        unique_indices: &Tensor,
+        unique_indices_length: &Tensor,
+        max_indices: i64,
+        lxu_cache_state: &Tensor,
+        time_stamp: i64,
+        lru_state: &mut Tensor,
+    ) -> (Tensor, Tensor) = cache::find_uncached(
+        unique_indices, unique_indices_length, max_indices, lxu_cache_state, time_stamp, lru_state,
+    );
+
+    /// Fails on a bad id or offset (mode 0), or repairs it (mode 2) and counts it too (mode 1).
+    fn bounds_check_indices(
+        rows_per_table: &Tensor,
+        indices: &mut Tensor,
+        offsets: &mut Tensor,
+        bounds_check_mode: i64,
+        warning: &mut Tensor,
+    ) -> () =
+        bounds::check_bounds(rows_per_table, indices, offsets, bounds_check_mode, warning, None);
+}

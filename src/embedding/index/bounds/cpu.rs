@@ -1,0 +1,106 @@
+//! Lists the faults that `csrc/embedding/bounds.cu` finds.
+
+use super::Input;
+use crate::error::{Result, invalid};
+use crate::offsets::Place;
+use crate::torch::{InPlace, Tensor, parallel};
+
+const PADDING: i64 = -1;
+
+struct BadOffset {
+    bag: usize,
+    value: i64,
+    repaired: i64,
+}
+
+struct BadId {
+    position: usize,
+    value: i64,
+    feature: usize,
+    num_rows: i64,
+}
+
+pub struct Faults {
+    offsets: Vec<BadOffset>,
+    ids: Vec<BadId>,
+    num_ids: usize,
+}
+
+impl Faults {
+    pub fn find(input: Input) -> Result<Self> {
+        let (ids, mut offsets) = (input.ids.indices()?, input.offsets.indices()?);
+        let (num_ids, last) = (ids.len() as i64, offsets.len() - 1);
+        let (mut bad_offsets, mut repaired) = (Vec::new(), 0);
+        for (bag, &value) in offsets.iter().enumerate() {
+            repaired = if bag == last { num_ids } else { value.clamp(repaired, num_ids) };
+            if value != repaired {
+                bad_offsets.push(BadOffset { bag, value, repaired });
+            }
+        }
+        bad_offsets.iter().for_each(|fault| offsets.to_mut()[fault.bag] = fault.repaired);
+
+        let rows_per_table = input.rows_per_table.indices()?;
+        let first_bags = input.first_bags.map(Tensor::indices).transpose()?;
+        let start_of = |feature: usize| match &first_bags {
+            Some(first_bags) => offsets[first_bags[feature].clamp(0, last as i64) as usize],
+            None => offsets[feature * input.batch_size],
+        };
+        let starts: Vec<_> = (0..=rows_per_table.len()).map(start_of).collect();
+
+        let task_len = parallel::task_len(ids.len(), size_of::<i64>());
+        let mut found: Vec<_> = ids.chunks(task_len).map(|_| Vec::new()).collect();
+        parallel::for_each(found.iter_mut().enumerate(), |(task, found)| {
+            let (mut first, end) = (task * task_len, ids.len().min((task + 1) * task_len));
+            while first < end {
+                let place = Place::of(first, &starts);
+                let positions = first..first + place.items_left.min(end - first);
+                first = positions.end;
+                let Some(feature) = place.segment else { continue };
+                let num_rows = rows_per_table[feature].max(0);
+                for (position, &value) in positions.clone().zip(&ids[positions]) {
+                    if !(PADDING..num_rows).contains(&value) {
+                        found.push(BadId { position, value, feature, num_rows });
+                    }
+                }
+            }
+        });
+        Ok(Self {
+            offsets: bad_offsets,
+            ids: found.into_iter().flatten().collect(),
+            num_ids: ids.len(),
+        })
+    }
+
+    pub fn refuse(&self) -> Result<()> {
+        self.describe_first().map_or(Ok(()), |fault| Err(invalid!("{fault}")))
+    }
+
+    /// With a `warning`, it also counts the faults, and prints one.
+    pub fn repair(&self, ids: &InPlace, offsets: &InPlace, warning: Option<&InPlace>) {
+        // SAFETY: the faults borrow nothing.
+        unsafe {
+            self.offsets.iter().for_each(|fault| offsets.store_index(&[fault.bag], fault.repaired));
+            self.ids.iter().for_each(|fault| ids.store_index(&[fault.position], 0));
+            if let Some(warning) = warning {
+                warning.store_index(&[0], (self.offsets.len() + self.ids.len()) as i64);
+            }
+        }
+        if let Some(fault) = warning.and_then(|_| self.describe_first()) {
+            eprintln!("bounds_check_indices: {fault}. It was replaced");
+        }
+    }
+
+    fn describe_first(&self) -> Option<String> {
+        let of_offset = |BadOffset { bag, value, .. }: &_| {
+            let num_ids = self.num_ids;
+            format!("offsets must rise from 0 or more to {num_ids}, got {value} at index {bag}")
+        };
+        let of_id = |BadId { position, value, feature, num_rows }: &_| {
+            format!(
+                "indices must be -1 or below the {num_rows} rows of feature {feature}, got {value} \
+                 at index {position}"
+            )
+        };
+        self.offsets.first().map(of_offset).or_else(|| self.ids.first().map(of_id))
+    }
+}

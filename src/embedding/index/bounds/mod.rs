@@ -1,0 +1,115 @@
+//! Finds offsets that are out of order and ids that are out of range, and repairs them or raises.
+
+mod cpu;
+mod cuda;
+
+use self::cpu::Faults;
+use crate::check;
+use crate::embedding::bags::{self, Bags};
+use crate::error::{Result, invalid};
+use crate::torch::{DType, Device, InPlace, Op, Tensor, op};
+
+pub const CHECK: Op = op!(
+    "bounds_check_indices(Tensor rows_per_table, Tensor(a!) indices, Tensor(b!) offsets, \
+     int bounds_check_mode, Tensor(c!) warning, Tensor(d!)? weights=None, Tensor? B_offsets=None, \
+     SymInt max_B=-1, Tensor? b_t_map=None, int info_B_num_bits=-1, int info_B_mask=-1, \
+     int bounds_check_version=1, bool prefetch_pipeline=False) -> ()",
+    check_for_fbgemm,
+);
+
+/// The last six only choose among FBGEMM's kernels, and divide their work.
+#[expect(clippy::too_many_arguments, reason = "FBGEMM's schema")]
+fn check_for_fbgemm(
+    rows_per_table: &Tensor,
+    ids: &InPlace,
+    offsets: &InPlace,
+    mode: i64,
+    warning: &InPlace,
+    weights: Option<&InPlace>,
+    first_bags: Option<&Tensor>,
+    _max_batch_size: i64,
+    _bag_infos: Option<&Tensor>,
+    _sample_bits: i64,
+    _sample_mask: i64,
+    _version: i64,
+    _is_pipelined: bool,
+) -> Result<()> {
+    if let Some(weights) = weights.filter(|weights| !weights.is_empty()) {
+        check::same_length(("indices", ids.numel()), ("weights", weights.numel()))?;
+    }
+    check_bounds(rows_per_table, ids, offsets, mode, warning, first_bags)
+}
+
+pub fn check_bounds(
+    rows_per_table: &Tensor,
+    ids: &InPlace,
+    offsets: &InPlace,
+    mode: i64,
+    warning: &InPlace,
+    first_bags: Option<&Tensor>,
+) -> Result<()> {
+    let device = rows_per_table.device();
+    let num_features = bags::count_features("rows_per_table", rows_per_table, 0, device)?;
+    let bags = match first_bags {
+        Some(first_bags) => {
+            check::indices("B_offsets", first_bags, device)?;
+            check::sizes("B_offsets", first_bags, &[num_features + 1])?;
+            Bags::of_any_features(ids, offsets, device)?
+        }
+        None => Bags::new(ids, offsets, num_features, device)?,
+    };
+    // The last offset becomes the number of ids.
+    if offsets.dtype() == DType::I32 {
+        check::countable("with int32 offsets, indices", ids)?;
+    }
+    check::device("warning", warning, device)?;
+    check::dtype("warning", warning, &[DType::I64])?;
+    check::sizes("warning", warning, &[1])?;
+
+    let input = Input { rows_per_table, ids, offsets, first_bags, batch_size: bags.batch_size };
+    let warning = match mode {
+        0 => return refuse_faults(input, ids, offsets),
+        1 => Some(warning),
+        2 => None,
+        _ => {
+            let modes = "0 (FATAL), 1 (WARNING) or 2 (IGNORE)";
+            return Err(invalid!("bounds_check_mode must be {modes}, got {mode}"));
+        }
+    };
+    check::writable("indices", ids)?;
+    check::writable("offsets", offsets)?;
+    match device {
+        Device::Cpu => Faults::find(input)?.repair(ids, offsets, warning),
+        Device::Cuda(gpu) => cuda::repair(gpu, input, ids, offsets, warning)?,
+    }
+    Ok(())
+}
+
+#[derive(Clone, Copy)]
+struct Input<'a> {
+    rows_per_table: &'a Tensor,
+    ids: &'a Tensor,
+    offsets: &'a Tensor,
+    /// Of each feature, if they do not all have `batch_size` bags.
+    first_bags: Option<&'a Tensor>,
+    batch_size: usize,
+}
+
+/// On a GPU, this waits for the stream. If there is a fault, the CPU finds the words for it.
+fn refuse_faults(input: Input, ids: &InPlace, offsets: &InPlace) -> Result<()> {
+    let Device::Cuda(gpu) = ids.device() else {
+        return Faults::find(input)?.refuse();
+    };
+    if cuda::count_faults(gpu, input, ids, offsets)?.last_index()? == 0 {
+        return Ok(());
+    }
+    let first_bags = input.first_bags.map(Tensor::to_host).transpose()?;
+    let on_host = Input {
+        rows_per_table: &input.rows_per_table.to_host()?,
+        ids: &ids.to_host()?,
+        offsets: &offsets.to_host()?,
+        first_bags: first_bags.as_ref(),
+        ..input
+    };
+    Faults::find(on_host)?.refuse()
+}

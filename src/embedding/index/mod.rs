@@ -1,0 +1,21 @@
+//! Ops on ids alone: they sort, deduplicate and check them, and look them up in the row cache.
+
+pub mod bounds;
+pub mod cache;
+mod runs;
+pub mod sorts;
+pub mod transpose;
+pub mod unique;
+
+use crate::torch::Op;
+
+pub const OPS: &[Op] = &[
+    bounds::CHECK,
+    cache::FIND_UNCACHED,
+    sorts::RADIX_SORT,
+    sorts::WARP_SORT,
+    transpose::TRANSPOSE,
+    transpose::TRANSPOSE_WITH_BAG_NUMBERS,
+    unique::UNIQUE,
+    unique::UNIQUE_WITH_POSITIONS,
+];

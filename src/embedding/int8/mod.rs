@@ -1,0 +1,160 @@
+//! Rows of floats to rows of 8-bit codes with a scale and a bias, and back.
+
+mod cpu;
+mod cuda;
+
+use super::bags::{self, FeatureColumns};
+use super::format::{Format, RANGE_BYTES};
+use crate::check;
+use crate::error::{Result, ensure, invalid};
+use crate::torch::{DType, Device, Op, Tensor, op};
+
+pub const OPS: &[Op] = &[
+    op!("FloatToFused8BitRowwiseQuantized(Tensor t) -> Tensor", quantize),
+    op!("HalfToFused8BitRowwiseQuantized(Tensor t) -> Tensor", quantize),
+    op!("FloatOrHalfToFused8BitRowwiseQuantized(Tensor t) -> Tensor", quantize),
+    op!("Fused8BitRowwiseQuantizedToFloat(Tensor input) -> Tensor", |input: &Tensor| {
+        decode_rows(input, Format::F32, RangePlace::Last)
+    }),
+    op!("Fused8BitRowwiseQuantizedToHalf(Tensor input) -> Tensor", |input: &Tensor| {
+        decode_rows(input, Format::F16, RangePlace::Last)
+    }),
+    op!("Fused8BitRowwiseQuantizedToBfloat16(Tensor input) -> Tensor", |input: &Tensor| {
+        decode_rows(input, Format::BF16, RangePlace::Last)
+    }),
+    op!(
+        "Fused8BitRowwiseQuantizedToFloatOrHalf(Tensor input, int output_dtype=0, \
+         bool scale_bias_last=True, bool quant_padding_float_type=True) -> Tensor",
+        dequantize,
+    ),
+    op!(
+        "Fused8BitRowwiseQuantizedToFloatMixedDim(Tensor input, Tensor D_offsets, \
+         int output_dtype) -> Tensor",
+        dequantize_features,
+    ),
+];
+
+/// Where a row has its scale and its bias.
+#[derive(Clone, Copy, PartialEq)]
+enum RangePlace {
+    Last,
+    First,
+    FirstAsHalves,
+}
+
+impl RangePlace {
+    fn bytes(self) -> usize {
+        if self == Self::FirstAsHalves { RANGE_BYTES / 2 } else { RANGE_BYTES }
+    }
+}
+
+/// How the rows of a contiguous tensor of floats and one of bytes correspond.
+#[derive(Clone, Copy)]
+struct Layout<'a> {
+    format: Format,
+    /// Without these, a row is one feature.
+    columns: Option<FeatureColumns<'a>>,
+    place: RangePlace,
+}
+
+impl Layout<'_> {
+    fn num_features(&self) -> usize {
+        self.columns.map_or(1, |columns| columns.num_features())
+    }
+}
+
+/// FBGEMM has two ways to get the factor that turns a value into its code.
+#[derive(Clone, Copy, PartialEq)]
+enum Formula {
+    OfTables,
+    OfLookups,
+}
+
+pub fn quantize(floats: &Tensor) -> Result<Tensor> {
+    let format = Format::of("t", floats, Format::FLOATS)?;
+    encode(floats, Layout { format, columns: None, place: RangePlace::Last }, Formula::OfTables)
+}
+
+/// Codes each feature of a lookup's float32 output on its own.
+pub fn quantize_lookup(floats: &Tensor, columns: Option<FeatureColumns>) -> Result<Tensor> {
+    let layout = Layout { format: Format::F32, columns, place: RangePlace::Last };
+    encode(floats, layout, Formula::OfLookups)
+}
+
+fn encode(floats: &Tensor, layout: Layout, formula: Formula) -> Result<Tensor> {
+    let width = last_size("t", floats)? + RANGE_BYTES * layout.num_features();
+    let mut bytes = empty_rows_like(floats, width, DType::U8)?;
+    let floats = &floats.contiguous()?;
+    match floats.device() {
+        _ if bytes.is_empty() => {}
+        Device::Cpu => cpu::encode(floats, layout, formula, &mut bytes)?,
+        Device::Cuda(gpu) => cuda::encode(gpu, floats, layout, formula, &mut bytes)?,
+    }
+    Ok(bytes)
+}
+
+pub fn dequantize(
+    bytes: &Tensor,
+    output_dtype: i64,
+    has_range_last: bool,
+    has_float_range: bool,
+) -> Result<Tensor> {
+    let place = match (has_range_last, has_float_range) {
+        (true, true) => RangePlace::Last,
+        (false, true) => RangePlace::First,
+        (false, false) => RangePlace::FirstAsHalves,
+        (true, false) => {
+            return Err(invalid!("quant_padding_float_type=False needs scale_bias_last=False"));
+        }
+    };
+    decode_rows(bytes, Format::of_float_output(output_dtype)?, place)
+}
+
+fn decode_rows(bytes: &Tensor, format: Format, place: RangePlace) -> Result<Tensor> {
+    decode(bytes, width_without(place.bytes(), bytes)?, Layout { format, columns: None, place })
+}
+
+/// `dim_offsets` counts bytes, so each feature's scale and bias too.
+pub fn dequantize_features(
+    bytes: &Tensor,
+    dim_offsets: &Tensor,
+    output_dtype: i64,
+) -> Result<Tensor> {
+    let num_features = bags::count_features("D_offsets", dim_offsets, 1, bytes.device())?;
+    let total_dim = width_without(RANGE_BYTES * num_features, bytes)?;
+    let columns = Some(FeatureColumns { dim_offsets, total_dim, padding: RANGE_BYTES });
+    let format = Format::of_float_output(output_dtype)?;
+    decode(bytes, total_dim, Layout { format, columns, place: RangePlace::Last })
+}
+
+fn decode(bytes: &Tensor, width: usize, layout: Layout) -> Result<Tensor> {
+    let mut floats = empty_rows_like(bytes, width, layout.format.dtype())?;
+    let bytes = &bytes.contiguous()?;
+    match bytes.device() {
+        _ if floats.is_empty() => {}
+        Device::Cpu => cpu::decode(bytes, layout, &mut floats)?,
+        Device::Cuda(gpu) => cuda::decode(gpu, bytes, layout, &mut floats)?,
+    }
+    Ok(floats)
+}
+
+fn last_size(name: &str, rows: &Tensor) -> Result<usize> {
+    let size =
+        rows.sizes().last().ok_or_else(|| invalid!("{name} must have a dim, got a scalar"))?;
+    bags::row_width(format_args!("the last size of {name}"), *size as i64)
+}
+
+fn width_without(range_bytes: usize, bytes: &Tensor) -> Result<usize> {
+    check::dtype("input", bytes, &[DType::U8])?;
+    let width = last_size("input", bytes)?;
+    ensure!(
+        width >= range_bytes,
+        "input must have at least {range_bytes} columns, for scale and bias, got {width}"
+    );
+    Ok(width - range_bytes)
+}
+
+fn empty_rows_like(rows: &Tensor, width: usize, dtype: DType) -> Result<Tensor> {
+    let sizes = [&rows.sizes()[..rows.rank() - 1], &[width]].concat();
+    Tensor::empty(&sizes, dtype, rows.device())
+}

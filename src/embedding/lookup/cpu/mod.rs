@@ -1,0 +1,60 @@
+//! The lookups, with the additions of `csrc/embedding/add.cuh` in the same order.
+
+mod pool;
+mod rows;
+
+use self::rows::Source;
+use super::{Lookup, Pooling};
+use crate::embedding::bags::FeatureColumns;
+use crate::error::Result;
+use crate::offsets::Place;
+use crate::torch::{Tensor, parallel};
+
+pub fn pool(
+    lookup: &Lookup,
+    columns: FeatureColumns,
+    pooling: Pooling,
+    output: &mut Tensor,
+) -> Result<()> {
+    let (source, columns) = (Source::of(lookup)?, columns.on_host()?);
+    let (offsets, batch_size) = (lookup.bags.offsets.indices()?, lookup.bags.batch_size);
+    let dtype = output.dtype();
+    let sample_bytes = output.sizes()[1] * dtype.size();
+    let mean_length = source.ids.len().div_ceil(offsets.len());
+    let task_len = parallel::task_len(batch_size, sample_bytes * (1 + mean_length));
+    let tasks = output.bytes_mut().chunks_mut(task_len * sample_bytes).enumerate();
+    parallel::for_each(tasks, |(task, samples)| {
+        // One table at a time, so that its hot rows stay in the cache.
+        for (feature, columns) in columns.iter().enumerate().filter(|(_, range)| !range.is_empty())
+        {
+            let offsets = &offsets[feature * batch_size + task * task_len..];
+            let bytes = columns.start * dtype.size()..columns.end * dtype.size();
+            let targets = samples.chunks_mut(sample_bytes).map(|row| &mut row[bytes.clone()]);
+            let table = source.table(feature, columns.len());
+            pool::Feature { table, offsets, pooling, dtype }.pool(targets);
+        }
+    });
+    Ok(())
+}
+
+pub fn gather(lookup: &Lookup, output: &mut Tensor) -> Result<()> {
+    let (source, bags) = (Source::of(lookup)?, &lookup.bags);
+    let offsets = bags.offsets.indices()?;
+    let starts: Vec<_> = (0..=bags.num_features).map(|t| offsets[t * bags.batch_size]).collect();
+    let (dim, dtype) = (output.sizes()[1], output.dtype());
+    let tables: Vec<_> = (0..bags.num_features).map(|feature| source.table(feature, dim)).collect();
+
+    let row_bytes = dim * dtype.size();
+    let task_len = parallel::task_len(source.ids.len(), 2 * row_bytes);
+    let tasks = output.bytes_mut().chunks_mut(task_len * row_bytes).enumerate();
+    parallel::for_each(tasks, |(task, rows)| {
+        for (position, target) in (task * task_len..).zip(rows.chunks_mut(row_bytes)) {
+            let table = Place::of(position, &starts).segment.map(|feature| &tables[feature]);
+            match table.and_then(|table| table.row_with_prefetch(position)) {
+                Some(row) => row.copy_to(dtype, target),
+                None => target.fill(0),
+            }
+        }
+    });
+    Ok(())
+}

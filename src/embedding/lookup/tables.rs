@@ -1,0 +1,117 @@
+//! Where a lookup finds its rows.
+
+use crate::check;
+use crate::embedding::bags::Bags;
+use crate::embedding::format::Format;
+use crate::error::{Result, ensure};
+use crate::torch::{DType, MaybeCopied, Tensor};
+
+/// FBGEMM's `EmbeddingLocation`. Every placement but the first means the host's buffer.
+pub const PLACED_ON_DEVICE: i64 = 0;
+pub const PLACED_BEHIND_CACHE: i64 = 2;
+pub const CACHE_MISS: i64 = -1;
+
+/// The tensors that hold rows, as they arrive.
+pub struct Storage<'a> {
+    pub dev_weights: &'a Tensor,
+    split: Option<Split<'a>>,
+}
+
+struct Split<'a> {
+    uvm_weights: &'a Tensor,
+    cache_weights: &'a Tensor,
+    placements: &'a Tensor,
+    cache_locations: &'a Tensor,
+}
+
+impl<'a> Storage<'a> {
+    pub fn dense(dev_weights: &'a Tensor) -> Self {
+        Self { dev_weights, split: None }
+    }
+
+    pub fn split(
+        [dev_weights, uvm_weights, cache_weights]: [&'a Tensor; 3],
+        placements: &'a Tensor,
+        cache_locations: &'a Tensor,
+    ) -> Self {
+        let split = Split { uvm_weights, cache_weights, placements, cache_locations };
+        Self { dev_weights, split: Some(split) }
+    }
+}
+
+/// The same once they are checked, with all rows and weights contiguous.
+pub struct Tables<'a> {
+    pub format: Format,
+    pub device: MaybeCopied<'a>,
+    pub host: Option<MaybeCopied<'a>>,
+    /// Without these, every table is on the device.
+    pub placements: Option<&'a Tensor>,
+    pub weights_offsets: &'a Tensor,
+    pub cache: Option<Cache<'a>>,
+    /// In the format of the sums.
+    pub sample_weights: Option<MaybeCopied<'a>>,
+}
+
+pub struct Cache<'a> {
+    pub rows: MaybeCopied<'a>,
+    pub format: Format,
+    pub locations: &'a Tensor,
+}
+
+impl<'a> Tables<'a> {
+    /// Callers pass an empty tensor for one that they do not use, of whatever dtype and device.
+    pub fn new(
+        Storage { dev_weights, split }: Storage<'a>,
+        weights_offsets: &'a Tensor,
+        bags: &Bags,
+        sample_weights: Option<&'a Tensor>,
+    ) -> Result<Self> {
+        let device = dev_weights.device();
+        let host = split.as_ref().map(|split| split.uvm_weights).filter(|host| !host.is_empty());
+        let format = match host {
+            Some(host) if dev_weights.is_empty() => {
+                Format::of("uvm_weights", host, Format::DTYPES)?
+            }
+            _ => Format::of("dev_weights", dev_weights, Format::DTYPES)?,
+        };
+        if let Some(host) = host {
+            check::device("uvm_weights", host, device)?;
+            check::dtype("uvm_weights", host, &[format.dtype()])?;
+        }
+        let placements = split.as_ref().map(|split| split.placements);
+        if let Some(placements) = placements {
+            check::indices("weights_placements", placements, device)?;
+            check::sizes("weights_placements", placements, weights_offsets.sizes())?;
+        }
+        let cache = split.filter(|split| !split.cache_weights.is_empty());
+        Ok(Self {
+            format,
+            device: dev_weights.contiguous()?,
+            host: host.map(Tensor::contiguous).transpose()?,
+            placements,
+            weights_offsets,
+            cache: cache.map(|split| Cache::new(&split, format, bags.ids)).transpose()?,
+            sample_weights: sample_weights.map(|w| as_sums(w, format, bags.ids)).transpose()?,
+        })
+    }
+}
+
+impl<'a> Cache<'a> {
+    fn new(split: &Split<'a>, table_format: Format, ids: &Tensor) -> Result<Self> {
+        let Split { cache_weights: rows, cache_locations: locations, .. } = *split;
+        check::device("lxu_cache_weights", rows, ids.device())?;
+        let allowed = if table_format == Format::F64 { &[DType::F64] } else { Format::FLOATS };
+        let format = Format::of("lxu_cache_weights", rows, allowed)?;
+        ensure!(rows.rank() == 2, "lxu_cache_weights must be 2-D, got shape {:?}", rows.sizes());
+        check::indices("lxu_cache_locations", locations, ids.device())?;
+        check::sizes("lxu_cache_locations", locations, ids.sizes())?;
+        Ok(Self { rows: rows.contiguous()?, format, locations })
+    }
+}
+
+fn as_sums<'a>(weights: &'a Tensor, table_format: Format, ids: &Tensor) -> Result<MaybeCopied<'a>> {
+    check::device("indice_weights", weights, ids.device())?;
+    check::dtype("indice_weights", weights, &[DType::F32, DType::F16, DType::BF16, DType::F64])?;
+    check::sizes("indice_weights", weights, ids.sizes())?;
+    weights.contiguous_as(table_format.of_sums().dtype())
+}

@@ -1,0 +1,38 @@
+//! Reads offsets from a user, which may hold anything, on the CPU.
+
+use std::ops::Range;
+
+/// Forces two offsets from a user into `0..=limit`, and into order.
+#[inline]
+pub fn clamped(start: i64, end: i64, limit: usize) -> Range<usize> {
+    let start = start.clamp(0, limit as i64);
+    start as usize..end.clamp(start, limit as i64) as usize
+}
+
+/// Where an item is among the segments. `segment` is always one that the offsets have.
+pub struct Place {
+    /// `None` before the first offset, and from the last one on.
+    pub segment: Option<usize>,
+    /// From the latest offset, if there is one.
+    pub position: Option<usize>,
+    /// From this item to the next offset, and at least 1.
+    pub items_left: usize,
+}
+
+impl Place {
+    pub fn of(item: usize, offsets: &[i64]) -> Self {
+        let item = item as i64;
+        let num_passed = offsets.partition_point(|&offset| offset <= item);
+        let (latest, next) = (num_passed.checked_sub(1), offsets.get(num_passed));
+        Self {
+            segment: next.and(latest),
+            position: latest.map(|latest| item.abs_diff(offsets[latest]) as usize),
+            items_left: next.map_or(usize::MAX, |&next| next.saturating_sub(item).max(1) as usize),
+        }
+    }
+
+    /// The segment and the position in it.
+    pub fn inside(&self) -> Option<(usize, usize)> {
+        self.segment.zip(self.position)
+    }
+}

@@ -1,0 +1,71 @@
+//! A stable radix sort of ids, for every family.
+
+mod cpu;
+mod cuda;
+
+use std::ops::Range;
+
+use crate::error::{Result, ensure};
+use crate::torch::{DType, Device, Tensor};
+
+/// Orders signed keys by a range of their bits. Equal keys keep their order.
+pub struct Sort<'a> {
+    /// Have passed [`crate::check::indices`].
+    keys: &'a Tensor,
+    bits: Range<u32>,
+    /// Of the sorted keys. If it is the narrower one, keys are clamped to it first.
+    key_dtype: DType,
+}
+
+impl<'a> Sort<'a> {
+    pub fn new(keys: &'a Tensor, bits: Range<u32>) -> Self {
+        assert!(bits.start <= bits.end && bits.end <= 8 * keys.dtype().size() as u32);
+        Self { keys, bits, key_dtype: keys.dtype() }
+    }
+
+    /// For keys from 0 to `2^num_bits - 1`, which come out as int32 if that holds them.
+    pub fn on_low_bits(keys: &'a Tensor, num_bits: u32) -> Self {
+        let key_dtype = if num_bits < i32::BITS { DType::I32 } else { keys.dtype() };
+        Self { keys, bits: 0..num_bits.min(8 * key_dtype.size() as u32), key_dtype }
+    }
+
+    /// Likewise for keys from 0 to `max_key`.
+    pub fn up_to(keys: &'a Tensor, max_key: u64) -> Self {
+        Self::on_low_bits(keys, u64::BITS - max_key.leading_zeros())
+    }
+
+    pub fn keys(&self) -> Result<Tensor> {
+        self.run(None, None)
+    }
+
+    /// The sorted keys, and as int32 where each has come from.
+    pub fn with_positions(&self) -> Result<(Tensor, Tensor)> {
+        let mut positions = self.output(DType::I32)?;
+        Ok((self.run(None, Some(&mut positions))?, positions))
+    }
+
+    /// The sorted keys, and the first as many `values`, of 4 or 8 bytes each, in that order.
+    pub fn pairs(&self, values: &Tensor) -> Result<(Tensor, Tensor)> {
+        assert!(values.device() == self.keys.device() && values.numel() >= self.keys.numel());
+        assert!(matches!(values.dtype().size(), 4 | 8));
+        let mut sorted = self.output(values.dtype())?;
+        Ok((self.run(Some(&*values.contiguous()?), Some(&mut sorted))?, sorted))
+    }
+
+    fn output(&self, dtype: DType) -> Result<Tensor> {
+        let count = self.keys.numel();
+        ensure!(u32::try_from(count).is_ok(), "can sort fewer than 2^32 entries, got {count}");
+        Tensor::empty(&[count], dtype, self.keys.device())
+    }
+
+    /// Without `values`, each key's value is its position.
+    fn run(&self, values: Option<&Tensor>, sorted_values: Option<&mut Tensor>) -> Result<Tensor> {
+        let mut keys = self.output(self.key_dtype)?;
+        match keys.device() {
+            _ if keys.is_empty() => {}
+            Device::Cpu => cpu::sort(self, values, &mut keys, sorted_values)?,
+            Device::Cuda(gpu) => cuda::sort(gpu, self, values, &mut keys, sorted_values)?,
+        }
+        Ok(keys)
+    }
+}

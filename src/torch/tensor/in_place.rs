@@ -1,0 +1,59 @@
+//! An argument that the schema marks as written, `Tensor(a!)`.
+
+use std::ops::Deref;
+
+use super::Tensor;
+use crate::error::Result;
+use crate::torch::{DType, Device, abi};
+
+/// It may share memory with any other argument, so it is never a `&mut` slice. A CPU kernel reads
+/// it like any tensor, works out what must change, and then [stores](Self::store_index) that.
+pub struct InPlace {
+    target: Tensor,
+    /// What is read, if the target's elements are misaligned.
+    copy: Option<Tensor>,
+}
+
+impl InPlace {
+    pub(in crate::torch) fn new(mut target: Tensor) -> Result<Self> {
+        if !target.is_empty() {
+            // SAFETY: the handle is a live tensor. If it is a lazy clone, this gives it its own memory.
+            target.data = unsafe { abi::torch_get_mutable_data_ptr(target.raw()) }?.cast();
+        }
+        let copy = (!target.is_aligned()).then(|| target.copy_as(target.dtype)).transpose()?;
+        Ok(Self { target, copy })
+    }
+
+    /// The first element's address, for a CUDA kernel.
+    pub fn as_target(&self) -> *mut u8 {
+        assert!(self.copy.is_none(), "PyTorch aligns the elements of a GPU tensor");
+        self.target.data
+    }
+
+    /// Sets one element of a CPU tensor of int32 or int64.
+    ///
+    /// # Safety
+    /// No slice of any of the op's arguments is in use.
+    pub unsafe fn store_index(&self, index: &[usize], value: i64) {
+        let target = &self.target;
+        assert!(target.device == Device::Cpu && index.len() == target.rank);
+        assert!(index.iter().zip(target.sizes()).all(|(at, size)| at < size));
+        let offset = index.iter().zip(target.strides()).map(|(at, stride)| at * stride).sum();
+        // SAFETY: the element is the tensor's, and the caller vouches that nothing borrows it.
+        unsafe {
+            match target.dtype {
+                DType::I64 => target.data.cast::<i64>().add(offset).write_unaligned(value),
+                DType::I32 => target.data.cast::<i32>().add(offset).write_unaligned(value as i32),
+                other => panic!("indices are not {other}"),
+            }
+        }
+    }
+}
+
+impl Deref for InPlace {
+    type Target = Tensor;
+
+    fn deref(&self) -> &Tensor {
+        self.copy.as_ref().unwrap_or(&self.target)
+    }
+}
