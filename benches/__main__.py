@@ -12,10 +12,10 @@ from typing import Any
 import torch
 
 import serrate
-from benches import embedding, features, fp8, jagged, peers, timing
+from benches import embedding, embedding_utilities, features, fp8, jagged, peers, timing
 from benches.case import OURS, PLAIN, Case
 
-FAMILIES = (jagged, fp8, features, embedding)
+FAMILIES = (jagged, fp8, features, embedding, embedding_utilities)
 
 
 def check_and_time_wall(case: Case) -> dict[str, Any]:

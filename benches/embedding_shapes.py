@@ -1,0 +1,100 @@
+"""The tables and the batches of ids that the embedding benchmarks share."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from benches.case import shrunk
+from serrate import _reference
+
+NUM_BATCHES = 4
+
+
+@dataclass(frozen=True)
+class Shape:
+    #: Per table.
+    rows: Sequence[int]
+    lengths: Sequence[int]
+    dim: int
+    batch_size: int
+    #: Of the power law that ids follow. 0 is uniform.
+    exponent: float = 1.05
+    dtype: torch.dtype = torch.float32
+    #: Maps a uniform draw to a bag's share of its table's length.
+    spread: Callable[[Tensor], Tensor] = torch.ones_like
+    is_weighted: bool = False
+    is_pooled: bool = True
+
+
+# The tables and bag lengths of MLPerf's DLRM-DCNv2, with at most 5,000,000 rows each.
+# fmt: off
+DCN_ROWS = (5_000_000, 39060, 17295, 7424, 20265, 3, 7122, 1543, 63, 5_000_000, 3067956, 405282, 10,
+            2209, 11938, 155, 4, 976, 14, 5_000_000, 5_000_000, 5_000_000, 590152, 12973, 108, 36)
+DCN_LENGTHS = (3, 2, 1, 2, 6, 1, 1, 1, 1, 7, 3, 8, 1, 6, 9, 5, 1, 1, 1, 12, 100, 27, 10, 3, 1, 1)
+# fmt: on
+
+SHAPES = {
+    "E1": Shape([10**6] * 32, [20] * 32, 128, 4096, exponent=0),
+    "E2": Shape([10**6] * 32, [20] * 32, 128, 4096, exponent=1.15, dtype=torch.float16),
+    "E3": Shape(DCN_ROWS, DCN_LENGTHS, 128, 8192),
+    "E4": Shape([10**5] * 200, [2] * 200, 16, 8192),
+    "E5": Shape([10**6] * 4, [200] * 4, 128, 1024, is_pooled=False),
+    "E6": Shape([10**5] * 8, [5] * 8, 64, 256),
+}
+
+#: The longest bag, the batch size and the spread.
+SWEPT_BAGS: dict[str, tuple[int, int, Callable[[Tensor], Tensor]]] = {
+    "1": (1, 8192, torch.ones_like),
+    "0..6": (6, 4096, lambda u: u),
+    "30": (30, 2048, torch.ones_like),
+    "500": (500, 128, torch.ones_like),
+    "0..1000": (1000, 128, lambda u: u),
+    "0..1000 skewed": (1000, 1024, lambda u: u**30),
+    "0..4, rarely 1000": (1000, 4096, lambda u: torch.where(u < 0.999, u * 0.004, 1)),
+}
+
+
+def sweep(dims: Sequence[int] = (4, 20, 128, 256, 1024)) -> dict[str, Shape]:
+    shapes = {}
+    for dim in dims:
+        for dtype in (torch.float32, torch.float16):
+            name, rows = f"sweep D={dim} {str(dtype)[6:]}", [2**25 // max(dim, 32)] * 16
+            for bags, (length, batch_size, spread) in SWEPT_BAGS.items():
+                shape = Shape(rows, [length] * 16, dim, batch_size, dtype=dtype, spread=spread)
+                shapes[f"{name} L={bags}"] = shape
+                shapes[f"{name} L={bags} weighted"] = replace(shape, is_weighted=True)
+            shapes[f"{name} unpooled"] = Shape(
+                rows, [30] * 16, dim, 256, dtype=dtype, is_pooled=False
+            )
+    return shapes
+
+
+class Batches:
+    """`NUM_BATCHES` sets of ids for one set of offsets."""
+
+    def __init__(self, shape: Shape, device: torch.device) -> None:
+        self.rows = [shrunk(count, device) for count in shape.rows]
+        self.first_rows = torch.tensor([0, *accumulate(self.rows)], device=device)
+        self.batch_size = shrunk(shape.batch_size, device)
+        shares = shape.spread(torch.rand(len(self.rows), self.batch_size, device=device))
+        lengths = (shares * torch.tensor(shape.lengths, device=device)[:, None]).round().long()
+        self.offsets = _reference.complete_cumsum(lengths.flatten())
+        counts = lengths.sum(1)
+        tables = zip(self.rows, counts.tolist(), strict=True)
+        self.ids = torch.cat([_draw_ids(*table, shape.exponent, device) for table in tables], 1)
+        #: Numbered through all tables.
+        self.linear_ids = self.ids + self.first_rows[:-1].repeat_interleave(counts)
+
+    def distinct_rows(self) -> int:
+        return sum(len(ids.unique()) for ids in self.linear_ids) // NUM_BATCHES
+
+
+def _draw_ids(num_rows: int, count: int, exponent: float, device: torch.device) -> Tensor:
+    """The row of popularity rank k comes up in proportion to k^-exponent."""
+    shares = torch.arange(1, num_rows + 1, dtype=torch.float64, device=device).pow(-exponent)
+    draws = torch.rand(NUM_BATCHES, count, dtype=torch.float64, device=device) * shares.sum()
+    ranks = torch.searchsorted(shares.cumsum(0), draws).clamp(max=num_rows - 1)
+    return torch.randperm(num_rows, device=device)[ranks]
