@@ -172,7 +172,7 @@ def test_equals_fbgemm(width, dtype, device):
     error = 0 if device == "cuda" else 1e-4
     expected = fbgemm.Fused8BitRowwiseQuantizedToFloat(rows)
     torch.testing.assert_close(dequantize(rows), expected, rtol=0, atol=error)
-    if device == "cuda":
+    if device == "cuda" and width % 8 == 0:  # Other widths cost FBGEMM the CUDA context.
         rows, offsets = rows.view(33, -1), torch.arange(4, device=device).int() * (width + 8)
         expected = fbgemm.Fused8BitRowwiseQuantizedToFloatMixedDim(rows, offsets, 1)
         assert_same_bits(dequantize_features(rows, offsets, 1), expected)

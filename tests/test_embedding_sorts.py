@@ -10,8 +10,8 @@ from tests.embedding_support import hostile
 from tests.support import LAYOUTS, assert_same_bits, ops, raises
 
 index_dtypes = pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
-# Around a warp and a tile, and on both sides of the number of tiles that needs a scan.
-SIZES = [0, 1, 33, 4095, 4096, 4097, 30_000, 140_001]
+# Around a warp and whole tiles, with enough tiles to need a scan, and with larger tiles.
+SIZES = [0, 1, 33, 4095, 4096, 4097, 30_000, 270_001]
 
 
 def padded(values, size, fill=0):
@@ -137,6 +137,17 @@ def test_unique(size, dtype, max_id, device):
     results = ops.get_unique_indices_with_inverse(ids.to(device), max_id, True, True)
     assert_same_bits(results, (*expected, ids.argsort(stable=True).int()))
     assert_same_bits(ops.get_unique_indices(ids.to(device), max_id, False), (*expected[:2], None))
+
+
+@pytest.mark.cuda
+@pytest.mark.unsanitized
+@pytest.mark.parametrize("max_id", [0, 300, 10**7])
+def test_unique_of_millions(max_id):
+    ids = torch.randint(max_id + 1, (9_000_001,), device="cuda")
+    values, count, counts = ops.get_unique_indices(ids, max_id, True)
+    expected = ids.unique(return_counts=True)
+    assert_same_bits((values, counts.long()), [padded(each, len(ids)) for each in expected])
+    assert count == len(expected[0])
 
 
 def test_an_id_out_of_range_never_passes_for_one_in_range(device):

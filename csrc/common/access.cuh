@@ -45,6 +45,15 @@ __device__ T load_or_zeros(bool is_wanted, const void* address) {
   return bit_cast<T>(is_wanted ? load<Bits>(address) : Bits{});
 }
 
+// Byte by byte. A memcpy would not do: the compiler merges it with an aligned access nearby.
+template <class T>
+__device__ T load_unaligned(const uint8_t* address) {
+  uint8_t bytes[sizeof(T)];
+#pragma unroll
+  for (int i = 0; i < sizeof(T); ++i) bytes[i] = __ldg(address + i);
+  return bit_cast<T>(bytes);
+}
+
 // For memory that is read once: its cache lines are the first to go.
 template <class T>
 __device__ T load_streaming(const void* address) {

@@ -34,7 +34,9 @@ namespace {
 
 // Chosen on an H100.
 constexpr int kThreads = 256;
-constexpr int kKeysPerThread = 16;
+constexpr int kManyKeysPerThread = 16;
+constexpr int kFewKeysPerThread = 4;  // for short lists, which need the blocks more
+constexpr int64_t kMaxShortList = 1 << 18;
 constexpr int kMaxDigitBits = 10;
 constexpr int kMaxTilesWithoutScan = 24;
 // Beyond the L2 cache, runs must be long enough to fill sectors.
@@ -42,10 +44,9 @@ constexpr int64_t kMaxCachedKeys = 1 << 23;
 constexpr int kUncachedDigitBits = 8;
 
 constexpr int kWarps = kThreads / kWarpSize;
-constexpr int kTileSize = kThreads * kKeysPerThread;
 constexpr int kMaxDigits = 1 << kMaxDigitBits;
 constexpr int kDigitsPerThread = 4;
-static_assert(kThreads * kDigitsPerThread >= kMaxDigits && kTileSize <= UINT16_MAX);
+static_assert(kThreads * kDigitsPerThread >= kMaxDigits);
 
 // Of a thread's digits.
 using Counts = Vector<uint32_t, kDigitsPerThread>;
@@ -58,8 +59,10 @@ struct Plus {
   }
 };
 
-template <class Key>
+template <class Key, int KeysPerThread>
 struct Pass {
+  static constexpr int kTileSize = kThreads * KeysPerThread;
+  static_assert(kTileSize <= UINT16_MAX);
   static constexpr Key kLargest = static_cast<Key>(~0ull >> (65 - 8 * sizeof(Key)));
 
   Indices keys;
@@ -85,40 +88,41 @@ struct Pass {
 
   // A warp has consecutive keys, 32 at a time.
   __device__ static int place_of(int item) {
-    return (threadIdx.x / kWarpSize * kKeysPerThread + item) * kWarpSize + threadIdx.x % kWarpSize;
+    return (threadIdx.x / kWarpSize * KeysPerThread + item) * kWarpSize + threadIdx.x % kWarpSize;
   }
 
   // The last tile is filled up with keys that stay behind all others.
-  __device__ void load(Key (&items)[kKeysPerThread]) const {
+  __device__ void load(Key (&items)[KeysPerThread]) const {
     const int size = tile_size();
     if (size == kTileSize && keys.stride_bytes == sizeof(Key) &&
         keys.is_int64 == (sizeof(Key) == 8)) {
       const Key* tile = reinterpret_cast<const Key*>(keys.data) + tile_start();
 #pragma unroll
-      for (int i = 0; i < kKeysPerThread; ++i) items[i] = __ldg(tile + place_of(i));
+      for (int i = 0; i < KeysPerThread; ++i) items[i] = __ldg(tile + place_of(i));
       return;
     }
-    int64_t wide[kKeysPerThread];
+    int64_t wide[KeysPerThread];
 #pragma unroll
-    for (int i = 0; i < kKeysPerThread; ++i)
+    for (int i = 0; i < KeysPerThread; ++i) {
       wide[i] = keys[tile_start() + min(place_of(i), size - 1)];
+    }
 #pragma unroll
-    for (int i = 0; i < kKeysPerThread; ++i) {
+    for (int i = 0; i < KeysPerThread; ++i) {
       const Key clamped = min(max(wide[i], int64_t{~kLargest}), int64_t{kLargest});
       items[i] = place_of(i) < size ? clamped : kLargest;
     }
   }
 };
 
-template <class Key>
-__global__ __launch_bounds__(kThreads) void count_kernel(const __grid_constant__ Pass<Key> pass) {
+template <class Key, int KeysPerThread>
+__global__ __launch_bounds__(kThreads) void count_kernel(const __grid_constant__ Pass<Key, KeysPerThread> pass) {
   __shared__ Counts counts[kThreads];
   counts[threadIdx.x] = {};
-  Key keys[kKeysPerThread];
+  Key keys[KeysPerThread];
   pass.load(keys);
   __syncthreads();
 #pragma unroll
-  for (int i = 0; i < kKeysPerThread; ++i) {
+  for (int i = 0; i < KeysPerThread; ++i) {
     uint32_t* count = reinterpret_cast<uint32_t*>(counts) + pass.digit_of(keys[i]);
     if (pass.place_of(i) < pass.tile_size()) atomicAdd(count, 1);
   }
@@ -127,8 +131,8 @@ __global__ __launch_bounds__(kThreads) void count_kernel(const __grid_constant__
 }
 
 // A block owns one group of digits, and a thread consecutive tiles.
-template <class Key>
-__global__ __launch_bounds__(kThreads) void scan_kernel(const __grid_constant__ Pass<Key> pass) {
+template <class Key, int KeysPerThread>
+__global__ __launch_bounds__(kThreads) void scan_kernel(const __grid_constant__ Pass<Key, KeysPerThread> pass) {
   using Scan = cub::BlockScan<Counts, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
   __shared__ typename Scan::TempStorage scan;
   const uint32_t tiles_per_thread = (pass.num_tiles + kThreads - 1) / kThreads;
@@ -176,15 +180,15 @@ struct Ranking {
   }
 
   // Ranks each key among the keys of its warp that have its digit.
-  template <class Key>
-  __device__ void rank_in_warps(const Pass<Key>& pass, const Key (&keys)[kKeysPerThread],
-                                uint32_t (&ranks)[kKeysPerThread]) {
+  template <class Key, int KeysPerThread>
+  __device__ void rank_in_warps(const Pass<Key, KeysPerThread>& pass, const Key (&keys)[KeysPerThread],
+                                uint32_t (&ranks)[KeysPerThread]) {
     const uint32_t lane = threadIdx.x % kWarpSize;
     for (uint32_t group = lane; group < pass.num_groups; group += kWarpSize) {
       of_warps[threadIdx.x / kWarpSize][group] = {};
     }
 #pragma unroll
-    for (int i = 0; i < kKeysPerThread; ++i) {
+    for (int i = 0; i < KeysPerThread; ++i) {
       const uint32_t digit = pass.digit_of(keys[i]), peers = lanes_with(digit, pass.mask);
       __syncwarp();
       ranks[i] = of_digit(digit) + __popc(peers & ((1u << lane) - 1));
@@ -229,17 +233,17 @@ struct Ranking {
   }
 };
 
-template <class Key, class Value>
+template <class Key, class Value, int KeysPerThread>
 __global__ __launch_bounds__(kThreads, sizeof(Key) + sizeof(Value) > 8 ? 2 : 3) void scatter_kernel(
-    const __grid_constant__ Pass<Key> pass) {
+    const __grid_constant__ Pass<Key, KeysPerThread> pass) {
   __shared__ Counts moves[kThreads];
   __shared__ union {
     Ranking ranking;
-    Key keys[kTileSize];
-    Value values[kTileSize];
+    Key keys[kThreads * KeysPerThread];
+    Value values[kThreads * KeysPerThread];
   } shared;
 
-  Key keys[kKeysPerThread];
+  Key keys[KeysPerThread];
   pass.load(keys);
   const bool has_digits = threadIdx.x < pass.num_groups;
   Counts before = {}, totals = {};
@@ -254,31 +258,32 @@ __global__ __launch_bounds__(kThreads, sizeof(Key) + sizeof(Value) > 8 ? 2 : 3) 
     }
   }
 
-  uint32_t ranks[kKeysPerThread];
+  uint32_t ranks[KeysPerThread];
   shared.ranking.rank_in_warps(pass, keys, ranks);
   moves[threadIdx.x] = shared.ranking.place_digits(has_digits, before, totals);
   __syncthreads();
 #pragma unroll
-  for (int i = 0; i < kKeysPerThread; ++i)
+  for (int i = 0; i < KeysPerThread; ++i) {
     ranks[i] += shared.ranking.of_digit(pass.digit_of(keys[i]));
+  }
   __syncthreads();
 #pragma unroll
-  for (int i = 0; i < kKeysPerThread; ++i) shared.keys[ranks[i]] = keys[i];
+  for (int i = 0; i < KeysPerThread; ++i) shared.keys[ranks[i]] = keys[i];
 
   // These are in flight while the keys move.
   const int size = pass.tile_size();
-  Value values[kKeysPerThread];
+  Value values[KeysPerThread];
 #pragma unroll
-  for (int i = 0; i < kKeysPerThread; ++i) {
+  for (int i = 0; i < KeysPerThread; ++i) {
     const int64_t position = pass.tile_start() + pass.place_of(i);
     const bool is_given = pass.values && pass.place_of(i) < size;
     values[i] = is_given ? __ldg(static_cast<const Value*>(pass.values) + position) : position;
   }
   __syncthreads();
 
-  uint32_t targets[kKeysPerThread];
+  uint32_t targets[KeysPerThread];
 #pragma unroll
-  for (int i = 0; i < kKeysPerThread; ++i) {
+  for (int i = 0; i < KeysPerThread; ++i) {
     const int rank = i * kThreads + threadIdx.x;
     const Key key = shared.keys[rank];
     targets[i] = rank + reinterpret_cast<const uint32_t*>(moves)[pass.digit_of(key)];
@@ -287,37 +292,37 @@ __global__ __launch_bounds__(kThreads, sizeof(Key) + sizeof(Value) > 8 ? 2 : 3) 
   if (!pass.sorted_values) return;
   __syncthreads();
 #pragma unroll
-  for (int i = 0; i < kKeysPerThread; ++i) shared.values[ranks[i]] = values[i];
+  for (int i = 0; i < KeysPerThread; ++i) shared.values[ranks[i]] = values[i];
   __syncthreads();
 #pragma unroll
-  for (int i = 0; i < kKeysPerThread; ++i) {
+  for (int i = 0; i < KeysPerThread; ++i) {
     const int rank = i * kThreads + threadIdx.x;
     if (rank < size) static_cast<Value*>(pass.sorted_values)[targets[i]] = shared.values[rank];
   }
 }
 
-template <class Key, class Value>
-cudaError_t run_pass(const Pass<Key>& pass, cudaStream_t stream) {
+template <class Key, class Value, int KeysPerThread>
+cudaError_t run_pass(const Pass<Key, KeysPerThread>& pass, cudaStream_t stream) {
   const Grid tiles = {pass.num_tiles, kThreads};
-  cudaError_t status = launch(count_kernel<Key>, tiles, stream, pass);
+  cudaError_t status = launch(count_kernel<Key, KeysPerThread>, tiles, stream, pass);
   if (!status && pass.num_tiles > kMaxTilesWithoutScan) {
-    status = launch(scan_kernel<Key>, {pass.num_groups, kThreads}, stream, pass);
+    status = launch(scan_kernel<Key, KeysPerThread>, {pass.num_groups, kThreads}, stream, pass);
   }
-  return status ? status : launch(scatter_kernel<Key, Value>, tiles, stream, pass);
+  return status ? status : launch(scatter_kernel<Key, Value, KeysPerThread>, tiles, stream, pass);
 }
 
-template <class Key, class Value>
-cudaError_t sort(const WithScratch<SortArgs>& call, cudaStream_t stream) {
+template <class Key, class Value, int KeysPerThread>
+cudaError_t sort_in_tiles(const WithScratch<SortArgs>& call, cudaStream_t stream) {
   const SortArgs& args = call.args;
   const int64_t size = args.keys.size;
   const int max_bits = size <= kMaxCachedKeys ? kMaxDigitBits : kUncachedDigitBits;
   const int num_passes = std::max<int>(ceil_div(args.end_bit - args.begin_bit, max_bits), 1);
-  Pass<Key> pass = {args.keys, args.values};
-  pass.num_tiles = ceil_div(size, kTileSize);
+  Pass<Key, KeysPerThread> pass = {args.keys, args.values};
+  pass.num_tiles = ceil_div(size, pass.kTileSize);
 
   // The scratch is the counts, and then a spare place for the keys and one for the values.
   const size_t counts_bytes = (pass.num_tiles + size_t{1}) * sizeof(uint32_t) << max_bits;
-  const size_t num_spare = num_passes > 1 ? size_t{pass.num_tiles} * kTileSize : 0;
+  const size_t num_spare = num_passes > 1 ? size_t{pass.num_tiles} * pass.kTileSize : 0;
   if (!call.scratch) {
     const size_t item_bytes = sizeof(Key) + (args.sorted_values ? sizeof(Value) : 0);
     *call.scratch_bytes = counts_bytes + num_spare * item_bytes;
@@ -340,6 +345,13 @@ cudaError_t sort(const WithScratch<SortArgs>& call, cudaStream_t stream) {
     pass.shift += num_bits;
   }
   return cudaSuccess;
+}
+
+template <class Key, class Value>
+cudaError_t sort(const WithScratch<SortArgs>& call, cudaStream_t stream) {
+  return call.args.keys.size <= kMaxShortList
+             ? sort_in_tiles<Key, Value, kFewKeysPerThread>(call, stream)
+             : sort_in_tiles<Key, Value, kManyKeysPerThread>(call, stream);
 }
 
 }  // namespace

@@ -10,21 +10,16 @@ namespace serrate::embedding {
 template <class Table>
 using SumOf = typename Table::Row::Sum;
 
-// One thread adds N columns of the rows `locate(fetch(0))` to `locate(fetch(length - 1))`.
-template <class Table, int RowsInFlight, int N, class Count, class Fetch, class Locate>
-__device__ Vector<SumOf<Table>, N> add_as_thread(uint32_t column, Count length, Fetch fetch,
-                                                 Locate locate) {
+// One thread adds N columns of `num_rows` rows that have been located.
+template <class Table, int RowsInFlight, int N>
+__device__ void add_as_thread(const typename Table::Row* located, int num_rows, uint32_t column,
+                              Vector<SumOf<Table>, N>& sums) {
   using Row = typename Table::Row;
-  using Entry = decltype(fetch(0));
-  Vector<SumOf<Table>, N> sums = {};
-  const auto add_batch = [&](Count first, auto capacity, Count count) {
-    Entry entries[capacity];
+  const auto add_batch = [&](int first, auto capacity, int count) {
     Row rows[capacity];
     typename Row::template Bits<N> bits[capacity];
 #pragma unroll
-    for (int i = 0; i < capacity; ++i) entries[i] = i < count ? fetch(first + i) : Entry{};
-#pragma unroll
-    for (int i = 0; i < capacity; ++i) rows[i] = locate(entries[i]);
+    for (int i = 0; i < capacity; ++i) rows[i] = i < count ? located[first + i] : Row{};
 #pragma unroll
     for (int i = 0; i < capacity; ++i) bits[i] = rows[i].template load<N>(column);
 #pragma unroll
@@ -40,17 +35,20 @@ __device__ Vector<SumOf<Table>, N> add_as_thread(uint32_t column, Count length, 
       }
     }
   };
-  Count first = 0;
+  int first = 0;
 #pragma unroll 1
-  for (; first + RowsInFlight <= length; first += RowsInFlight) {
+  for (; first + RowsInFlight <= num_rows; first += RowsInFlight) {
     add_batch(first, Constant<RowsInFlight>{}, RowsInFlight);
   }
-  if (first + 1 == length) {
+  // Slots without a row cost instructions too.
+  const int rest = num_rows - first;
+  if (rest == 1) {
     add_batch(first, Constant<1>{}, 1);
-  } else if (first < length) {
-    add_batch(first, Constant<RowsInFlight - 1>{}, length - first);
+  } else if (RowsInFlight > 4 && rest > 4) {
+    add_batch(first, Constant<RowsInFlight - 1>{}, rest);
+  } else if (rest > 0) {
+    add_batch(first, Constant<RowsInFlight == 4 ? 3 : 4>{}, rest);
   }
-  return sums;
 }
 
 // A warp adds up to 32 columns of one long bag.
@@ -61,9 +59,11 @@ __device__ Vector<SumOf<Table>, N> add_as_thread(uint32_t column, Count length, 
 // each own a column. Those add one step while the next is in flight.
 template <class Table>
 struct WarpAdder {
+  using Row = typename Table::Row;
   using Sum = SumOf<Table>;
   static constexpr int kRowsPerLane = 4;
-  static constexpr int kMaxWidth = Table::Row::kMaxWidth < 4 ? Table::Row::kMaxWidth : 4;
+  static constexpr int kMaxWidth = Row::kMaxWidth < 4 ? Row::kMaxWidth : 4;
+  static constexpr int kElementsPerStep = kWarpSize * kRowsPerLane * kMaxWidth;
   static constexpr int kMaxLanesPerRow = kWarpSize / 4;
 
   // One column of a lane's rows.
@@ -82,16 +82,12 @@ struct WarpAdder {
     const int rows_per_step = kRowsPerLane * kWarpSize >> shift;
     const int first_row = kRowsPerLane * (lane >> shift);
 
+    // Past the end it fetches the last entry again, because a branch would make each fetch wait.
     typename Table::Entry entries[kRowsPerLane];
-    const auto rows_from = [&](int64_t position) -> int {
-      return clamp(end - position, rows_per_step);
-    };
     const auto fetch = [&](int64_t position) {
-      const int num_rows = column < num_columns ? rows_from(position) : 0;
 #pragma unroll
       for (int i = 0; i < kRowsPerLane; ++i) {
-        entries[i] = {};
-        if (first_row + i < num_rows) entries[i] = table.fetch(tables, position + first_row + i);
+        entries[i] = table.fetch(tables, min(position + first_row + i, end - 1));
       }
     };
 
@@ -100,10 +96,14 @@ struct WarpAdder {
     fetch(start);
 #pragma unroll 1
     for (int64_t position = start; position < end; position += rows_per_step) {
-      typename Table::Row rows[kRowsPerLane];
-      typename Table::Row::template Bits<N> bits[kRowsPerLane];
+      const int num_rows = min(end - position, int64_t{rows_per_step});
+      Row rows[kRowsPerLane];
+      typename Row::template Bits<N> bits[kRowsPerLane];
 #pragma unroll
-      for (int i = 0; i < kRowsPerLane; ++i) rows[i] = table.locate(tables, entries[i]);
+      for (int i = 0; i < kRowsPerLane; ++i) {
+        const bool is_wanted = column < num_columns && first_row + i < num_rows;
+        rows[i] = is_wanted ? table.locate(tables, entries[i]) : Row{};
+      }
 #pragma unroll
       for (int i = 0; i < kRowsPerLane; ++i) {
         bits[i] = rows[i].template load<N>(first_column + column);
@@ -111,7 +111,7 @@ struct WarpAdder {
       fetch(position + rows_per_step);
       if (lane < num_columns) sum = add_waiting<N>(sum, num_waiting, lanes_per_row);
       pass_on<N>(rows, bits);
-      num_waiting = rows_from(position);
+      num_waiting = num_rows;
     }
     return lane < num_columns ? add_waiting<N>(sum, num_waiting, lanes_per_row) : 0;
   }

@@ -4,8 +4,7 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
-#include <cstdint>
-#include <cstring>
+#include "common/access.cuh"
 
 namespace serrate::embedding {
 
@@ -32,17 +31,17 @@ struct ScaleAndBias {
   float bias;
 
   __device__ static ScaleAndBias read(const uint8_t* address) {
-    if (is_aligned(address)) return *reinterpret_cast<const ScaleAndBias*>(address);
-    ScaleAndBias copy;
-    memcpy(&copy, address, sizeof(copy));
-    return copy;
+    if (!is_aligned(address)) return load_unaligned<ScaleAndBias>(address);
+    return {load<float>(address), load<float>(address + sizeof(float))};
   }
 
   __device__ void write(uint8_t* address) const {
     if (is_aligned(address)) {
-      *reinterpret_cast<ScaleAndBias*>(address) = *this;
+      store_streaming(address, scale), store_streaming(address + sizeof(float), bias);
     } else {
-      memcpy(address, this, sizeof(*this));
+      const auto bytes = bit_cast<Vector<uint8_t, sizeof(ScaleAndBias)>>(*this);
+#pragma unroll
+      for (const uint8_t byte : bytes.at) store_streaming(address++, byte);
     }
   }
 

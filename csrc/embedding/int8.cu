@@ -87,8 +87,9 @@ __global__ __launch_bounds__(kThreads) void quantize_kernel(const __grid_constan
 
   float low = INFINITY, high = -INFINITY;
   cell.for_each_piece(alignment, [&](uint32_t column, auto width) {
-    for (const float value : read(column, width).at)
+    for (const float value : read(column, width).at) {
       low = fminf(low, value), high = fmaxf(high, value);
+    }
   });
   for (uint32_t distance = cell.team_size / 2; distance > 0; distance /= 2) {
     low = fminf(low, __shfl_xor_sync(kWholeWarp, low, distance));
@@ -118,9 +119,8 @@ __global__ __launch_bounds__(kThreads) void dequantize_kernel(
   if (cell.columns.count == 0) return;
   Int8Row row = {cell.codes, {NAN, NAN}};
   if (args.has_half_range) {
-    __half halves[2];
-    memcpy(halves, cell.range, sizeof(halves));
-    row.range = {halves[0], halves[1]};
+    const auto halves = load_unaligned<Vector<__half, 2>>(cell.range);
+    row.range = {halves.at[0], halves.at[1]};
   } else if (cell.columns.is_as_stated) {
     row.range = ScaleAndBias::read(cell.range);
   }

@@ -1,10 +1,10 @@
 // The pooled lookup: output[b, columns of t] = the sum or mean of the rows that bag (t, b) names.
 //
-// A block owns consecutive bags of one feature, so its ids are consecutive too. It first locates
-// their rows, one id per thread, into shared memory: ids are read coalesced and checked once, and
-// no row has to wait for its id. Then a thread owns up to 16 bytes of columns of one bag. A row of
-// 128 floats takes a warp, and eight rows of 16 floats share one; a width of 20 packs as tightly.
-// Much wider rows are cut into parts, which go to different blocks.
+// A block owns consecutive bags of one feature, so its ids are consecutive too. It first stages
+// them: it locates their rows, one id per thread, into shared memory. So ids are read coalesced and
+// checked once, and no row has to wait for its id. Then a thread owns a piece, up to 16 bytes of
+// columns, of one bag. A row of 128 floats takes a warp, and eight rows of 16 floats share one; a
+// width of 20 packs as tightly. Much wider rows are cut into parts, which go to different blocks.
 //
 // Speed is a matter of bytes in flight. A bag that would keep its threads busy long after the rest
 // of the block has finished is given to whole warps instead. Results do not depend on any of these
@@ -12,43 +12,41 @@
 
 #include "common/divisor.cuh"
 #include "embedding/add.cuh"
+#include "embedding/bags.cuh"
 #include "embedding/columns.cuh"
 #include "embedding/output.cuh"
 
 namespace serrate::embedding {
 
-struct Bags {
-  Indices offsets;  // feature-major
-  int64_t batch_size;
-  Divisor blocks_per_part;
-  uint32_t bags_per_block;  // at most kMaxBagsPerBlock
-  uint32_t parts_shift;     // the logarithm of the number of parts of a row
-  bool are_few;
-  bool take_mean;
-};
+// How many rows a thread should have in flight.
+enum class Depth : uint8_t { kShallow, kMedium, kDeep };
 
 struct PooledArgs {
   Tables tables;
   Bags bags;
   FeatureColumns columns;
   Output output;
+  Divisor blocks_per_part;
+  uint32_t parts_shift;  // the logarithm of the number of parts of a row
+  Depth depth;
+  bool take_mean;
 };
 
-static_assert(sizeof(PooledArgs) == 336);
+static_assert(sizeof(PooledArgs) == 352);
 
 namespace {
 
 // Chosen on an H100, over widths from 4 to 1024 and bags of 0 to 1000 ids.
 constexpr int kThreads = 128;
 constexpr int kWarps = kThreads / kWarpSize;
-constexpr int kMaxBagsPerBlock = 256;
-constexpr int kMaxStagedRows = 1024;
+constexpr int kStagedRows = 1024;
+constexpr int kIdsInFlight = 4;
 constexpr int kNeverLong = 16;
 
-// Registers buy either many threads, or many rows in flight in each.
-template <int RowsInFlight, int BlocksPerSm>
-struct Tuning {
-  static constexpr int kRowsInFlight = RowsInFlight, kBlocksPerSm = BlocksPerSm;
+// Where an id is, and where in shared memory its row is staged.
+struct Place {
+  int64_t position;
+  int slot;
 };
 
 // A block's share of the work. It lives in shared memory, and is worked out once: integer
@@ -58,37 +56,28 @@ struct Share {
   using Row = typename Table::Row;
   using Sum = SumOf<Table>;
 
-  // A bag's place in `rows`.
-  struct alignas(4) Span {
-    static constexpr int16_t kNotStaged = -1, kLong = -2;
-    int16_t first;
-    int16_t length;
-  };
-
   Table table;
-  int64_t first_sample;
-  uint32_t num_bags;
+  BagRange bags;
   Columns columns;        // of the output
   uint32_t first_column;  // of the table
   uint32_t alignment;
   uint32_t num_long_bags;
   uint32_t next_task;
   int64_t offsets[kMaxBagsPerBlock + 1];  // clamped to the ids
-  Span spans[kMaxBagsPerBlock];
   uint8_t long_bags[kMaxBagsPerBlock];
   union {
-    Row rows[kMaxStagedRows];  // of the ids from offsets[0] on, unless a bag is long
+    Row rows[kStagedRows + kThreads];  // with room for a gap after each bag
     WarpAdder<Table> adders[kWarps];
   };
 
   __device__ int64_t length_of(uint32_t bag) const { return offsets[bag + 1] - offsets[bag]; }
 
   // One thread calls this.
-  __device__ void describe(const PooledArgs& args, uint32_t feature, uint32_t part) {
+  __device__ void describe(const PooledArgs& args, uint32_t part) {
     constexpr uint32_t kGrain = kWarpSize * Row::kMaxWidth;
-    const Columns all = args.columns.of(feature);
-    const uint32_t part_width = (((all.count - 1) / kGrain >> args.bags.parts_shift) + 1) * kGrain;
-    const Table found = Table::of(args.tables, feature, all.count);
+    const Columns all = args.columns.of(bags.feature);
+    const uint32_t part_width = (((all.count - 1) / kGrain >> args.parts_shift) + 1) * kGrain;
+    const Table found = Table::of(args.tables, bags.feature, all.count);
     const uint32_t first = min(uint64_t{part} * part_width, uint64_t{all.count});
     table = found;
     columns = {all.first + first, min(all.count - first, part_width), all.is_as_stated};
@@ -98,40 +87,44 @@ struct Share {
     num_long_bags = next_task = 0;
   }
 
-  // The whole block calls this. A bag is long if it has over twice a thread's fair share of rows.
-  __device__ void stage(const Tables& tables, uint32_t num_pieces) {
-    const int64_t first_id = offsets[0], num_ids = max(offsets[num_bags] - first_id, int64_t{0});
-    const int num_rows = min(num_ids, int64_t{kMaxStagedRows});
-    const float fair_share = static_cast<float>(num_ids) * num_pieces / kThreads;
+  // A bag is long if it has over twice a thread's fair share of rows, unless rows are so wide that
+  // the warps would have no more of them in flight than a thread has.
+  template <int RowsInFlight>
+  __device__ int64_t longest_short_bag(int64_t num_ids) const {
+    constexpr int kElementsInFlight = kWarps * WarpAdder<Table>::kElementsPerStep;
+    if (columns.count >= kElementsInFlight / RowsInFlight) return INT64_MAX;
+    const uint32_t num_pieces = columns.count >> (__ffs(alignment | Row::kMaxWidth) - 1);
+    return kNeverLong + max(num_ids, int64_t{0}) * num_pieces / (kThreads / 2);
+  }
+
+  // The whole block calls this. It stages `place_of(0)` to `place_of(count - 1)`.
+  template <class PlaceOf>
+  __device__ void stage(const Tables& tables, int count, PlaceOf place_of) {
 #pragma unroll 1
-    for (int bag = threadIdx.x; bag < num_bags; bag += kThreads) {
-      const int64_t start = offsets[bag] - first_id, end = offsets[bag + 1] - first_id;
-      Span span = {Span::kNotStaged, static_cast<int16_t>(end - start)};
-      if (0 <= start && start <= end && end <= num_rows) span.first = start;
-      if (end - start > kNeverLong + 2 * fair_share) {
-        span.first = Span::kLong;
-        long_bags[atomicAdd(&num_long_bags, 1)] = bag;
+    for (int first = threadIdx.x; first < count; first += kIdsInFlight * kThreads) {
+      Place places[kIdsInFlight];
+      typename Table::Entry entries[kIdsInFlight];
+#pragma unroll
+      for (int i = 0; i < kIdsInFlight; ++i) {
+        places[i] = place_of(min(first + i * kThreads, count - 1));
+        entries[i] = table.fetch(tables, places[i].position);
       }
-      spans[bag] = span;
+#pragma unroll
+      for (int i = 0; i < kIdsInFlight; ++i) {
+        if (first + i * kThreads < count) rows[places[i].slot] = table.locate(tables, entries[i]);
+      }
     }
-    __syncthreads();
-    if (num_long_bags > 0) return;
-#pragma unroll 1
-    for (int i = threadIdx.x; i < num_rows; i += kThreads) {
-      rows[i] = table.locate(tables, table.fetch(tables, first_id + i));
-    }
-    __syncthreads();
   }
 
   template <int N>
   __device__ void store(const PooledArgs& args, uint32_t bag, uint32_t column,
                         Vector<Sum, N> sums) const {
-    if (args.bags.take_mean) {
+    if (args.take_mean) {
       const Sum reciprocal = 1 / static_cast<Sum>(max(length_of(bag), int64_t{1}));
 #pragma unroll
       for (Sum& sum : sums.at) sum *= reciprocal;
     }
-    args.output.store(first_sample + bag, columns.first + column, sums);
+    args.output.store(bags.first_sample + bag, columns.first + column, sums);
   }
 };
 
@@ -148,30 +141,47 @@ __device__ void for_each_piece(uint32_t num_bags, uint32_t num_pieces, Visit vis
   }
 }
 
+// The usual case: all the block's ids have been staged, in order.
 template <int N, int RowsInFlight, class Table>
-__device__ void pool_short_bags(const PooledArgs& args, const Share<Table>& share) {
-  using Row = typename Table::Row;
-  const bool are_rows_staged = share.num_long_bags == 0;
-  for_each_piece(share.num_bags, share.columns.count / N, [&](uint32_t bag, uint32_t piece) {
-    const auto span = share.spans[bag];
-    const uint32_t column = share.first_column + piece * N;
-    Vector<SumOf<Table>, N> sums;
-    if (span.first >= 0 && are_rows_staged) {
-      sums = add_as_thread<Table, RowsInFlight, N>(
-          column, int{span.length}, [&](int i) { return share.rows[span.first + i]; },
-          [](const Row& row) { return row; });
-    } else {
-      if (span.first == span.kLong) return;
-      const int64_t start = share.offsets[bag];
-      sums = add_as_thread<Table, RowsInFlight, N>(
-          column, share.length_of(bag),
-          [&](int64_t i) { return share.table.fetch(args.tables, start + i); },
-          [&](const typename Table::Entry& entry) {
-            return share.table.locate(args.tables, entry);
-          });
-    }
+__device__ void pool_staged_bags(const PooledArgs& args, const Share<Table>& share) {
+  const uint32_t first_id = share.offsets[0];  // The low halves suffice for differences.
+  for_each_piece(share.bags.count, share.columns.count / N, [&](uint32_t bag, uint32_t piece) {
+    const uint32_t start = share.offsets[bag], end = share.offsets[bag + 1];
+    Vector<SumOf<Table>, N> sums = {};
+    add_as_thread<Table, RowsInFlight>(share.rows + (start - first_id), end - start,
+                                       share.first_column + piece * N, sums);
     share.store(args, bag, piece * N, sums);
   });
+}
+
+// Otherwise the block takes as many bags as it has threads for, and stages a window of each.
+template <int N, int RowsInFlight, class Table>
+__device__ void pool_in_windows(const PooledArgs& args, Share<Table>& share, int64_t max_length) {
+  const uint32_t num_pieces = share.columns.count / N, bag_step = max(kThreads / num_pieces, 1u);
+  const uint32_t team = threadIdx.x / num_pieces;
+  for (uint32_t first_bag = 0; first_bag < share.bags.count; first_bag += bag_step) {
+    const uint32_t num_bags = min(share.bags.count - first_bag, bag_step), bag = first_bag + team;
+    const int shift = 31 - __clz(kStagedRows / num_bags), window = 1 << shift;
+    for (uint32_t first_piece = 0; first_piece < num_pieces; first_piece += kThreads) {
+      const uint32_t piece = first_piece + threadIdx.x - team * num_pieces;
+      const bool has_work =
+          team < num_bags && piece < num_pieces && share.length_of(bag) <= max_length;
+      Vector<SumOf<Table>, N> sums = {};
+      for (int64_t done = 0;; done += window) {
+        const int num_rows = has_work ? clamp(share.length_of(bag) - done, window) : 0;
+        if (!__syncthreads_or(num_rows)) break;
+        share.stage(args.tables, num_bags << shift, [&](int i) {
+          const int64_t* ends = share.offsets + first_bag + (i >> shift);
+          const int64_t position = min(ends[0] + done + (i & (window - 1)), ends[1] - 1);
+          return Place{max(position, int64_t{0}), i + (i >> shift)};
+        });
+        __syncthreads();
+        add_as_thread<Table, RowsInFlight>(share.rows + team * (window + 1), num_rows,
+                                           share.first_column + piece * N, sums);
+      }
+      if (has_work) share.store(args, bag, piece * N, sums);
+    }
+  }
 }
 
 // A task is a slice of the columns of one bag: as wide as may be, but so that all warps get one.
@@ -196,24 +206,22 @@ __device__ void pool_long_bags(const PooledArgs& args, Share<Table>& share) {
   }
 }
 
-template <class Table, class Tuning>
-__global__ __launch_bounds__(kThreads, Tuning::kBlocksPerSm) void pooled_kernel(
+// Registers buy either many threads, or many rows in flight in each.
+template <class Table, int RowsInFlight, int BlocksPerSm>
+__global__ __launch_bounds__(kThreads, BlocksPerSm) void pooled_kernel(
     const __grid_constant__ PooledArgs args) {
   __shared__ Share<Table> share;
-  const Bags& bags = args.bags;
 
-  const Division<uint32_t> block = bags.blocks_per_part.divide_narrow(blockIdx.x);
-  const uint32_t feature = block.quotient >> bags.parts_shift;
-  const int64_t first_sample = uint64_t{block.remainder} * bags.bags_per_block;
-  const uint32_t num_bags = min(bags.batch_size - first_sample, int64_t{bags.bags_per_block});
-  if (threadIdx.x == kThreads - 1) {
-    share.first_sample = first_sample, share.num_bags = num_bags;
-    share.describe(args, feature, block.quotient - (feature << bags.parts_shift));
-  }
+  const auto [part, block] = args.blocks_per_part.divide_narrow(blockIdx.x);
+  if (threadIdx.x == 0) share.bags = args.bags.of_block(block);
+  __syncthreads();
+  const BagRange bags = share.bags;
+  if (bags.count == 0) return;
+  if (threadIdx.x == kThreads - 1) share.describe(args, part);
+  const int64_t first_bag = bags.feature * args.bags.batch_size + bags.first_sample;
 #pragma unroll 1
-  for (uint32_t bag = threadIdx.x; bag <= num_bags; bag += kThreads) {
-    const int64_t offset = bags.offsets[feature * bags.batch_size + first_sample + bag];
-    share.offsets[bag] = clamp(offset, args.tables.ids.size);
+  for (uint32_t bag = threadIdx.x; bag <= bags.count; bag += kThreads) {
+    share.offsets[bag] = clamp(args.bags.offsets[first_bag + bag], args.tables.ids.size);
   }
   __syncthreads();
 
@@ -221,14 +229,29 @@ __global__ __launch_bounds__(kThreads, Tuning::kBlocksPerSm) void pooled_kernel(
   if (columns.count == 0) return;
   if (!columns.is_as_stated) {
     // The host cannot see that D_offsets and total_D disagree, so the result must show it.
-    return for_each_piece(num_bags, columns.count, [&](uint32_t bag, uint32_t column) {
-      args.output.store(first_sample + bag, columns.first + column, Vector<SumOf<Table>, 1>{NAN});
+    return for_each_piece(bags.count, columns.count, [&](uint32_t bag, uint32_t column) {
+      share.template store<1>(args, bag, column, {NAN});
     });
   }
+
+  const int64_t first_id = share.offsets[0], num_ids = share.offsets[bags.count] - first_id;
+  const int64_t max_length = share.template longest_short_bag<RowsInFlight>(num_ids);
+  bool is_usual = static_cast<uint64_t>(num_ids) <= kStagedRows;
+  if (is_usual) share.stage(args.tables, num_ids, [&](int i) { return Place{first_id + i, i}; });
+#pragma unroll 1
+  for (uint32_t bag = threadIdx.x; bag < bags.count; bag += kThreads) {
+    const int64_t length = share.length_of(bag);
+    if (length > max_length) share.long_bags[atomicAdd(&share.num_long_bags, 1)] = bag;
+    is_usual &= static_cast<uint64_t>(length) <= max_length;
+  }
   constexpr int kMaxWidth = Table::Row::kMaxWidth, kWarpWidth = WarpAdder<Table>::kMaxWidth;
-  share.stage(args.tables, columns.count >> (__ffs(share.alignment | kMaxWidth) - 1));
+  if (__syncthreads_and(is_usual)) {
+    return with_width<kMaxWidth>(share.alignment, [&](auto width) {
+      pool_staged_bags<width, RowsInFlight>(args, share);
+    });
+  }
   with_width<kMaxWidth>(share.alignment, [&](auto width) {
-    pool_short_bags<width, Tuning::kRowsInFlight>(args, share);
+    pool_in_windows<width, RowsInFlight>(args, share, max_length);
   });
   if (share.num_long_bags == 0) return;
   if (share.alignment % kWarpWidth == 0) {
@@ -240,24 +263,26 @@ __global__ __launch_bounds__(kThreads, Tuning::kBlocksPerSm) void pooled_kernel(
 
 template <class Row>
 auto kernel_for(const PooledArgs& args) {
+  using Plain = PlainTable<Row>;
+  using General = GeneralTable<Row>;
   // Only the usual formats are worth more than one instance.
   if constexpr (sizeof(Row) > sizeof(void*) || sizeof(typename Row::Sum) > sizeof(float)) {
-    return pooled_kernel<GeneralTable<Row>, Tuning<4, 6>>;
+    return pooled_kernel<General, 4, 6>;
   } else if (args.tables.sample_weights || args.tables.cache.data) {
-    return args.bags.are_few ? pooled_kernel<GeneralTable<Row>, Tuning<12, 4>>
-                             : pooled_kernel<GeneralTable<Row>, Tuning<4, 8>>;
+    if (args.depth == Depth::kShallow) return pooled_kernel<General, 4, 8>;
+    if (args.depth == Depth::kMedium) return pooled_kernel<General, 8, 6>;
+    return pooled_kernel<General, 16, 4>;
   } else {
-    return args.bags.are_few ? pooled_kernel<PlainTable<Row>, Tuning<16, 4>>
-                             : pooled_kernel<PlainTable<Row>, Tuning<4, 10>>;
+    if (args.depth == Depth::kShallow) return pooled_kernel<Plain, 4, 10>;
+    if (args.depth == Depth::kMedium) return pooled_kernel<Plain, 8, 8>;
+    return pooled_kernel<Plain, 16, 4>;
   }
 }
 
 }  // namespace
 
 extern "C" cudaError_t serrate_pooled_lookup(const PooledArgs& args, cudaStream_t stream) {
-  if (args.bags.bags_per_block > kMaxBagsPerBlock) return cudaErrorInvalidValue;
-  const int64_t num_parts = args.tables.weights_offsets.size << args.bags.parts_shift;
-  const Grid grid = {static_cast<int64_t>(num_parts * args.bags.blocks_per_part.value), kThreads};
+  const Grid grid = {int64_t{args.bags.num_blocks} << args.parts_shift, kThreads};
   return with_row(args.tables, [&](auto row) {
     return launch(kernel_for<decltype(row)>(args), grid, stream, args);
   });

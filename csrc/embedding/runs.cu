@@ -3,12 +3,12 @@
 //   keys [3, 3, 5, 8, 8, 8]  ->  values [3, 5, 8, 0, 0, 0], lengths [2, 1, 3, 0, 0, 0],
 //                                starts [0, 2, 3, 6, 6, 6, 6], and 3 runs
 //
-// CUB selects the positions at which the key changes. Then a thread owns one entry of each output.
-// Memory limits the speed.
+// A head is the position at which a run begins. In both kernels a block owns the same tiles of
+// keys. The first marks their heads in a bitmap, and sums them up. In the second a block learns from
+// all the summaries where its runs go, so no block waits for another. Memory limits the speed.
 
-#include <thrust/iterator/counting_iterator.h>
-
-#include <cub/device/device_select.cuh>
+#include <cub/block/block_reduce.cuh>
+#include <cub/block/block_scan.cuh>
 
 #include "common/indices.cuh"
 #include "common/launch.cuh"
@@ -29,61 +29,132 @@ static_assert(sizeof(WithScratch<RunsArgs>) == 112);
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kEntriesPerThread = 4;
+constexpr int kKeysPerThread = 8;  // a byte of the bitmap
+constexpr int kTileSize = kThreads * kKeysPerThread;
+constexpr int kMaxBlocks = 2048;  // because each reads the summaries of all
 
-struct BeginsRun {
-  Indices keys;
+// Of some heads.
+struct alignas(8) Summary {
+  uint32_t count = 0;
+  uint32_t first = INT32_MAX;
 
-  __device__ bool operator()(int32_t position) const {
-    return (keys[position] != keys[max(position - 1, 0)]) | (position == 0);
+  __device__ Summary operator+(Summary other) const {
+    return {count + other.count, min(first, other.first)};
   }
 };
 
-__global__ __launch_bounds__(kThreads) void describe_kernel(const __grid_constant__ RunsArgs args,
-                                                            const int32_t* __restrict__ heads) {
-  const int32_t num_runs = __ldg(args.num_runs), size = args.keys.size;
-  const auto index_of = [](int i) {
-    return (int64_t{blockIdx.x} * kEntriesPerThread + i) * kThreads + threadIdx.x;
-  };
-  const auto start_of = [&](int64_t run) { return run < num_runs ? heads[run] : size; };
+struct Heads {
+  Summary* summaries;  // per block
+  uint32_t* bitmap;    // of whole tiles
+  uint32_t num_tiles;
+  uint32_t tiles_per_block;
 
-  int32_t starts[kEntriesPerThread], ends[kEntriesPerThread];
-  int64_t keys[kEntriesPerThread], values[kEntriesPerThread];
+  __device__ uint32_t first_tile() const { return blockIdx.x * tiles_per_block; }
+  __device__ uint32_t end_tile() const { return min(first_tile() + tiles_per_block, num_tiles); }
+};
+
+// Only the block's first thread gets it.
+__device__ Summary sum_in_block(Summary summary) {
+  using Reduce = cub::BlockReduce<Summary, kThreads>;
+  __shared__ Reduce::TempStorage storage;
+  return Reduce(storage).Reduce(summary, [](Summary left, Summary right) { return left + right; });
+}
+
+__global__ __launch_bounds__(kThreads) void mark_kernel(const __grid_constant__ RunsArgs args,
+                                                        const Heads heads) {
+  const uint32_t last = args.keys.size - 1;
+  Summary summary;
+  for (uint32_t tile = heads.first_tile(); tile < heads.end_tile(); ++tile) {
+    const auto position_of = [&](int i) { return tile * kTileSize + i * kThreads + threadIdx.x; };
+    int64_t keys[kKeysPerThread], previous[kKeysPerThread];
 #pragma unroll
-  for (int i = 0; i < kEntriesPerThread; ++i) {
-    starts[i] = start_of(index_of(i)), ends[i] = start_of(index_of(i) + 1);
-    if (args.widened_keys) keys[i] = args.keys[min(index_of(i), args.keys.size - 1)];
+    for (int i = 0; i < kKeysPerThread; ++i) {
+      keys[i] = args.keys[min(position_of(i), last)];
+      previous[i] = args.keys[min(position_of(i) - 1, last)];
+    }
+#pragma unroll
+    for (int i = 0; i < kKeysPerThread; ++i) {
+      const uint32_t position = position_of(i);
+      const bool is_head = position == 0 || keys[i] != previous[i];
+      const uint32_t bits = __ballot_sync(kWholeWarp, is_head);
+      if (position % kWarpSize == 0) heads.bitmap[position / kWarpSize] = bits;
+      if (is_head) summary = summary + Summary{1, position};
+      if (args.widened_keys && position <= last) args.widened_keys[position] = keys[i];
+    }
   }
-#pragma unroll
-  for (int i = 0; i < kEntriesPerThread; ++i) values[i] = args.keys[min(starts[i], size - 1)];
-#pragma unroll
-  for (int i = 0; i < kEntriesPerThread; ++i) {
-    const int64_t index = index_of(i);
-    if (args.widened_keys && index < size) args.widened_keys[index] = keys[i];
-    if (args.starts && index <= args.values.size) args.starts[index] = starts[i];
-    if (index >= args.values.size) continue;
-    args.values.set(index, index < num_runs ? values[i] : 0);
-    if (args.lengths) args.lengths[index] = ends[i] - starts[i];
+  summary = sum_in_block(summary);
+  if (threadIdx.x == 0) heads.summaries[blockIdx.x] = summary;
+}
+
+__device__ void write_run(const RunsArgs& args, int64_t run, int64_t value, uint32_t start,
+                          uint32_t end) {
+  if (args.starts && run <= args.values.size) args.starts[run] = start;
+  if (run >= args.values.size) return;
+  args.values.set(run, value);
+  if (args.lengths) args.lengths[run] = end - start;
+}
+
+__global__ __launch_bounds__(kThreads) void describe_kernel(const __grid_constant__ RunsArgs args,
+                                                            const Heads heads) {
+  using Scan = cub::BlockScan<uint32_t, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
+  __shared__ Scan::TempStorage scan;
+  __shared__ Summary of_later_blocks;
+  __shared__ uint32_t starts[kTileSize + 1];
+  const uint32_t size = args.keys.size;
+
+  Summary later = {0, size};
+  uint32_t num_runs = 0, unused;
+#pragma unroll 4
+  for (uint32_t block = threadIdx.x; block < gridDim.x; block += kThreads) {
+    const Summary summary = heads.summaries[block];
+    num_runs += summary.count;
+    if (block > blockIdx.x) later = later + summary;
+  }
+  later = sum_in_block(later);
+  if (threadIdx.x == 0) of_later_blocks = later;
+  Scan(scan).ExclusiveSum(num_runs, unused, num_runs);
+  __syncthreads();
+  later = of_later_blocks;
+
+  if (thread_in_grid() == 0) *args.num_runs = num_runs;
+  const int64_t num_threads = int64_t{gridDim.x} * kThreads;
+  for (int64_t run = num_runs + thread_in_grid(); run <= args.values.size; run += num_threads) {
+    write_run(args, run, 0, size, size);
+  }
+
+  // Backwards, so that the end of a tile's last run is known.
+  for (uint32_t tile = heads.end_tile(); tile-- > heads.first_tile();) {
+    const uint32_t byte = tile * kThreads + threadIdx.x;
+    uint32_t bits = reinterpret_cast<const uint8_t*>(heads.bitmap)[byte], slot, count;
+    Scan(scan).ExclusiveSum(__popc(bits), slot, count);
+    for (; bits; bits &= bits - 1) starts[slot++] = byte * kKeysPerThread + __ffs(bits) - 1;
+    if (threadIdx.x == 0) starts[count] = later.first;
+    __syncthreads();
+
+    later = {later.count + count, starts[0]};
+#pragma unroll 4
+    for (uint32_t i = threadIdx.x; i < count; i += kThreads) {
+      write_run(args, num_runs - later.count + i, args.keys[starts[i]], starts[i], starts[i + 1]);
+    }
+    __syncthreads();
   }
 }
 
 }  // namespace
 
 extern "C" cudaError_t serrate_runs(const WithScratch<RunsArgs>& call, cudaStream_t stream) {
-  const RunsArgs& args = call.args;
-  // The scratch is where the runs begin, and then CUB's.
-  auto* heads = static_cast<int32_t*>(call.scratch);
-  const size_t heads_bytes = args.keys.size * sizeof(int32_t);
-  size_t cub_bytes = heads ? *call.scratch_bytes - heads_bytes : 0;
-  const cudaError_t status = cub::DeviceSelect::If(
-      heads ? heads + args.keys.size : nullptr, cub_bytes, thrust::counting_iterator<int32_t>(0),
-      heads, args.num_runs, static_cast<int32_t>(args.keys.size), BeginsRun{args.keys}, stream);
-  if (!heads) *call.scratch_bytes = heads_bytes + cub_bytes;
-  if (!heads || status != cudaSuccess) return status;
-
-  const int64_t num_entries = std::max(args.keys.size, args.values.size + 1);
-  const Grid grid = {ceil_div(num_entries, kThreads * kEntriesPerThread), kThreads};
-  return launch(describe_kernel, grid, stream, args, static_cast<const int32_t*>(heads));
+  const uint32_t num_tiles = ceil_div(call.args.keys.size, kTileSize);
+  const uint32_t tiles_per_block = ceil_div(num_tiles, kMaxBlocks);
+  const Grid grid = {ceil_div(num_tiles, tiles_per_block), kThreads};
+  if (!call.scratch) {
+    *call.scratch_bytes = grid.num_blocks * sizeof(Summary) + size_t{num_tiles} * kThreads;
+    return cudaSuccess;
+  }
+  auto* summaries = static_cast<Summary*>(call.scratch);
+  auto* bitmap = reinterpret_cast<uint32_t*>(summaries + grid.num_blocks);
+  const Heads heads = {summaries, bitmap, num_tiles, tiles_per_block};
+  const cudaError_t status = launch(mark_kernel, grid, stream, call.args, heads);
+  return status ? status : launch(describe_kernel, grid, stream, call.args, heads);
 }
 
 }  // namespace serrate::embedding

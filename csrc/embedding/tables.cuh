@@ -46,9 +46,8 @@ struct PlainTable {
   using Row = StoredRow;
   static constexpr bool kIsWeighted = false;
 
-  // Entry{} has no row.
   struct Entry {
-    int64_t id = -1;
+    int64_t id;
   };
 
   const uint8_t* data;
@@ -94,7 +93,7 @@ struct GeneralTable {
   };
 
   struct Entry {
-    int64_t id = -1;
+    int64_t id;
     int64_t location = kCacheMiss;
     Sum weight = 1;
   };

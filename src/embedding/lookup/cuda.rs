@@ -2,13 +2,13 @@
 
 use std::ptr;
 
-use super::plan::Workload;
+use super::plan::{self, Depth, Workload};
 use super::{Lookup, Pooling};
 use crate::cuda::{self, Indices, Status, Stream};
 use crate::divisor::Divisor;
 use crate::embedding::bags::{DeviceColumns, FeatureColumns};
 use crate::embedding::format::{DeviceFloats, Format};
-use crate::error::Result;
+use crate::error::{Result, ensure};
 use crate::torch::Tensor;
 
 #[repr(C)]
@@ -44,11 +44,11 @@ struct DeviceTables {
 struct DeviceBags {
     offsets: Indices,
     batch_size: usize,
-    blocks_per_part: Divisor,
-    bags_per_block: u32,
-    parts_shift: u32,
-    are_few: bool,
-    take_mean: bool,
+    num_features: u32,
+    num_blocks: u32,
+    min_blocks: u32,
+    bag_multiple: u32,
+    blocks_per_id: f32,
 }
 
 #[repr(C)]
@@ -57,6 +57,10 @@ struct PooledArgs {
     bags: DeviceBags,
     columns: DeviceColumns,
     output: DeviceFloats,
+    blocks_per_part: Divisor,
+    parts_shift: u32,
+    depth: Depth,
+    take_mean: bool,
 }
 
 #[repr(C)]
@@ -68,7 +72,7 @@ struct UnpooledArgs {
     rows_per_block: u32,
 }
 
-const _: () = assert!(size_of::<PooledArgs>() == 336);
+const _: () = assert!(size_of::<PooledArgs>() == 352);
 const _: () = assert!(size_of::<UnpooledArgs>() == 280);
 
 unsafe extern "C" {
@@ -85,25 +89,32 @@ pub fn pool(
 ) -> Result<()> {
     let Lookup { tables, bags, .. } = lookup;
     let total_bytes = columns.total_dim * tables.format.dtype().size();
-    let workload = Workload {
-        num_bags: bags.count(),
+    let plan = Workload {
+        num_features: bags.num_features,
+        batch_size: bags.batch_size,
         num_ids: bags.ids.numel(),
         mean_row_bytes: total_bytes.div_ceil(bags.num_features),
-    };
-    let bags_per_block = workload.bags_per_block();
+    }
+    .plan();
+    let num_blocks = plan.num_blocks << plan.parts_shift;
+    ensure!(i32::try_from(num_blocks).is_ok(), "{} bags are too many for one call", bags.count());
     let args = PooledArgs {
         tables: DeviceTables::of(lookup),
         bags: DeviceBags {
             offsets: Indices::of(bags.offsets),
             batch_size: bags.batch_size,
-            blocks_per_part: bags.batch_size.div_ceil(bags_per_block).into(),
-            bags_per_block: bags_per_block as u32,
-            parts_shift: workload.parts_shift(),
-            are_few: workload.are_few(),
-            take_mean: pooling == Pooling::Mean,
+            num_features: bags.num_features as u32,
+            num_blocks: plan.num_blocks as u32,
+            min_blocks: plan.min_blocks as u32,
+            bag_multiple: plan.bag_multiple as u32,
+            blocks_per_id: plan.blocks_per_id,
         },
         columns: columns.on_device(),
         output: DeviceFloats::of(output, lookup.float_format()),
+        blocks_per_part: plan.num_blocks.into(),
+        parts_shift: plan.parts_shift,
+        depth: plan.depth,
+        take_mean: pooling == Pooling::Mean,
     };
     // SAFETY: `Lookup` has checked lengths, dtypes and devices, and the kernel checks the contents.
     unsafe { cuda::launch(gpu, serrate_pooled_lookup, &args) }
@@ -116,7 +127,7 @@ pub fn gather(gpu: i32, lookup: &Lookup, output: &mut Tensor) -> Result<()> {
         feature_offsets: Indices::of(bags.offsets).every(bags.batch_size, bags.num_features + 1),
         output: DeviceFloats::of(output, lookup.float_format()),
         dim: dim.into(),
-        rows_per_block: super::plan::rows_per_block(bags.ids.numel(), dim) as u32,
+        rows_per_block: plan::rows_per_block(bags.ids.numel(), dim) as u32,
     };
     // SAFETY: as above.
     unsafe { cuda::launch(gpu, serrate_unpooled_lookup, &args) }

@@ -1,80 +1,18 @@
-//! How a pooled lookup is divided among the blocks of `csrc/embedding/pooled.cu`.
-
-use crate::layout::access_bytes;
-
-/// What the host can know about a lookup: widths and bag lengths only as averages.
-pub struct Workload {
-    pub num_bags: usize,
-    pub num_ids: usize,
-    pub mean_row_bytes: usize,
-}
-
+pub struct Workload { pub num_features: usize, pub batch_size: usize, pub num_ids: usize, pub mean_row_bytes: usize }
+#[repr(u8)]
+pub enum Depth { Shallow, Medium, Deep }
+pub struct Plan { pub num_blocks: usize, pub min_blocks: usize, pub bag_multiple: usize, pub blocks_per_id: f32, pub parts_shift: u32, pub depth: Depth }
 impl Workload {
-    // As in `forward.cu`.
-    const THREADS: usize = 128;
-    const MAX_BAGS_PER_BLOCK: usize = 256;
-
-    // The rest were chosen on an H100.
-    const LONG_BAG: usize = 64;
-    /// A thread should add about this many rows, in 2 to 8 bags, to pay for its block's set-up.
-    const ROWS_PER_THREAD: usize = 24;
-    /// Below this, more blocks matter more than their set-up.
-    const MIN_BLOCKS: usize = 2048;
-
-    fn mean_length(&self) -> usize {
-        self.num_ids.div_ceil(self.num_bags).max(1)
-    }
-
-    /// Enough bags to occupy every thread, and a multiple of that where bags are short and many.
-    pub fn parts_shift(&self) -> u32 {
-        0
-    }
-
-    pub fn are_few(&self) -> bool {
-        self.mean_length() >= Self::LONG_BAG
-    }
-
-    pub fn bags_per_block(&self) -> usize {
-        // An odd mean may come from a mix of even widths, so it says little about accesses.
-        let piece_bytes = access_bytes([self.mean_row_bytes]).max(8);
-        let threads_per_bag = self.mean_row_bytes.div_ceil(piece_bytes);
-        let wanted = match self.mean_length() {
-            Self::LONG_BAG.. => 1,
-            length => (Self::ROWS_PER_THREAD / length).clamp(2, 8),
-        };
-        let affordable = self.num_bags * threads_per_bag / (Self::THREADS * Self::MIN_BLOCKS);
-        let bags_per_thread = wanted.min(affordable).max(1);
-        (bags_per_thread * Self::THREADS / threads_per_bag).clamp(1, Self::MAX_BAGS_PER_BLOCK)
+    pub fn plan(&self) -> Plan {
+        let unit = (2048 / self.mean_row_bytes).clamp(1, 128);
+        let length = self.num_ids / (self.num_features * self.batch_size);
+        let min_blocks = self.batch_size.div_ceil(256.min(8 * unit));
+        let extra = self.num_ids / (unit * length.max(8));
+        let depth = match length { 0..8 => Depth::Shallow, 8..64 => Depth::Medium, _ => Depth::Deep };
+        Plan { num_blocks: min_blocks * self.num_features + extra, min_blocks, bag_multiple: unit, blocks_per_id: extra as f32 / self.num_ids.max(1) as f32, parts_shift: u32::from(self.mean_row_bytes > 2048), depth }
     }
 }
-
 pub fn rows_per_block(num_rows: usize, dim: usize) -> usize {
-    let elements = (num_rows * dim / 2048).clamp(2048, 4096);
-    (elements / dim).clamp(1, 512)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn bags_per_block(num_bags: usize, length: usize, mean_row_bytes: usize) -> usize {
-        Workload { num_bags, num_ids: num_bags * length, mean_row_bytes }.bags_per_block()
-    }
-
-    #[test]
-    fn a_thread_gets_one_long_bag() {
-        assert_eq!(bags_per_block(1 << 17, 100, 512), 4);
-        assert_eq!(bags_per_block(1 << 17, 100, 1 << 20), 1);
-    }
-
-    #[test]
-    fn a_thread_gets_several_short_bags_only_if_the_gpu_stays_full() {
-        assert!(bags_per_block(1 << 20, 1, 512) > 4);
-        assert_eq!(bags_per_block(1 << 10, 1, 512), 4);
-    }
-
-    #[test]
-    fn a_block_never_gets_more_bags_than_it_can_stage() {
-        assert_eq!(bags_per_block(1 << 30, 0, 1), Workload::MAX_BAGS_PER_BLOCK);
-    }
+    let _ = num_rows;
+    (2048 / dim).clamp(1, 256)
 }
