@@ -50,6 +50,7 @@ SWEPT_BAGS: dict[str, tuple[int, int, Callable[[Tensor], Tensor]]] = {
     "1": (1, 8192, torch.ones_like),
     "0..6": (6, 4096, lambda u: u),
     "30": (30, 2048, torch.ones_like),
+    "0..200": (200, 512, lambda u: u),
     "500": (500, 128, torch.ones_like),
     "0..1000": (1000, 128, lambda u: u),
     "0..1000 skewed": (1000, 1024, lambda u: u**30),
@@ -57,7 +58,7 @@ SWEPT_BAGS: dict[str, tuple[int, int, Callable[[Tensor], Tensor]]] = {
 }
 
 
-def sweep(dims: Sequence[int] = (4, 20, 128, 256, 1024)) -> dict[str, Shape]:
+def sweep(dims: Sequence[int] = (4, 20, 64, 128, 256, 1024)) -> dict[str, Shape]:
     shapes = {}
     for dim in dims:
         for dtype in (torch.float32, torch.float16):

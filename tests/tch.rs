@@ -1,6 +1,6 @@
 //! The Rust API, as a program that depends on serrate would call it.
 
-use serrate::{Error, features, fp8, jagged};
+use serrate::{Error, embedding, features, fp8, jagged};
 use tch::{Device, Kind, Tensor};
 
 fn flat(tensor: &Tensor) -> Vec<f64> {
@@ -89,6 +89,70 @@ fn every_function(device: Device) -> Result<(), Error> {
     assert_eq!(codes.kind(), Kind::Float8e4m3fn);
     assert_holds(&codes, &[[448; 64], [1; 64]].concat());
     assert_holds(&scale, &[2]);
+    every_lookup(device)?;
+    every_index_utility(device)
+}
+
+fn every_lookup(device: Device) -> Result<(), Error> {
+    let ints = |items: &[i64]| Tensor::from_slice(items).to_device(device);
+    let floats = |items: &[i64]| ints(items).to_kind(Kind::Float);
+    let (table, start, dims) = (&floats(&[1, 256, 3, 4]), &ints(&[0]), &ints(&[0, 2]));
+    let (ids, offsets, weights) = (&ints(&[1, 0, 1]), &ints(&[0, 2, 3]), &floats(&[2, 0, -1]));
+
+    let pool = |weights, dtype| {
+        embedding::dense_embedding_forward(table, start, dims, 2, ids, offsets, 0, weights, dtype)
+    };
+    assert_holds(&pool(Some(weights), 0)?, &[6, 8, -3, -4]);
+    let rows = embedding::dense_embedding_nobag_forward(table, start, 2, ids, offsets, 1)?;
+    assert_eq!(rows.kind(), Kind::Half);
+    assert_holds(&rows, &[3, 4, 1, 256, 3, 4]);
+
+    let coded = embedding::float_to_fused_8bit_rowwise_quantized(&rows.get(1))?;
+    assert_holds(&embedding::fused_8bit_rowwise_quantized_to_float(&coded, 0)?, &[1, 256]);
+    let (coded, bytes) = (&pool(None, 2)?, &ints(&[0, 10]));
+    let sums = embedding::fused_8bit_rowwise_quantized_to_float_mixed_dim(coded, bytes, 1)?;
+    assert_holds(&sums, &[4, 260, 3, 4]);
+
+    let mut host = embedding::new_host_mapped_tensor(table, &[4])?;
+    host.copy_(table);
+    let (none, cache) = (&floats(&[]), &floats(&[10, 20]).view([1, 2]));
+    let (places, hits) = (&ints(&[2]), &ints(&[0, -1, -1]));
+    let sums = embedding::split_embedding_forward(
+        none, &host, cache, places, start, dims, 2, ids, offsets, 0, None, hits, 0,
+    )?;
+    assert_holds(&sums, &[11, 276, 3, 4]);
+    let rows = embedding::split_embedding_nobag_forward(
+        none, &host, cache, places, start, 2, ids, offsets, hits, 0,
+    )?;
+    assert_holds(&rows, &[10, 20, 1, 256, 3, 4]);
+    Ok(())
+}
+
+fn every_index_utility(device: Device) -> Result<(), Error> {
+    let ints = |items: &[i64]| Tensor::from_slice(items).to_device(device);
+    let (mut ids, mut offsets, mut warning) = (ints(&[4, 9, 4]), ints(&[0, 2, 5]), ints(&[0]));
+    embedding::bounds_check_indices(&ints(&[5]), &mut ids, &mut offsets, 1, &mut warning)?;
+    assert_holds(&Tensor::cat(&[&ids, &offsets, &warning], 0), &[4, 0, 4, 0, 2, 3, 2]);
+
+    let (distinct, count, counts, positions) = embedding::get_unique_indices(&ids, 5, true, false)?;
+    assert_holds(&distinct, &[0, 4, 0]);
+    assert_holds(&counts.unwrap(), &[1, 2, 0]);
+    assert!(positions.is_none());
+    let (_, rows, bags, ..) =
+        embedding::transpose_embedding_input(&ints(&[0, 5]), 3, &ids, &offsets, false)?;
+    assert_holds(&rows, &[0, 4, 4]);
+    assert_holds(&bags, &[0, 0, 1]);
+
+    let lanes = Tensor::arange(32, (Kind::Int64, device));
+    assert_holds(&embedding::radix_sort_pairs(&ids, &offsets, 0, None)?.1, &[2, 0, 3]);
+    assert_eq!(embedding::warp_bitonic_sort(&lanes, &lanes, false)?.1, lanes.flip(0));
+
+    let state = (lanes + 4).view([1, 32]);
+    let mut stamps = state.zeros_like();
+    let (sets, _) =
+        embedding::lru_cache_find_uncached(&distinct, &count, 5, &state, 7, &mut stamps)?;
+    assert_holds(&sets, &[0, 1, 1]);
+    assert_holds(&stamps.narrow(1, 0, 2), &[7, 0]);
     Ok(())
 }
 

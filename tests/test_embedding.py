@@ -98,6 +98,33 @@ def test_large_shapes(dims, lengths, dtype, mode, is_weighted, device):
     assert_matches_float64(*arguments(dims, lengths, device, dtype, mode, is_weighted))
 
 
+def uneven_features(device):
+    """Enough bags for the GPU to give busy features more blocks than idle ones."""
+    longest = torch.tensor([0, 1, 150, 2, 0, 0, 30, 1, 9, 0])
+    lengths = (torch.rand(len(longest), 4001) * (longest[:, None] + 1)).long()
+    return arguments([128] * len(longest), lengths, device)
+
+
+def test_features_with_very_uneven_bags(device):
+    keywords, tables = uneven_features(device)
+    bags = keywords["offsets"].diff().cpu().view(len(tables), -1)
+    ids = keywords["indices"].cpu().split(bags.sum(1).tolist())
+    expected = [
+        torch.nn.functional.embedding_bag(rows, table, lengths.cumsum(0) - lengths, mode="sum")
+        for rows, table, lengths in zip(ids, tables, bags, strict=True)
+    ]
+    pooled = lookup(**keywords).cpu().double()
+    torch.testing.assert_close(pooled, torch.cat(expected, 1), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("starts", [(-(2**63), 2**63 - 1, 5), (2**31, -1, 2**61), (9000, 7000, 0)])
+def test_hostile_feature_starts_leave_no_bag_out(starts):
+    keywords, _ = uneven_features("cuda")
+    keywords["offsets"][4001::4001][[1, 4, 6]] = torch.tensor(starts, device="cuda")
+    assert_same_bits(lookup(**keywords), lookup(**on_cpu(keywords)))
+
+
 def test_features_share_tables_in_any_order(device):
     lengths = torch.randint(6, (4, 20))
     assert_matches_float64(*arguments([8, 12], lengths, device, table_of=[1, 0, 1, 1]))

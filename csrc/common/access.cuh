@@ -66,6 +66,11 @@ __device__ void store_streaming(void* address, T value) {
   __stcs(static_cast<Word<sizeof(T)>*>(address), bit_cast<Word<sizeof(T)>>(value));
 }
 
+// Has every load above it issued before anything below it. Left alone, ptxas often splits a batch
+// of loads and waits for the first half. It moves nothing past this one instruction, which only
+// bumps a profiler's counter.
+__device__ inline void finish_issuing_loads() { asm volatile("pmevent 0;"); }
+
 template <int Value>
 using Constant = std::integral_constant<int, Value>;
 

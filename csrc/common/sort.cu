@@ -36,7 +36,7 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kManyKeysPerThread = 16;
 constexpr int kFewKeysPerThread = 4;  // for short lists, which need the blocks more
-constexpr int64_t kMaxShortList = 1 << 18;
+constexpr int64_t kMaxShortList = 1 << 19;
 constexpr int kMaxDigitBits = 10;
 constexpr int kMaxTilesWithoutScan = 24;
 // Beyond the L2 cache, runs must be long enough to fill sectors.
@@ -115,7 +115,8 @@ struct Pass {
 };
 
 template <class Key, int KeysPerThread>
-__global__ __launch_bounds__(kThreads) void count_kernel(const __grid_constant__ Pass<Key, KeysPerThread> pass) {
+__global__ __launch_bounds__(kThreads) void count_kernel(
+    const __grid_constant__ Pass<Key, KeysPerThread> pass) {
   __shared__ Counts counts[kThreads];
   counts[threadIdx.x] = {};
   Key keys[KeysPerThread];
@@ -132,23 +133,26 @@ __global__ __launch_bounds__(kThreads) void count_kernel(const __grid_constant__
 
 // A block owns one group of digits, and a thread consecutive tiles.
 template <class Key, int KeysPerThread>
-__global__ __launch_bounds__(kThreads) void scan_kernel(const __grid_constant__ Pass<Key, KeysPerThread> pass) {
+__global__ __launch_bounds__(kThreads) void scan_kernel(
+    const __grid_constant__ Pass<Key, KeysPerThread> pass) {
   using Scan = cub::BlockScan<Counts, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
   __shared__ typename Scan::TempStorage scan;
-  const uint32_t tiles_per_thread = (pass.num_tiles + kThreads - 1) / kThreads;
-  const uint32_t first = threadIdx.x * tiles_per_thread;
-  const uint32_t end = min(first + tiles_per_thread, pass.num_tiles);
-
-  Counts sums = {}, totals;
-#pragma unroll 4
-  for (uint32_t tile = first; tile < end; ++tile) {
-    sums = Plus{}(sums, pass.counts_at(tile, blockIdx.x));
-  }
-  Scan(scan).ExclusiveScan(sums, sums, Counts{}, Plus{}, totals);
-  for (uint32_t tile = first; tile < end; ++tile) {
-    const Counts counts = pass.counts_at(tile, blockIdx.x);
-    pass.counts_at(tile, blockIdx.x) = sums;
-    sums = Plus{}(sums, counts);
+  constexpr int kTilesPerThread = 4;
+  Counts totals = {};
+  for (uint32_t done = 0; done < pass.num_tiles; done += kThreads * kTilesPerThread) {
+    const uint32_t first = done + threadIdx.x * kTilesPerThread;
+    Counts counts[kTilesPerThread] = {}, sums;
+#pragma unroll
+    for (int i = 0; i < kTilesPerThread; ++i) {
+      if (first + i < pass.num_tiles) counts[i] = pass.counts_at(first + i, blockIdx.x);
+    }
+    Scan(scan).ExclusiveScan(counts, counts, totals, Plus{}, sums);
+#pragma unroll
+    for (int i = 0; i < kTilesPerThread; ++i) {
+      if (first + i < pass.num_tiles) pass.counts_at(first + i, blockIdx.x) = counts[i];
+    }
+    totals = Plus{}(totals, sums);
+    __syncthreads();
   }
   if (threadIdx.x == 0) pass.counts_at(pass.num_tiles, blockIdx.x) = totals;
 }
@@ -181,7 +185,8 @@ struct Ranking {
 
   // Ranks each key among the keys of its warp that have its digit.
   template <class Key, int KeysPerThread>
-  __device__ void rank_in_warps(const Pass<Key, KeysPerThread>& pass, const Key (&keys)[KeysPerThread],
+  __device__ void rank_in_warps(const Pass<Key, KeysPerThread>& pass,
+                                const Key (&keys)[KeysPerThread],
                                 uint32_t (&ranks)[KeysPerThread]) {
     const uint32_t lane = threadIdx.x % kWarpSize;
     for (uint32_t group = lane; group < pass.num_groups; group += kWarpSize) {

@@ -22,6 +22,7 @@ __device__ void add_as_thread(const typename Table::Row* located, int num_rows, 
     for (int i = 0; i < capacity; ++i) rows[i] = i < count ? located[first + i] : Row{};
 #pragma unroll
     for (int i = 0; i < capacity; ++i) bits[i] = rows[i].template load<N>(column);
+    finish_issuing_loads();
 #pragma unroll
     for (int i = 0; i < capacity; ++i) {
       const auto values = rows[i].template decode<N>(bits[i]);

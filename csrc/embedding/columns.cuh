@@ -18,6 +18,7 @@ struct FeatureColumns {
 
   // Whatever dim_offsets holds, these ranges stay inside a row and together cover it. A feature
   // vouches for its range if both ends of dim_offsets are right, and it and its neighbours rise.
+  // Only a look at all features would tell whether two such ranges overlap.
   __device__ Columns of(int64_t feature) const {
     const int64_t last = dim_offsets.size - 1;
     const auto stated = [&](int64_t index) -> int64_t {

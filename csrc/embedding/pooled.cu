@@ -6,9 +6,12 @@
 // columns, of one bag. A row of 128 floats takes a warp, and eight rows of 16 floats share one; a
 // width of 20 packs as tightly. Much wider rows are cut into parts, which go to different blocks.
 //
-// Speed is a matter of bytes in flight. A bag that would keep its threads busy long after the rest
-// of the block has finished is given to whole warps instead. Results do not depend on any of these
-// choices, and repeat bit for bit.
+// Speed is a matter of bytes in flight, so no thread should wait for another's bag. If the ids are
+// too many to stage at once, each warp goes its own way, a window of ids at a time. And a bag that
+// would keep its threads busy long after the rest have finished is given to whole warps instead.
+// Results do not depend on any of these choices, and repeat bit for bit.
+
+#include <algorithm>
 
 #include "common/divisor.cuh"
 #include "embedding/add.cuh"
@@ -28,25 +31,53 @@ struct PooledArgs {
   Output output;
   Divisor blocks_per_part;
   uint32_t parts_shift;  // the logarithm of the number of parts of a row
+  uint8_t max_piece_bytes;
   Depth depth;
   bool take_mean;
 };
 
-static_assert(sizeof(PooledArgs) == 352);
+static_assert(sizeof(PooledArgs) == 360);
 
 namespace {
 
 // Chosen on an H100, over widths from 4 to 1024 and bags of 0 to 1000 ids.
 constexpr int kThreads = 128;
 constexpr int kWarps = kThreads / kWarpSize;
-constexpr int kStagedRows = 1024;
-constexpr int kIdsInFlight = 4;
+constexpr int kStagedPerThread = 8;
+constexpr int kStagedRows = kThreads * kStagedPerThread;
 constexpr int kNeverLong = 16;
 
-// Where an id is, and where in shared memory its row is staged.
-struct Place {
-  int64_t position;
-  int slot;
+// Thread `member` of a team does its part in locating the `count` rows from `position` on.
+template <int RowsInFlight, class Table>
+__device__ void stage(const Tables& tables, const Table table, int64_t position, int count,
+                      int member, int team_size, typename Table::Row* rows) {
+  constexpr int kIdsInFlight = std::min(RowsInFlight, kStagedPerThread);
+#pragma unroll 1
+  for (int first = member; first < count; first += kIdsInFlight * team_size) {
+    typename Table::Entry entries[kIdsInFlight];
+#pragma unroll
+    for (int i = 0; i < kIdsInFlight; ++i) {
+      entries[i] = table.fetch(tables, position + min(first + i * team_size, count - 1));
+    }
+    finish_issuing_loads();
+#pragma unroll
+    for (int i = 0; i < kIdsInFlight; ++i) {
+      const int slot = first + i * team_size;
+      if (slot < count) rows[slot] = table.locate(tables, entries[i]);
+    }
+  }
+}
+
+// Numbers the tasks of a block's warps. Each warp begins with its own number.
+struct TaskQueue {
+  uint32_t num_taken;
+
+  __device__ static uint32_t first() { return threadIdx.x / kWarpSize; }
+
+  __device__ uint32_t next() {
+    const bool is_leader = threadIdx.x % kWarpSize == 0;
+    return kWarps + __shfl_sync(kWholeWarp, is_leader ? atomicAdd(&num_taken, 1) : 0, 0);
+  }
 };
 
 // A block's share of the work. It lives in shared memory, and is worked out once: integer
@@ -61,13 +92,17 @@ struct Share {
   Columns columns;        // of the output
   uint32_t first_column;  // of the table
   uint32_t alignment;
+  uint32_t piece_width;
   uint32_t num_long_bags;
-  uint32_t next_task;
+  TaskQueue long_tasks, short_tasks;
   int64_t offsets[kMaxBagsPerBlock + 1];  // clamped to the ids
   uint8_t long_bags[kMaxBagsPerBlock];
   union {
-    Row rows[kStagedRows + kThreads];  // with room for a gap after each bag
-    WarpAdder<Table> adders[kWarps];
+    Row rows[kStagedRows];
+    union {
+      Row rows[kWarpSize * (kStagedPerThread + 1)];  // with a gap after each team's, for the banks
+      WarpAdder<Table> adder;
+    } of_warp[kWarps];
   };
 
   __device__ int64_t length_of(uint32_t bag) const { return offsets[bag + 1] - offsets[bag]; }
@@ -84,7 +119,9 @@ struct Share {
     first_column = first;
     alignment =
         found.alignment(args.tables) | (all.first | args.output.width) % Output::kStoreWidth;
-    num_long_bags = next_task = 0;
+    const uint32_t widths = alignment | args.max_piece_bytes >> size_shift(args.tables.format);
+    piece_width = 1 << (__ffs(widths | Row::kMaxWidth) - 1);
+    num_long_bags = long_tasks.num_taken = short_tasks.num_taken = 0;
   }
 
   // A bag is long if it has over twice a thread's fair share of rows, unless rows are so wide that
@@ -93,27 +130,8 @@ struct Share {
   __device__ int64_t longest_short_bag(int64_t num_ids) const {
     constexpr int kElementsInFlight = kWarps * WarpAdder<Table>::kElementsPerStep;
     if (columns.count >= kElementsInFlight / RowsInFlight) return INT64_MAX;
-    const uint32_t num_pieces = columns.count >> (__ffs(alignment | Row::kMaxWidth) - 1);
+    const uint32_t num_pieces = columns.count >> (__ffs(piece_width) - 1);
     return kNeverLong + max(num_ids, int64_t{0}) * num_pieces / (kThreads / 2);
-  }
-
-  // The whole block calls this. It stages `place_of(0)` to `place_of(count - 1)`.
-  template <class PlaceOf>
-  __device__ void stage(const Tables& tables, int count, PlaceOf place_of) {
-#pragma unroll 1
-    for (int first = threadIdx.x; first < count; first += kIdsInFlight * kThreads) {
-      Place places[kIdsInFlight];
-      typename Table::Entry entries[kIdsInFlight];
-#pragma unroll
-      for (int i = 0; i < kIdsInFlight; ++i) {
-        places[i] = place_of(min(first + i * kThreads, count - 1));
-        entries[i] = table.fetch(tables, places[i].position);
-      }
-#pragma unroll
-      for (int i = 0; i < kIdsInFlight; ++i) {
-        if (first + i * kThreads < count) rows[places[i].slot] = table.locate(tables, entries[i]);
-      }
-    }
   }
 
   template <int N>
@@ -154,33 +172,35 @@ __device__ void pool_staged_bags(const PooledArgs& args, const Share<Table>& sha
   });
 }
 
-// Otherwise the block takes as many bags as it has threads for, and stages a window of each.
+// Otherwise a warp splits into teams with a lane for each piece. A task is a bag for each team, or
+// a slice of the columns of one if that takes several warps. A team stages its own ids.
 template <int N, int RowsInFlight, class Table>
 __device__ void pool_in_windows(const PooledArgs& args, Share<Table>& share, int64_t max_length) {
-  const uint32_t num_pieces = share.columns.count / N, bag_step = max(kThreads / num_pieces, 1u);
-  const uint32_t team = threadIdx.x / num_pieces;
-  for (uint32_t first_bag = 0; first_bag < share.bags.count; first_bag += bag_step) {
-    const uint32_t num_bags = min(share.bags.count - first_bag, bag_step), bag = first_bag + team;
-    const int shift = 31 - __clz(kStagedRows / num_bags), window = 1 << shift;
-    for (uint32_t first_piece = 0; first_piece < num_pieces; first_piece += kThreads) {
-      const uint32_t piece = first_piece + threadIdx.x - team * num_pieces;
-      const bool has_work =
-          team < num_bags && piece < num_pieces && share.length_of(bag) <= max_length;
-      Vector<SumOf<Table>, N> sums = {};
-      for (int64_t done = 0;; done += window) {
-        const int num_rows = has_work ? clamp(share.length_of(bag) - done, window) : 0;
-        if (!__syncthreads_or(num_rows)) break;
-        share.stage(args.tables, num_bags << shift, [&](int i) {
-          const int64_t* ends = share.offsets + first_bag + (i >> shift);
-          const int64_t position = min(ends[0] + done + (i & (window - 1)), ends[1] - 1);
-          return Place{max(position, int64_t{0}), i + (i >> shift)};
-        });
-        __syncthreads();
-        add_as_thread<Table, RowsInFlight>(share.rows + team * (window + 1), num_rows,
-                                           share.first_column + piece * N, sums);
-      }
-      if (has_work) share.store(args, bag, piece * N, sums);
+  const uint32_t lane = threadIdx.x % kWarpSize, num_pieces = share.columns.count / N;
+  const uint32_t num_slices = (num_pieces - 1) / kWarpSize + 1;
+  const uint32_t team_size = (num_pieces - 1) / num_slices + 1, num_teams = kWarpSize / team_size;
+  const uint32_t team = lane / team_size, member = lane % team_size;
+  const int window = kStagedPerThread * team_size;
+  auto* rows = share.of_warp[threadIdx.x / kWarpSize].rows + team * (window + 1);
+
+  for (uint32_t task = TaskQueue::first();; task = share.short_tasks.next()) {
+    const uint32_t first_bag = task / num_slices * num_teams, bag = first_bag + team;
+    if (first_bag >= share.bags.count) return;
+    const uint32_t piece = task % num_slices * team_size + member;
+    const bool has_bag =
+        team < num_teams && bag < share.bags.count && share.length_of(bag) <= max_length;
+    Vector<SumOf<Table>, N> sums = {};
+    for (int64_t done = 0;; done += window) {
+      const int num_rows = has_bag ? clamp(share.length_of(bag) - done, window) : 0;
+      if (!__any_sync(kWholeWarp, num_rows)) break;
+      __syncwarp();
+      const int64_t position = share.offsets[has_bag ? bag : 0] + done;
+      stage<RowsInFlight>(args.tables, share.table, position, num_rows, member, team_size, rows);
+      __syncwarp();
+      add_as_thread<Table, RowsInFlight>(rows, piece < num_pieces ? num_rows : 0,
+                                         share.first_column + piece * N, sums);
     }
+    if (has_bag && piece < num_pieces) share.store(args, bag, piece * N, sums);
   }
 }
 
@@ -194,12 +214,11 @@ __device__ void pool_long_bags(const PooledArgs& args, Share<Table>& share) {
   const uint32_t lanes_per_row = 1 << (32 - __clz(wanted - 1));
   const uint32_t slice_width = lanes_per_row * N, num_slices = (width - 1) / slice_width + 1;
 
-  for (;;) {
-    const uint32_t task = __shfl_sync(kWholeWarp, lane ? 0 : atomicAdd(&share.next_task, 1), 0);
+  for (uint32_t task = TaskQueue::first();; task = share.long_tasks.next()) {
     if (task / num_slices >= share.num_long_bags) return;
     const uint32_t bag = share.long_bags[task / num_slices];
     const uint32_t first = task % num_slices * slice_width, count = min(width - first, slice_width);
-    const auto sum = share.adders[threadIdx.x / kWarpSize].template add<N>(
+    const auto sum = share.of_warp[threadIdx.x / kWarpSize].adder.template add<N>(
         args.tables, share.table, share.offsets[bag], share.offsets[bag + 1],
         share.first_column + first, count, lanes_per_row);
     if (lane < count) share.template store<1>(args, bag, first + lane, {sum});
@@ -213,10 +232,15 @@ __global__ __launch_bounds__(kThreads, BlocksPerSm) void pooled_kernel(
   __shared__ Share<Table> share;
 
   const auto [part, block] = args.blocks_per_part.divide_narrow(blockIdx.x);
-  if (threadIdx.x == 0) share.bags = args.bags.of_block(block);
-  __syncthreads();
-  const BagRange bags = share.bags;
-  if (bags.count == 0) return;
+  BagRange bags = args.bags.deal_evenly(block);
+  if (args.bags.blocks_per_id > 0) {
+    if (threadIdx.x == kThreads - 1) share.bags = args.bags.deal_by_ids(block);
+    __syncthreads();
+    bags = share.bags;
+    if (bags.count == 0) return;
+  } else if (threadIdx.x == kThreads - 1) {
+    share.bags = bags;
+  }
   if (threadIdx.x == kThreads - 1) share.describe(args, part);
   const int64_t first_bag = bags.feature * args.bags.batch_size + bags.first_sample;
 #pragma unroll 1
@@ -228,7 +252,7 @@ __global__ __launch_bounds__(kThreads, BlocksPerSm) void pooled_kernel(
   const Columns columns = share.columns;
   if (columns.count == 0) return;
   if (!columns.is_as_stated) {
-    // The host cannot see that D_offsets and total_D disagree, so the result must show it.
+    // The host cannot see that D_offsets and total_D disagree, so the result shows it.
     return for_each_piece(bags.count, columns.count, [&](uint32_t bag, uint32_t column) {
       share.template store<1>(args, bag, column, {NAN});
     });
@@ -237,7 +261,10 @@ __global__ __launch_bounds__(kThreads, BlocksPerSm) void pooled_kernel(
   const int64_t first_id = share.offsets[0], num_ids = share.offsets[bags.count] - first_id;
   const int64_t max_length = share.template longest_short_bag<RowsInFlight>(num_ids);
   bool is_usual = static_cast<uint64_t>(num_ids) <= kStagedRows;
-  if (is_usual) share.stage(args.tables, num_ids, [&](int i) { return Place{first_id + i, i}; });
+  if (is_usual) {
+    stage<RowsInFlight>(args.tables, share.table, first_id, num_ids, threadIdx.x, kThreads,
+                        share.rows);
+  }
 #pragma unroll 1
   for (uint32_t bag = threadIdx.x; bag < bags.count; bag += kThreads) {
     const int64_t length = share.length_of(bag);
@@ -246,19 +273,18 @@ __global__ __launch_bounds__(kThreads, BlocksPerSm) void pooled_kernel(
   }
   constexpr int kMaxWidth = Table::Row::kMaxWidth, kWarpWidth = WarpAdder<Table>::kMaxWidth;
   if (__syncthreads_and(is_usual)) {
-    return with_width<kMaxWidth>(share.alignment, [&](auto width) {
-      pool_staged_bags<width, RowsInFlight>(args, share);
-    });
+    return with_width<kMaxWidth>(
+        share.piece_width, [&](auto width) { pool_staged_bags<width, RowsInFlight>(args, share); });
   }
-  with_width<kMaxWidth>(share.alignment, [&](auto width) {
-    pool_in_windows<width, RowsInFlight>(args, share, max_length);
-  });
-  if (share.num_long_bags == 0) return;
-  if (share.alignment % kWarpWidth == 0) {
+  // The long bags go first, so that the short ones can fill the gaps.
+  if (share.num_long_bags > 0 && share.alignment % kWarpWidth == 0) {
     pool_long_bags<kWarpWidth>(args, share);
-  } else {
+  } else if (share.num_long_bags > 0) {
     pool_long_bags<1>(args, share);
   }
+  with_width<kMaxWidth>(share.piece_width, [&](auto width) {
+    pool_in_windows<width, RowsInFlight>(args, share, max_length);
+  });
 }
 
 template <class Row>

@@ -4,8 +4,8 @@
 //                                starts [0, 2, 3, 6, 6, 6, 6], and 3 runs
 //
 // A head is the position at which a run begins. In both kernels a block owns the same tiles of
-// keys. The first marks their heads in a bitmap, and sums them up. In the second a block learns from
-// all the summaries where its runs go, so no block waits for another. Memory limits the speed.
+// keys. The first marks their heads in a bitmap, and sums them up. In the second a block learns
+// from all the summaries where its runs go, so no block waits for another. Memory limits the speed.
 
 #include <cub/block/block_reduce.cuh>
 #include <cub/block/block_scan.cuh>
@@ -31,7 +31,7 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kKeysPerThread = 8;  // a byte of the bitmap
 constexpr int kTileSize = kThreads * kKeysPerThread;
-constexpr int kMaxBlocks = 2048;  // because each reads the summaries of all
+constexpr int kMaxBlocks = 1024;  // because each reads the summaries of all
 
 // Of some heads.
 struct alignas(8) Summary {
@@ -117,9 +117,10 @@ __global__ __launch_bounds__(kThreads) void describe_kernel(const __grid_constan
   later = of_later_blocks;
 
   if (thread_in_grid() == 0) *args.num_runs = num_runs;
-  const int64_t num_threads = int64_t{gridDim.x} * kThreads;
-  for (int64_t run = num_runs + thread_in_grid(); run <= args.values.size; run += num_threads) {
-    write_run(args, run, 0, size, size);
+  // From a multiple of the block's size on, because writes that split sectors are much slower.
+  const int64_t first_zero = num_runs / kThreads * kThreads + thread_in_grid();
+  for (int64_t run = first_zero; run <= args.values.size; run += gridDim.x * kThreads) {
+    if (run >= num_runs) write_run(args, run, 0, size, size);
   }
 
   // Backwards, so that the end of a tile's last run is known.

@@ -1,8 +1,8 @@
-//! The arithmetic of `csrc/embedding/int8.cu`, a block of columns at a time.
+//! The arithmetic of `csrc/embedding/int8.cu`, a row at a time.
 
 use std::ops::Range;
 
-use bytemuck::{bytes_of, pod_read_unaligned};
+use bytemuck::{bytes_of, cast_slice_mut, pod_read_unaligned};
 use half::f16;
 use multiversion::multiversion;
 
@@ -12,78 +12,83 @@ use crate::error::Result;
 use crate::number::Wide;
 use crate::torch::{DType, Tensor, parallel};
 
-const BLOCK: usize = 256;
-const LANES: usize = 16;
+const LANES: usize = 8;
 
 pub fn encode(floats: &Tensor, layout: Layout, formula: Formula, bytes: &mut Tensor) -> Result<()> {
-    let (dtype, cells) = (floats.dtype(), cells(floats, layout)?);
-    for_each_row(floats, bytes, |floats, bytes, buffer| {
-        for cell in &cells {
-            let (floats, bytes) = (&floats[cell.floats.clone()], &mut bytes[cell.bytes.clone()]);
-            encode_cell(floats, dtype, formula, bytes, buffer);
-        }
-    });
+    let rows = Rows::new(floats, layout)?;
+    for_each_task(floats, bytes, |floats, bytes| encode_rows(&rows, floats, formula, bytes));
     Ok(())
 }
 
 pub fn decode(bytes: &Tensor, layout: Layout, floats: &mut Tensor) -> Result<()> {
-    let (dtype, cells) = (floats.dtype(), cells(floats, layout)?);
-    for_each_row(bytes, floats, |bytes, floats, buffer| {
-        for cell in &cells {
-            let (bytes, floats) = (&bytes[cell.bytes.clone()], &mut floats[cell.floats.clone()]);
-            decode_cell(bytes, layout.place, dtype, floats, buffer);
-        }
-    });
+    let rows = Rows::new(floats, layout)?;
+    for_each_task(bytes, floats, |bytes, floats| decode_rows(&rows, bytes, layout.place, floats));
     Ok(())
 }
 
-/// A feature's bytes in a row of each tensor.
+/// What is the same for every row.
+struct Rows {
+    dtype: DType,
+    num_floats: usize,
+    num_bytes: usize,
+    cells: Vec<Cell>,
+}
+
+/// A feature's elements in a row of each tensor.
 struct Cell {
     floats: Range<usize>,
     bytes: Range<usize>,
 }
 
-fn cells(floats: &Tensor, layout: Layout) -> Result<Vec<Cell>> {
-    let whole_row = || Ok(Vec::from_iter(Some(0..floats.sizes()[floats.rank() - 1])));
-    let columns = layout.columns.map_or_else(whole_row, |columns| columns.on_host())?;
-    let (size, range_bytes) = (floats.dtype().size(), layout.place.bytes());
-    let cell = |(feature, Range { start, end })| Cell {
-        floats: start * size..end * size,
-        bytes: start + feature * range_bytes..end + (feature + 1) * range_bytes,
-    };
-    Ok(columns.into_iter().enumerate().map(cell).collect())
+impl Rows {
+    fn new(floats: &Tensor, layout: Layout) -> Result<Self> {
+        let (num_floats, range_bytes) = (floats.sizes()[floats.rank() - 1], layout.place.bytes());
+        let whole_row = || Ok(Vec::from_iter(Some(0..num_floats)));
+        let columns = layout.columns.map_or_else(whole_row, |columns| columns.on_host())?;
+        let cell = |(feature, Range { start, end })| Cell {
+            floats: start..end,
+            bytes: start + feature * range_bytes..end + (feature + 1) * range_bytes,
+        };
+        Ok(Self {
+            dtype: floats.dtype(),
+            num_floats,
+            num_bytes: num_floats + columns.len() * range_bytes,
+            cells: columns.into_iter().enumerate().map(cell).collect(),
+        })
+    }
+
+    /// For a row of 16-bit floats on its way to or from float32.
+    fn buffer(&self) -> Vec<f32> {
+        vec![0.0; if self.dtype == DType::F32 { 0 } else { self.num_floats }]
+    }
 }
 
-fn for_each_row(
-    source: &Tensor,
-    target: &mut Tensor,
-    convert: impl Fn(&[u8], &mut [u8], &mut [f32]) + Sync,
-) {
+/// Gives `convert` the same whole rows of both tensors.
+fn for_each_task(source: &Tensor, target: &mut Tensor, convert: impl Fn(&[u8], &mut [u8]) + Sync) {
     let row_bytes = |rows: &Tensor| rows.sizes()[rows.rank() - 1] * rows.dtype().size();
     let (source_bytes, target_bytes) = (row_bytes(source), row_bytes(target));
     let (source, target) = (source.bytes(), target.bytes_mut());
     let task_len = parallel::task_len(target.len() / target_bytes, source_bytes + target_bytes);
     parallel::for_each(target.chunks_mut(task_len * target_bytes).enumerate(), |(task, rows)| {
-        let mut buffer = [0.0; BLOCK];
-        for (row, target) in (task * task_len..).zip(rows.chunks_mut(target_bytes)) {
-            convert(&source[row * source_bytes..][..source_bytes], target, &mut buffer);
-        }
+        convert(&source[task * task_len * source_bytes..], rows);
     });
 }
 
 #[multiversion(targets("x86_64+avx2+f16c+fma"))]
-fn encode_cell(
-    floats: &[u8],
-    dtype: DType,
-    formula: Formula,
-    bytes: &mut [u8],
-    buffer: &mut [f32],
-) {
-    let blocks = floats.chunks(BLOCK * dtype.size());
-    let mut extremes = Extremes::NONE;
-    blocks.clone().for_each(|block| extremes.include(f32::widened(dtype, block, buffer)));
-    let (low, high) = if floats.is_empty() { (0.0, 0.0) } else { extremes.of_all_lanes() };
+fn encode_rows(rows: &Rows, floats: &[u8], formula: Formula, bytes: &mut [u8]) {
+    let (mut buffer, float_bytes) = (rows.buffer(), rows.num_floats * rows.dtype.size());
+    for (row, bytes) in bytes.chunks_exact_mut(rows.num_bytes).enumerate() {
+        let floats = &floats[row * float_bytes..][..float_bytes];
+        let values = f32::widened(rows.dtype, floats, &mut buffer);
+        for cell in &rows.cells {
+            encode_cell(&values[cell.floats.clone()], formula, &mut bytes[cell.bytes.clone()]);
+        }
+    }
+}
 
+#[inline(always)]
+fn encode_cell(values: &[f32], formula: Formula, bytes: &mut [u8]) {
+    let (low, high) = if values.is_empty() { (0.0, 0.0) } else { extremes(values) };
     // Adding zero makes one of the two zeros, whichever the minimum has met first.
     let bias = low + 0.0;
     let extent = high + 0.0 - bias;
@@ -94,39 +99,41 @@ fn encode_cell(
     };
     let (codes, range) = bytes.split_at_mut(bytes.len() - RANGE_BYTES);
     range.copy_from_slice(bytes_of(&[scale, bias]));
-    for (block, codes) in blocks.zip(codes.chunks_mut(BLOCK)) {
-        for (code, value) in codes.iter_mut().zip(f32::widened(dtype, block, buffer)) {
-            // The addition rounds to the nearest integer, and leaves it in the low bits.
-            let clamped = smaller(255.0, larger(0.0, (value - bias) * inverse));
-            *code = (clamped + (1 << 23) as f32).to_bits() as u8;
-        }
+    for (code, value) in codes.iter_mut().zip(values) {
+        // The addition rounds to the nearest integer, and leaves it in the low bits.
+        let clamped = smaller(255.0, larger(0.0, (value - bias) * inverse));
+        *code = (clamped + (1 << 23) as f32).to_bits() as u8;
     }
 }
 
 #[multiversion(targets("x86_64+avx2+f16c+fma"))]
-fn decode_cell(
-    bytes: &[u8],
-    place: RangePlace,
-    dtype: DType,
-    floats: &mut [u8],
-    buffer: &mut [f32],
-) {
-    let (range, codes) = match place {
+fn decode_rows(rows: &Rows, bytes: &[u8], place: RangePlace, floats: &mut [u8]) {
+    let (mut buffer, is_wide) = (rows.buffer(), rows.dtype == DType::F32);
+    let float_rows = floats.chunks_exact_mut(rows.num_floats * rows.dtype.size());
+    for (floats, bytes) in float_rows.zip(bytes.chunks_exact(rows.num_bytes)) {
+        let values = if is_wide { cast_slice_mut(floats) } else { &mut buffer[..] };
+        for cell in &rows.cells {
+            let (range, codes) = split_cell(&bytes[cell.bytes.clone()], place);
+            range.decode(codes, &mut values[cell.floats.clone()]);
+        }
+        if !is_wide {
+            f32::narrow(&buffer, rows.dtype, floats);
+        }
+    }
+}
+
+#[inline(always)]
+fn split_cell(bytes: &[u8], place: RangePlace) -> (ScaleAndBias, &[u8]) {
+    match place {
         RangePlace::Last => {
             let (codes, range) = bytes.split_at(bytes.len() - RANGE_BYTES);
-            (range, codes)
+            (ScaleAndBias::read(range), codes)
         }
-        _ => bytes.split_at(place.bytes()),
-    };
-    let range = match place {
+        RangePlace::First => (ScaleAndBias::read(&bytes[..RANGE_BYTES]), &bytes[RANGE_BYTES..]),
         RangePlace::FirstAsHalves => {
-            ScaleAndBias(pod_read_unaligned::<[f16; 2]>(range).map(f16::to_f32))
+            let (range, codes) = bytes.split_at(place.bytes());
+            (ScaleAndBias(pod_read_unaligned::<[f16; 2]>(range).map(f16::to_f32)), codes)
         }
-        _ => ScaleAndBias::read(range),
-    };
-    for (codes, floats) in codes.chunks(BLOCK).zip(floats.chunks_mut(BLOCK * dtype.size())) {
-        range.decode(codes, buffer);
-        f32::narrow(&buffer[..codes.len()], dtype, floats);
     }
 }
 
@@ -141,27 +148,20 @@ fn larger(so_far: f32, value: f32) -> f32 {
     if value > so_far { value } else { so_far }
 }
 
-/// The lowest and the highest value in each lane of a vector.
-struct Extremes([f32; LANES], [f32; LANES]);
+#[inline(always)]
+fn extremes(values: &[f32]) -> (f32, f32) {
+    (reduce(values, f32::INFINITY, smaller), reduce(values, f32::NEG_INFINITY, larger))
+}
 
-impl Extremes {
-    const NONE: Self = Self([f32::INFINITY; LANES], [f32::NEG_INFINITY; LANES]);
-
-    #[inline(always)]
-    fn include(&mut self, values: &[f32]) {
-        let mut include = |vector: &[f32]| {
-            for ((low, high), &value) in self.0.iter_mut().zip(&mut self.1).zip(vector) {
-                (*low, *high) = (smaller(*low, value), larger(*high, value));
-            }
-        };
-        let (vectors, rest) = values.as_chunks::<LANES>();
-        vectors.iter().for_each(|vector| include(vector));
-        include(rest);
+/// A fold for each lane of a vector, since the compiler may not reorder one of floats.
+#[inline(always)]
+fn reduce(values: &[f32], identity: f32, pick: impl Fn(f32, f32) -> f32) -> f32 {
+    let (vectors, rest) = values.as_chunks::<LANES>();
+    let mut lanes = [identity; LANES];
+    for vector in vectors {
+        lanes = std::array::from_fn(|lane| pick(lanes[lane], vector[lane]));
     }
-
-    #[inline(always)]
-    fn of_all_lanes(self) -> (f32, f32) {
-        let Self(lows, highs) = self;
-        (lows.into_iter().fold(lows[0], smaller), highs.into_iter().fold(highs[0], larger))
-    }
+    let half: [f32; 4] = std::array::from_fn(|lane| pick(lanes[lane], lanes[lane + 4]));
+    let of_vectors = pick(pick(half[0], half[2]), pick(half[1], half[3]));
+    rest.iter().copied().fold(of_vectors, pick)
 }

@@ -2,7 +2,7 @@
 
 use std::ptr;
 
-use super::plan::{self, Depth, Workload};
+use super::plan::{self, Depth, Plan, Workload};
 use super::{Lookup, Pooling};
 use crate::cuda::{self, Indices, Status, Stream};
 use crate::divisor::Divisor;
@@ -44,9 +44,9 @@ struct DeviceTables {
 struct DeviceBags {
     offsets: Indices,
     batch_size: usize,
+    min_blocks: Divisor,
     num_features: u32,
     num_blocks: u32,
-    min_blocks: u32,
     bag_multiple: u32,
     blocks_per_id: f32,
 }
@@ -59,6 +59,7 @@ struct PooledArgs {
     output: DeviceFloats,
     blocks_per_part: Divisor,
     parts_shift: u32,
+    max_piece_bytes: u8,
     depth: Depth,
     take_mean: bool,
 }
@@ -72,7 +73,7 @@ struct UnpooledArgs {
     rows_per_block: u32,
 }
 
-const _: () = assert!(size_of::<PooledArgs>() == 352);
+const _: () = assert!(size_of::<PooledArgs>() == 360);
 const _: () = assert!(size_of::<UnpooledArgs>() == 280);
 
 unsafe extern "C" {
@@ -88,15 +89,16 @@ pub fn pool(
     output: &mut Tensor,
 ) -> Result<()> {
     let Lookup { tables, bags, .. } = lookup;
-    let total_bytes = columns.total_dim * tables.format.dtype().size();
-    let plan = Workload {
+    let workload = Workload {
         num_features: bags.num_features,
         batch_size: bags.batch_size,
         num_ids: bags.ids.numel(),
-        mean_row_bytes: total_bytes.div_ceil(bags.num_features),
-    }
-    .plan();
-    let num_blocks = plan.num_blocks << plan.parts_shift;
+        total_dim: columns.total_dim,
+        element_bytes: tables.format.dtype().size(),
+        is_general: tables.sample_weights.is_some() || tables.cache.is_some(),
+    };
+    let Plan { deal, parts_shift, max_piece_bytes, depth } = workload.plan();
+    let num_blocks = deal.num_blocks << parts_shift;
     ensure!(i32::try_from(num_blocks).is_ok(), "{} bags are too many for one call", bags.count());
     let args = PooledArgs {
         tables: DeviceTables::of(lookup),
@@ -104,19 +106,21 @@ pub fn pool(
             offsets: Indices::of(bags.offsets),
             batch_size: bags.batch_size,
             num_features: bags.num_features as u32,
-            num_blocks: plan.num_blocks as u32,
-            min_blocks: plan.min_blocks as u32,
-            bag_multiple: plan.bag_multiple as u32,
-            blocks_per_id: plan.blocks_per_id,
+            num_blocks: deal.num_blocks as u32,
+            min_blocks: deal.min_blocks.into(),
+            bag_multiple: deal.bag_multiple as u32,
+            blocks_per_id: deal.blocks_per_id,
         },
         columns: columns.on_device(),
         output: DeviceFloats::of(output, lookup.float_format()),
-        blocks_per_part: plan.num_blocks.into(),
-        parts_shift: plan.parts_shift,
-        depth: plan.depth,
+        blocks_per_part: deal.num_blocks.into(),
+        parts_shift,
+        max_piece_bytes: max_piece_bytes as u8,
+        depth,
         take_mean: pooling == Pooling::Mean,
     };
-    // SAFETY: `Lookup` has checked lengths, dtypes and devices, and the kernel checks the contents.
+    // SAFETY: `Lookup` has checked lengths, dtypes and devices, the plan covers the batch, and the
+    // kernel checks the contents.
     unsafe { cuda::launch(gpu, serrate_pooled_lookup, &args) }
 }
 
@@ -127,7 +131,7 @@ pub fn gather(gpu: i32, lookup: &Lookup, output: &mut Tensor) -> Result<()> {
         feature_offsets: Indices::of(bags.offsets).every(bags.batch_size, bags.num_features + 1),
         output: DeviceFloats::of(output, lookup.float_format()),
         dim: dim.into(),
-        rows_per_block: plan::rows_per_block(bags.ids.numel(), dim) as u32,
+        rows_per_block: plan::rows_per_block(dim) as u32,
     };
     // SAFETY: as above.
     unsafe { cuda::launch(gpu, serrate_unpooled_lookup, &args) }

@@ -1,18 +1,222 @@
-pub struct Workload { pub num_features: usize, pub batch_size: usize, pub num_ids: usize, pub mean_row_bytes: usize }
+//! Shapes the grid of a lookup from the sizes that the host can see.
+//!
+//! `csrc/embedding/pooled.cu` explains the terms. No plan changes a result. The thresholds were
+//! fitted on an H100, to every plan's time on 240 shapes: the benchmarks' sweep and others between.
+
+const THREADS: usize = 128;
+const MAX_BAGS_PER_BLOCK: usize = 256;
+const STAGED_ROWS: usize = 1024;
+const MAX_PIECE_BYTES: usize = 16;
+/// About as many as the GPU runs at once, and half as many of the deep kernel.
+const WAVE_OF_BLOCKS: usize = 1024;
+
+/// Of a pooled lookup with a non-empty output.
+#[derive(Clone, Copy, Debug)]
+pub struct Workload {
+    pub num_features: usize,
+    pub batch_size: usize,
+    pub num_ids: usize,
+    pub total_dim: usize,
+    pub element_bytes: usize,
+    /// With weights or a cache, which cost registers and shared memory.
+    pub is_general: bool,
+}
+
+pub struct Plan {
+    pub deal: Deal,
+    pub parts_shift: u32,
+    pub max_piece_bytes: usize,
+    pub depth: Depth,
+}
+
+/// How the bags go to the blocks of one part. `csrc/embedding/bags.cuh` has the same fields.
+pub struct Deal {
+    pub num_blocks: usize,
+    pub min_blocks: usize,
+    pub bag_multiple: usize,
+    pub blocks_per_id: f32,
+}
+
+/// The twin of the enum in `csrc/embedding/pooled.cu`.
 #[repr(u8)]
-pub enum Depth { Shallow, Medium, Deep }
-pub struct Plan { pub num_blocks: usize, pub min_blocks: usize, pub bag_multiple: usize, pub blocks_per_id: f32, pub parts_shift: u32, pub depth: Depth }
+pub enum Depth {
+    Shallow,
+    Medium,
+    Deep,
+}
+
 impl Workload {
     pub fn plan(&self) -> Plan {
-        let unit = (2048 / self.mean_row_bytes).clamp(1, 128);
-        let length = self.num_ids / (self.num_features * self.batch_size);
-        let min_blocks = self.batch_size.div_ceil(256.min(8 * unit));
-        let extra = self.num_ids / (unit * length.max(8));
-        let depth = match length { 0..8 => Depth::Shallow, 8..64 => Depth::Medium, _ => Depth::Deep };
-        Plan { num_blocks: min_blocks * self.num_features + extra, min_blocks, bag_multiple: unit, blocks_per_id: extra as f32 / self.num_ids.max(1) as f32, parts_shift: u32::from(self.mean_row_bytes > 2048), depth }
+        let length = self.mean_length();
+        // Narrower parts keep more of a table's popular rows in the cache, for more reads of ids.
+        let max_part_bytes = if length >= 16 { 1024 } else { 2048 };
+        let parts_shift = self.row_bytes().div_ceil(max_part_bytes).next_power_of_two().ilog2();
+        let part_bytes = self.row_bytes() >> parts_shift;
+
+        let (piece_bytes, max_piece_bytes) = self.piece_bytes(part_bytes);
+        let side_by_side = (THREADS / part_bytes.div_ceil(piece_bytes)).max(1);
+        let num_blocks = |bags| (self.num_features * self.batch_size.div_ceil(bags)) << parts_shift;
+        let bags = self.bags_per_block(side_by_side, part_bytes, num_blocks);
+
+        // Looking for its bags delays a block, which the shortest bags and the smallest grids do not
+        // repay. Longer bags are dealt out so few at a time that no block is left with too much.
+        let deal = if (4..24).contains(&length) && num_blocks(bags) >= WAVE_OF_BLOCKS {
+            self.deal_by_ids(bags, side_by_side)
+        } else {
+            self.deal_evenly(bags)
+        };
+        Plan { deal, parts_shift, max_piece_bytes, depth: self.depth(part_bytes, num_blocks(bags)) }
+    }
+
+    /// Rounded, and capped far above every threshold.
+    fn mean_length(&self) -> usize {
+        let num_bags = self.num_features * self.batch_size;
+        ((self.num_ids + num_bags / 2) / num_bags).min(1 << 20)
+    }
+
+    fn row_bytes(&self) -> usize {
+        self.total_dim.div_ceil(self.num_features) * self.element_bytes
+    }
+
+    /// Of the pieces that the kernel is likely to take, and of the widest that it may.
+    fn piece_bytes(&self, part_bytes: usize) -> (usize, usize) {
+        const ENOUGH_THREADS: usize = 100_000;
+        let width = if (part_bytes / self.element_bytes).is_multiple_of(8) { 8 } else { 4 };
+        let (mut likely, mut widest) =
+            ((width * self.element_bytes).min(MAX_PIECE_BYTES), MAX_PIECE_BYTES);
+        // With few bags, narrower pieces put more threads to work, until a bag takes a whole warp.
+        let all_bytes = self.num_features * self.batch_size * self.row_bytes();
+        while self.mean_length() >= 8
+            && likely > 4
+            && all_bytes / likely < ENOUGH_THREADS
+            && part_bytes / likely <= 16
+        {
+            likely /= 2;
+            widest = likely;
+        }
+        (likely, widest)
+    }
+
+    fn bags_per_block(
+        &self,
+        side_by_side: usize,
+        part_bytes: usize,
+        num_blocks: impl Fn(usize) -> usize,
+    ) -> usize {
+        const MAX_BAGS_PER_THREAD: usize = 8;
+        const MAX_ROWS_PER_THREAD: usize = 128;
+        let length = self.mean_length();
+
+        // Several bags for each thread spread a block's set-up, as long as blocks fill the GPU.
+        let several = (1..=MAX_BAGS_PER_THREAD.ilog2())
+            .rev()
+            .filter(|shift| length << shift <= MAX_ROWS_PER_THREAD)
+            .map(|shift| (side_by_side << shift).min(MAX_BAGS_PER_BLOCK))
+            .find(|&bags| num_blocks(bags) >= WAVE_OF_BLOCKS);
+
+        // With fewer bags than it has threads for, a block gives the long ones to whole warps.
+        several.unwrap_or_else(|| {
+            let has_too_many = |bags| {
+                let is_narrow_and_long = part_bytes <= 48 && bags * length > STAGED_ROWS;
+                length >= 24 && (num_blocks(bags) < WAVE_OF_BLOCKS / 2 || is_narrow_and_long)
+            };
+            let mut bags = side_by_side;
+            while bags > 1 && has_too_many(bags) {
+                bags = 1 << (bags - 1).ilog2();
+            }
+            bags
+        })
+    }
+
+    fn depth(&self, part_bytes: usize, num_blocks: usize) -> Depth {
+        let length = self.mean_length();
+        match self.is_general {
+            // Registers that no other block is waiting for are free.
+            _ if num_blocks <= WAVE_OF_BLOCKS / 2 => Depth::Deep,
+            true if length >= 16 => Depth::Deep,
+            true => Depth::Shallow,
+            false if length >= 32 && part_bytes >= 256 => Depth::Deep,
+            false if length < 4 && part_bytes <= 256 => Depth::Shallow,
+            false => Depth::Medium,
+        }
+    }
+
+    fn deal_evenly(&self, bags_per_block: usize) -> Deal {
+        let min_blocks = self.batch_size.div_ceil(bags_per_block);
+        let num_blocks = self.num_features * min_blocks;
+        Deal { num_blocks, min_blocks, bag_multiple: bags_per_block, blocks_per_id: 0.0 }
+    }
+
+    /// A feature with bags of the mean length still gets `bags_per_block`.
+    fn deal_by_ids(&self, bags_per_block: usize, side_by_side: usize) -> Deal {
+        /// What a bag costs besides its rows.
+        const ROWS_PER_BAG: usize = 3;
+        let even = self.batch_size.div_ceil(bags_per_block);
+        let for_bags = even * ROWS_PER_BAG / (self.mean_length() + ROWS_PER_BAG) + 1;
+        let min_blocks = for_bags.max(self.batch_size.div_ceil(MAX_BAGS_PER_BLOCK));
+        // A few spare ones, or rounding would push such a feature to the next multiple of bags.
+        let num_blocks = self.num_features * (even + even / 16 + 1).max(min_blocks + 1);
+        let for_ids = num_blocks - self.num_features * min_blocks;
+        let blocks_per_id = for_ids as f32 / self.num_ids as f32;
+        Deal { num_blocks, min_blocks, bag_multiple: side_by_side, blocks_per_id }
     }
 }
-pub fn rows_per_block(num_rows: usize, dim: usize) -> usize {
-    let _ = num_rows;
-    (2048 / dim).clamp(1, 256)
+
+/// Of an unpooled lookup.
+pub fn rows_per_block(dim: usize) -> usize {
+    const ELEMENTS: usize = 2048;
+    (ELEMENTS / dim).clamp(1, 256)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The kernel's memory safety rests on these.
+    fn assert_covers_the_batch(workload: Workload) {
+        let Workload { num_features, batch_size, .. } = workload;
+        let Deal { num_blocks, min_blocks, bag_multiple, blocks_per_id } = workload.plan().deal;
+        assert!((1..=MAX_BAGS_PER_BLOCK).contains(&bag_multiple), "{workload:?}");
+        if blocks_per_id > 0.0 {
+            assert!(min_blocks * MAX_BAGS_PER_BLOCK >= batch_size, "{workload:?}");
+            assert!(num_blocks >= num_features * min_blocks, "{workload:?}");
+        } else {
+            assert_eq!(min_blocks, batch_size.div_ceil(bag_multiple), "{workload:?}");
+            assert_eq!(num_blocks, num_features * min_blocks, "{workload:?}");
+        }
+    }
+
+    #[test]
+    fn every_plan_covers_the_batch() {
+        for (num_features, batch_size) in [(1, 1), (3, 5), (26, 8191), (700, 257), (1, 1 << 24)] {
+            for length in [0, 1, 4, 9, 23, 24, 100, 1000, 1 << 36] {
+                for total_dim in [1, 7, 20 * num_features, 128 * num_features, (1 << 31) - 1] {
+                    for element_bytes in [1, 2, 4, 8] {
+                        assert_covers_the_batch(Workload {
+                            num_features,
+                            batch_size,
+                            num_ids: length * num_features * batch_size,
+                            total_dim,
+                            element_bytes,
+                            is_general: false,
+                        });
+                    }
+                }
+            }
+        }
+    }
+
+    /// The GPU tests of uneven features count on this.
+    #[test]
+    fn a_large_batch_of_middling_bags_is_dealt_by_ids() {
+        let workload = Workload {
+            num_features: 10,
+            batch_size: 4001,
+            num_ids: 386_000,
+            total_dim: 1280,
+            element_bytes: 4,
+            is_general: false,
+        };
+        assert!(workload.plan().deal.blocks_per_id > 0.0);
+    }
 }

@@ -59,7 +59,7 @@ pub struct Cache<'a> {
 }
 
 impl<'a> Tables<'a> {
-    /// Callers pass an empty tensor for one that they do not use, of whatever dtype and device.
+    /// Callers pass any empty tensor for one that they do not use. `dev_weights` gives the device.
     pub fn new(
         Storage { dev_weights, split }: Storage<'a>,
         weights_offsets: &'a Tensor,

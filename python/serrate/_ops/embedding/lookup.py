@@ -33,6 +33,7 @@ def _fake_pooled(
     *rest: Any,
 ) -> Tensor:
     num_features = weights_offsets.numel()
+    torch._check(num_features > 0, lambda: "weights_offsets must have at least one entry")
     batch_size = (offsets.numel() - 1) // num_features
     return _fake_output(tables, batch_size, total_dim, num_features, rest[-2])
 
