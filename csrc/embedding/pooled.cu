@@ -295,9 +295,8 @@ auto kernel_for(const PooledArgs& args) {
   if constexpr (sizeof(Row) > sizeof(void*) || sizeof(typename Row::Sum) > sizeof(float)) {
     return pooled_kernel<General, 4, 6>;
   } else if (args.tables.sample_weights || args.tables.cache.data) {
-    if (args.depth == Depth::kShallow) return pooled_kernel<General, 4, 8>;
-    if (args.depth == Depth::kMedium) return pooled_kernel<General, 8, 6>;
-    return pooled_kernel<General, 16, 4>;
+    return args.depth == Depth::kDeep ? pooled_kernel<General, 16, 4>
+                                      : pooled_kernel<General, 4, 8>;
   } else {
     if (args.depth == Depth::kShallow) return pooled_kernel<Plain, 4, 10>;
     if (args.depth == Depth::kMedium) return pooled_kernel<Plain, 8, 8>;

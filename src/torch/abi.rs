@@ -43,6 +43,7 @@ macro_rules! functions {
         $(
             #[allow(unused_parens, unused_mut)]
             #[inline]
+            #[allow(clippy::too_many_arguments, reason = "PyTorch's signatures")]
             pub unsafe fn $name($($argument: $Type),*) -> Result<($($Output)?)> {
                 let mut output = MaybeUninit::<($($Output)?)>::uninit();
                 let function = $table.$name;

@@ -4,6 +4,7 @@ use std::ops::{Div, Range};
 
 use half::{bf16, f16};
 use multiversion::multiversion;
+use multiversion::target::target_cfg_f;
 
 use super::rows::{BLOCK, PREFETCH_DISTANCE, Table, prefetch, row_of};
 use crate::embedding::format::Format;
@@ -93,7 +94,8 @@ fn pool_floats<'t, W: Float>(feature: &Feature, targets: impl Iterator<Item = &'
     let Table { backing, dim, ids, .. } = &feature.table;
     // Even no bytes must be aligned to be cast.
     let items = bytemuck::try_cast_slice(backing.bytes).unwrap_or_default();
-    let table = Floats::<W> { items, dim: *dim, ids };
+    let cpu = Cpu { has_f16c: target_cfg_f!(target_feature = "f16c") };
+    let table = Floats::<W> { items, dim: *dim, ids, cpu };
     for (bag, target) in feature.bags().zip(targets) {
         let column = table.pool_columns::<64>(&bag, 0, target);
         let column = table.pool_columns::<16>(&bag, column, target);
@@ -106,6 +108,13 @@ struct Floats<'a, W> {
     items: &'a [W],
     dim: usize,
     ids: &'a [i64],
+    cpu: Cpu,
+}
+
+/// A constant in each version of a function. Asking at run time pushes the sums out of registers.
+#[derive(Clone, Copy)]
+struct Cpu {
+    has_f16c: bool,
 }
 
 impl<W: Float> Floats<'_, W> {
@@ -127,7 +136,7 @@ impl<W: Float> Floats<'_, W> {
                     prefetch(upcoming);
                 }
                 if let Some(values) = piece(position) {
-                    bag.add(position, &W::widen_all(values), &mut sums);
+                    bag.add(position, &W::widen_all(values, self.cpu), &mut sums);
                 }
             }
             bag.store(&mut { sums }, column, target);
@@ -163,19 +172,19 @@ sums!(f32, f64);
 
 /// The conversions of `half` do not inline into a vector loop.
 trait Float: Element {
-    fn widen_all<const N: usize>(values: &[Self; N]) -> [f32; N];
+    fn widen_all<const N: usize>(values: &[Self; N], cpu: Cpu) -> [f32; N];
 }
 
 impl Float for f32 {
     #[inline(always)]
-    fn widen_all<const N: usize>(values: &[Self; N]) -> [f32; N] {
+    fn widen_all<const N: usize>(values: &[Self; N], _: Cpu) -> [f32; N] {
         *values
     }
 }
 
 impl Float for bf16 {
     #[inline(always)]
-    fn widen_all<const N: usize>(values: &[Self; N]) -> [f32; N] {
+    fn widen_all<const N: usize>(values: &[Self; N], _: Cpu) -> [f32; N] {
         let mut wide = [0.0; N];
         wide.iter_mut().zip(values).for_each(|(wide, &value)| *wide = widen_bf16(value));
         wide
@@ -184,10 +193,10 @@ impl Float for bf16 {
 
 impl Float for f16 {
     #[inline(always)]
-    fn widen_all<const N: usize>(values: &[Self; N]) -> [f32; N] {
+    fn widen_all<const N: usize>(values: &[Self; N], cpu: Cpu) -> [f32; N] {
         let mut wide = [0.0; N];
-        #[cfg(target_arch = "x86_64")]
-        if N.is_multiple_of(8) && is_x86_feature_detected!("f16c") {
+        if N.is_multiple_of(8) && cpu.has_f16c {
+            #[cfg(target_arch = "x86_64")]
             for (wide, &values) in
                 wide.as_chunks_mut::<8>().0.iter_mut().zip(values.as_chunks::<8>().0)
             {
