@@ -98,6 +98,17 @@ def test_large_shapes(dims, lengths, dtype, mode, is_weighted, device):
     assert_matches_float64(*arguments(dims, lengths, device, dtype, mode, is_weighted))
 
 
+@pytest.mark.parametrize("dtype", SPARSE_TYPES)
+@pytest.mark.parametrize("dim", [128, 129, 213])
+def test_rows_are_added_in_order_past_missing_ones(dim, dtype, device):
+    lengths = torch.tensor([[*range(40), 301]])
+    keywords, (table,) = arguments([dim], lengths, device, dtype)
+    keywords["indices"][::7] = -1
+    rows = torch.cat([table.float(), torch.zeros(1, dim)])[keywords["indices"].cpu()]
+    expected = [sum(bag, torch.zeros(dim)) for bag in rows.split(lengths[0].tolist())]
+    assert_same_bits(lookup(**keywords), torch.stack(expected))
+
+
 def uneven_features(device):
     """Enough bags for the GPU to give busy features more blocks than idle ones."""
     longest = torch.tensor([0, 1, 150, 2, 0, 0, 30, 1, 9, 0])

@@ -3,12 +3,15 @@
 mod pool;
 mod rows;
 
-use self::rows::Source;
+use self::rows::{Source, prefetch_line};
 use super::{Lookup, Pooling};
 use crate::embedding::bags::FeatureColumns;
 use crate::error::Result;
 use crate::offsets::Place;
 use crate::torch::{Tensor, parallel};
+
+/// A feature's results are too far apart in the output for the CPU to foresee them.
+const SAMPLES_AHEAD: usize = 4;
 
 pub fn pool(
     lookup: &Lookup,
@@ -29,7 +32,11 @@ pub fn pool(
         {
             let offsets = &offsets[feature * batch_size + task * task_len..];
             let bytes = columns.start * dtype.size()..columns.end * dtype.size();
-            let targets = samples.chunks_mut(sample_bytes).map(|row| &mut row[bytes.clone()]);
+            let targets = samples.chunks_mut(sample_bytes).map(|sample| {
+                let target = &mut sample[bytes.clone()];
+                prefetch_line(target.as_ptr().wrapping_add(SAMPLES_AHEAD * sample_bytes));
+                target
+            });
             let table = source.table(feature, columns.len());
             pool::Feature { table, offsets, pooling, dtype }.pool(targets);
         }

@@ -13,6 +13,11 @@ use crate::number::{Wide, widen_bf16};
 use crate::offsets::clamped;
 use crate::torch::{DType, Element, Tensor};
 
+/// Rows up to this width take so few passes that whole bags are faster than windows.
+const NARROW_DIM: usize = 128;
+/// How many wider rows are added at a time.
+const WINDOW: usize = 12;
+
 pub struct Feature<'a> {
     pub table: Table<'a>,
     /// From the first bag to pool on.
@@ -91,23 +96,35 @@ fn pool_any<'t, S: Sum>(feature: &Feature, targets: impl Iterator<Item = &'t mut
 
 #[multiversion(targets("x86_64+avx2+f16c+fma"))]
 fn pool_floats<'t, W: Float>(feature: &Feature, targets: impl Iterator<Item = &'t mut [u8]>) {
-    let Table { backing, dim, ids, .. } = &feature.table;
+    let Table { ref backing, dim, ids, .. } = feature.table;
     // Even no bytes must be aligned to be cast.
     let items = bytemuck::try_cast_slice(backing.bytes).unwrap_or_default();
     let cpu = Cpu { has_f16c: target_cfg_f!(target_feature = "f16c") };
-    let table = Floats::<W> { items, dim: *dim, ids, cpu };
+    let row = move |position| row_of::<W>(items, dim, *ids.get(position)?);
+    let mut sums_so_far = vec![0.0; dim];
     for (bag, target) in feature.bags().zip(targets) {
-        let column = table.pool_columns::<64>(&bag, 0, target);
-        let column = table.pool_columns::<16>(&bag, column, target);
-        let column = table.pool_columns::<4>(&bag, column, target);
-        table.pool_columns::<1>(&bag, column, target);
+        if dim <= NARROW_DIM || bag.positions.len() <= WINDOW {
+            let whole_bag = Window { bag: &bag, positions: bag.positions.clone(), row, cpu };
+            whole_bag.add(&mut sums_so_far, target);
+            continue;
+        }
+        // A pass down a whole bag for every few columns would locate each wide row many times, and
+        // come back to its page long after the TLB has dropped it.
+        for start in bag.positions.clone().step_by(WINDOW) {
+            let located: [_; WINDOW + PREFETCH_DISTANCE] = std::array::from_fn(|i| row(start + i));
+            let positions = start..bag.positions.end.min(start + WINDOW);
+            let row = |position| located[position - start];
+            Window { bag: &bag, positions, row, cpu }.add(&mut sums_so_far, target);
+        }
     }
 }
 
-struct Floats<'a, W> {
-    items: &'a [W],
-    dim: usize,
-    ids: &'a [i64],
+/// Consecutive rows of a bag.
+struct Window<'a, Locate> {
+    bag: &'a Bag<'a, f32>,
+    positions: Range<usize>,
+    /// Knows the rows up to `PREFETCH_DISTANCE` past the window too.
+    row: Locate,
     cpu: Cpu,
 }
 
@@ -117,32 +134,48 @@ struct Cpu {
     has_f16c: bool,
 }
 
-impl<W: Float> Floats<'_, W> {
-    /// From `column` on, pools N columns at a time. Returns the first column left.
+impl<'r, W: Float, Locate: Fn(usize) -> Option<&'r [W]>> Window<'_, Locate> {
+    /// The last window of a bag writes to `target`, and the others to `sums_so_far`.
     #[inline(always)]
-    fn pool_columns<const N: usize>(
+    fn add(&self, sums_so_far: &mut [f32], target: &mut [u8]) {
+        let column = self.add_columns::<64>(0, sums_so_far, target);
+        let column = self.add_columns::<16>(column, sums_so_far, target);
+        let column = self.add_columns::<4>(column, sums_so_far, target);
+        self.add_columns::<1>(column, sums_so_far, target);
+    }
+
+    /// From `column` on, adds N columns at a time. Returns the first column left.
+    #[inline(always)]
+    fn add_columns<const N: usize>(
         &self,
-        bag: &Bag<f32>,
         mut column: usize,
+        sums_so_far: &mut [f32],
         target: &mut [u8],
     ) -> usize {
-        while column + N <= self.dim {
-            let piece = |position| {
-                row_of(self.items, self.dim, *self.ids.get(position)?)?[column..].first_chunk::<N>()
-            };
-            let mut sums = [0.0; N];
-            for position in bag.positions.clone() {
-                if let Some(upcoming) = piece(position + PREFETCH_DISTANCE) {
+        let Self { bag, positions, cpu, .. } = self;
+        while let Some(so_far) = sums_so_far[column..].first_chunk_mut::<N>() {
+            let mut sums = if positions.start == bag.positions.start { [0.0; N] } else { *so_far };
+            for position in positions.clone() {
+                if let Some(upcoming) = self.piece::<N>(position + PREFETCH_DISTANCE, column) {
                     prefetch(upcoming);
                 }
-                if let Some(values) = piece(position) {
-                    bag.add(position, &W::widen_all(values, self.cpu), &mut sums);
+                if let Some(values) = self.piece::<N>(position, column) {
+                    bag.add(position, &W::widen_all(values, *cpu), &mut sums);
                 }
             }
-            bag.store(&mut { sums }, column, target);
+            if positions.end == bag.positions.end {
+                bag.store(&mut { sums }, column, target);
+            } else {
+                *so_far = sums;
+            }
             column += N;
         }
         column
+    }
+
+    #[inline(always)]
+    fn piece<const N: usize>(&self, position: usize, column: usize) -> Option<&'r [W; N]> {
+        (self.row)(position)?[column..].first_chunk()
     }
 }
 
@@ -195,15 +228,14 @@ impl Float for f16 {
     #[inline(always)]
     fn widen_all<const N: usize>(values: &[Self; N], cpu: Cpu) -> [f32; N] {
         let mut wide = [0.0; N];
-        if N.is_multiple_of(8) && cpu.has_f16c {
+        if cpu.has_f16c {
             #[cfg(target_arch = "x86_64")]
-            for (wide, &values) in
-                wide.as_chunks_mut::<8>().0.iter_mut().zip(values.as_chunks::<8>().0)
-            {
+            for (wide, values) in wide.chunks_mut(8).zip(values.chunks(8)) {
+                let mut padded = [f16::ZERO; 8];
+                padded[..values.len()].copy_from_slice(values);
                 // SAFETY: the CPU has the instruction.
-                *wide = bytemuck::cast(unsafe {
-                    std::arch::x86_64::_mm256_cvtph_ps(bytemuck::cast(values))
-                });
+                let vector = unsafe { std::arch::x86_64::_mm256_cvtph_ps(bytemuck::cast(padded)) };
+                wide.copy_from_slice(&bytemuck::cast::<_, [f32; 8]>(vector)[..values.len()]);
             }
             return wide;
         }
