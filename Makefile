@@ -21,7 +21,7 @@ NATIVE := $(shell find csrc -type f)
 SOURCES := Cargo.toml Cargo.lock pyproject.toml $(NATIVE) \
 	$(shell find build src python -type f ! -name '*.pyc')
 
-.PHONY: demo test test-newest-torch sanitize bench lint format
+.PHONY: demo test test-newest-torch install-newest-torch sanitize bench lint format
 
 demo: .venv/.serrate
 	$(BIN)/python -m serrate
@@ -32,13 +32,15 @@ test: .venv/.serrate .venv/.fbgemm .venv/.group-test .venv/.group-nvcc
 	$(BIN)/python -m pytest --require $(REQUIRE) --numprocesses auto --maxprocesses 8
 
 # The very same wheel, without FBGEMM.
-test-newest-torch: dist/.built
-	$(PYTHON) -m venv .venv-newest
-	$(NEWEST)/pip install --quiet --upgrade pip
-	$(NEWEST)/pip install --quiet --upgrade torch --group test
+test-newest-torch: dist/.built install-newest-torch
 	$(NEWEST)/pip install --quiet --force-reinstall --no-deps dist/*.whl
 	$(NEWEST)/python -m serrate
 	$(NEWEST)/python -m pytest --numprocesses auto --maxprocesses 8
+
+install-newest-torch:
+	$(PYTHON) -m venv .venv-newest
+	$(NEWEST)/pip install --quiet --upgrade pip
+	$(NEWEST)/pip install --quiet --upgrade torch --group test
 
 # Without PyTorch's memory cache, and with padding: an overrun into a neighbour would go unseen.
 sanitize: .venv/.serrate .venv/.fbgemm .venv/.group-test
