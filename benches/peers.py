@@ -2,6 +2,7 @@
 
 FBGEMM and RecIS are used where they are installed. RecIS's ops alone, and TensorRT-LLM's, come from
 a built library that registers them, named by SERRATE_RECIS_LIBRARY and SERRATE_TRTLLM_LIBRARY.
+TorchRec is only looked for: importing it may need `serrate.install()`, which cannot be undone.
 """
 
 import argparse
@@ -14,8 +15,8 @@ from typing import Any
 
 import torch
 
-REQUIREMENTS = ("cuda", "fbgemm", "recis", "trtllm")
-_PACKAGES = {"fbgemm": "fbgemm_gpu", "recis": "recis"}
+REQUIREMENTS = ("cuda", "fbgemm", "recis", "torchrec", "trtllm")
+_PACKAGES = {"fbgemm": "fbgemm_gpu", "recis": "recis", "torchrec": "torchrec"}
 
 
 def _variable(peer: str) -> str:
@@ -27,6 +28,8 @@ def is_available(name: str) -> bool:
     """Loads the peer, if it is there. One that is there and fails to load raises."""
     if name == "cuda":
         return torch.cuda.is_available()
+    if name == "torchrec":
+        return is_installed(name)
     if path := os.environ.get(_variable(name)):
         torch.ops.load_library(path)
         return True
@@ -55,6 +58,7 @@ def why_missing(name: str) -> str:
         "cuda": "PyTorch sees no GPU",
         "fbgemm": "fbgemm_gpu is not installed",
         "recis": f"recis is not installed, and {unset}",
+        "torchrec": "torchrec is not installed",
     }
     return reasons.get(name, unset)
 
