@@ -15,17 +15,13 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from torch.library import Library
 
 from serrate import _native
-from serrate._registry import OPS
-from serrate._switch import imports
+from serrate._switch import dependents, imports, ops
 from serrate._switch.upstreams import UPSTREAMS, Upstream
 
 _lock = threading.RLock()
 _switched: set[str] = set()
-# By namespace. A library's registrations last only as long as it does.
-_libraries: dict[str, Library] = {}
 
 
 def install() -> None:
@@ -42,6 +38,10 @@ def install() -> None:
                 _switched.add(upstream.package)
 
 
+def is_switched(upstream: Upstream) -> bool:
+    return upstream.package in _switched
+
+
 @cache
 def _tag_compile_cache() -> None:
     """Graphs that were compiled without the switch must not be reused with it."""
@@ -56,6 +56,8 @@ def _tag_compile_cache() -> None:
 
 
 def _switch(upstream: Upstream) -> None:
+    for new_path, old_path in upstream.moved.items():
+        imports.alias_if_missing(new_path, old_path)
     if not _is_installed(upstream.package):
         return _replace(upstream)
     imports.after_import(
@@ -75,7 +77,7 @@ def _is_installed(package: str) -> bool:
 
 def _join(upstream: Upstream) -> None:
     """Takes our names from a library that has loaded, and leaves it the rest."""
-    _take_ops(upstream)
+    ops.take(upstream)
     for path, attributes in upstream.modules.items():
         bind = partial(_bind, upstream, attributes)
         imports.after_import(path, bind, partial(_bind_without_triton, bind, path))
@@ -89,17 +91,17 @@ def _bind_without_triton(bind: Callable[[ModuleType], None], path: str, error: E
 
 
 def _replace(upstream: Upstream) -> None:
-    _take_ops(upstream)
+    ops.take(upstream)
     imports.forget(upstream.package)
     imports.stand_in(upstream.package)
-    for path, attributes in upstream.modules.items():
-        _bind(upstream, attributes, imports.stand_in(path))
+    for path, attributes in (*upstream.modules.items(), *upstream.substitutes.items()):
+        vars(imports.stand_in(path)).update(attributes)
 
 
 def _replace_broken(upstream: Upstream, error: Exception) -> None:
     problem = f"{upstream.package} is installed but cannot be imported ({error!r})"
     advice = f"pip uninstall {upstream.distribution}"
-    if misfits := _misfits(upstream):
+    if misfits := ops.misfits(upstream):
         raise ImportError(
             f"{problem}, and has registered {', '.join(misfits)} in a form that serrate cannot "
             f"take over. Run: {advice}"
@@ -117,52 +119,5 @@ def _bind(upstream: Upstream, attributes: Mapping[str, object], module: ModuleTy
     theirs.update(attributes, **kept)
     if hidden := {name: attributes[name] for name in classes if name not in upstream.keeps}:
         imports.overlay(module, hidden)
-
-
-def _take_ops(upstream: Upstream) -> None:
-    if upstream.namespace in _libraries:
-        return
-    library = _libraries[upstream.namespace] = Library(upstream.namespace, "FRAGMENT")
-    misfits = _misfits(upstream)
-    has_gpu_build = any(_has_cuda_kernel(upstream, name) for name in upstream.gpu_build_keeps)
-    kept = upstream.gpu_build_keeps if has_gpu_build else ()
-    for name in upstream.ops:
-        if _schema_of(upstream, name) is None:
-            OPS[name].define(library)
-        elif name not in (*misfits, *kept):
-            _spend_override_warning()
-            OPS[name].override(library)
-    if misfits:
-        warnings.warn(
-            f"this version of {upstream.package} has other arguments for {', '.join(misfits)} "
-            "than serrate, so it keeps them",
-            stacklevel=1,
-        )
-
-
-def _misfits(upstream: Upstream) -> list[str]:
-    """The ops that upstream has defined with a schema that our kernels do not serve."""
-    schemas = {name: _schema_of(upstream, name) for name in upstream.ops}
-    return [name for name, schema in schemas.items() if schema and not OPS[name].fits(schema)]
-
-
-def _has_cuda_kernel(upstream: Upstream, name: str) -> bool:
-    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
-    return bool(_schema_of(upstream, name)) and has_kernel(f"{upstream.namespace}::{name}", "CUDA")
-
-
-def _schema_of(upstream: Upstream, name: str) -> torch.FunctionSchema | None:
-    schemas = torch._C._jit_get_schemas_for_operator(f"{upstream.namespace}::{name}")
-    return next((schema for schema in schemas if not schema.overload_name), None)
-
-
-@cache
-def _spend_override_warning() -> None:
-    """PyTorch warns of a process's first override, and if Rust makes it, straight to stderr."""
-    library = Library("serrate", "FRAGMENT")
-    library.define("_overridden() -> ()")
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        for _ in range(2):
-            library.impl("_overridden", lambda: None, "CPU", allow_override=True)
-    library._destroy()
+        for name, ours in hidden.items():
+            dependents.rebind(upstream.dependents, theirs[name], ours)

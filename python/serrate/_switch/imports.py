@@ -73,9 +73,33 @@ class _Watcher(MetaPathFinder, Loader):
             sys.meta_path.remove(self)
 
 
+def alias_if_missing(name: str, original: str) -> None:
+    """If no module `name` is found, importing it gives the public names of module `original`."""
+    sys.meta_path.append(_Alias(name, original))
+
+
+class _Alias(MetaPathFinder, Loader):
+    def __init__(self, name: str, original: str) -> None:
+        self._name, self._original = name, original
+
+    def find_spec(
+        self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        return ModuleSpec(fullname, self, is_package=True) if fullname == self._name else None
+
+    def exec_module(self, module: ModuleType) -> None:
+        attributes = vars(importlib.import_module(self._original))
+        vars(module).update({name: attributes[name] for name in attributes if name[0] != "_"})
+
+
+def loaded(package: str) -> list[str]:
+    """The names in `sys.modules` of `package` and its submodules."""
+    return [name for name in list(sys.modules) if name.partition(".")[0] == package]
+
+
 def forget(package: str) -> None:
     """Drops what a failed import of `package` has left behind."""
-    for name in [name for name in sys.modules if name.partition(".")[0] == package]:
+    for name in loaded(package):
         del sys.modules[name]
 
 

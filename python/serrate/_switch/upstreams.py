@@ -1,10 +1,11 @@
 """The names that `install()` takes. A new op or wrapper needs one more line here."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import ModuleType
 
 from serrate import embedding, features, jagged
+from serrate._switch import fbgemm_sparse, fbgemm_substitutes
 
 
 @dataclass(frozen=True)
@@ -23,12 +24,21 @@ class Upstream:
     keeps: tuple[str, ...] = ()
     #: The ops that all stay the library's if it has a CUDA kernel for one of them.
     gpu_build_keeps: tuple[str, ...] = ()
+    #: The attributes that we provide only in place of the whole library, by import path.
+    substitutes: Mapping[str, Mapping[str, object]] = field(default_factory=dict)
+    #: The schemas of ops that raise unless the library has them, by the feature that we lack.
+    unoffered_ops: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    #: Import paths that only its newer versions have, each with the older path to its names.
+    moved: Mapping[str, str] = field(default_factory=dict)
+    #: The packages that import its classes by name.
+    dependents: tuple[str, ...] = ()
 
 
 def _named(module: ModuleType, *names: str) -> dict[str, object]:
     return {name: getattr(module, name) for name in names}
 
 
+_COMMON = "fbgemm_gpu.split_table_batched_embeddings_ops_common"
 _MODULES = "DenseTableBatchedEmbeddingBagsCodegen", "SplitTableBatchedEmbeddingBagsCodegen"
 _CONFIG_ENUMS = "EmbOptimType", "SparseType"
 _COMMON_ENUMS = (
@@ -104,13 +114,12 @@ UPSTREAMS = (
             "offsets_range",
             *_EMBEDDING_OPS,
             *_HOST_MEMORY_OPS,
+            *fbgemm_sparse.OPS,
         ),
         modules={
             "fbgemm_gpu.sparse_ops": {},
             "fbgemm_gpu.split_embedding_configs": _named(embedding, *_CONFIG_ENUMS),
-            "fbgemm_gpu.split_table_batched_embeddings_ops_common": _named(
-                embedding, *_COMMON_ENUMS
-            ),
+            _COMMON: _named(embedding, *_COMMON_ENUMS),
             "fbgemm_gpu.split_table_batched_embeddings_ops_training": _named(
                 embedding, *_MODULES, *_TRAINING_ENUMS, "DoesNotHavePrefix"
             ),
@@ -118,6 +127,7 @@ UPSTREAMS = (
                 embedding, *_MODULES, *_TRAINING_ENUMS
             ),
             jagged._UPSTREAM_MODULE: _named(jagged, *jagged.__all__),
+            **fbgemm_sparse.MODULES,
         },
         # Its Triton kernels call the first two, and would no longer compile with ours. The rest of
         # its code needs its own enums, which our modules take too.
@@ -129,6 +139,14 @@ UPSTREAMS = (
         ),
         # Its advice and prefetch ops work only on memory that it has allocated itself.
         gpu_build_keeps=_HOST_MEMORY_OPS,
+        substitutes=fbgemm_substitutes.MODULES,
+        unoffered_ops=fbgemm_substitutes.UNOFFERED_OPS,
+        moved={
+            "fbgemm_gpu.tbe.config": _COMMON,
+            "fbgemm_gpu.tbe.config.embedding_config": _COMMON,
+            "fbgemm_gpu.tbe.monitoring": "fbgemm_gpu.runtime_monitor",
+        },
+        dependents=("torchrec",),
         is_heavy=False,
     ),
     Upstream(

@@ -1,0 +1,134 @@
+"""What else TorchRec needs of FBGEMM. An installed FBGEMM keeps all of these names."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+from serrate._switch import fbgemm_codec as codec
+from serrate._switch.unoffered import placeholders, refuse
+from serrate._tbe.enums import EmbeddingLocation, PoolingMode
+
+
+@dataclass
+class RESParams:
+    """TorchRec builds one for every fused table, even with raw embedding streaming off."""
+
+    res_server_port: int = 0
+    res_store_shards: int = 1
+    table_names: list[str] = field(default_factory=list)
+    table_offsets: list[int] = field(default_factory=list)
+    table_sizes: list[int] = field(default_factory=list)
+    res_enabled_tables: list[str] = field(default_factory=list)
+
+
+class MultiPassPrefetchConfig(NamedTuple):
+    num_passes: int = 12
+    min_splitable_pass_size: int = 6 * 2**20
+
+
+@dataclass(frozen=True)
+class TBEStatsReporterConfig:
+    interval: int = -1
+
+    def create_reporter(self) -> None:
+        if self.interval > 0:
+            refuse("a positive interval", "reports of statistics")
+
+
+class BackendType(IntEnum):
+    SSD = 0
+    DRAM = 1
+    PS = 2
+    DRAM_SSD = 3
+
+
+def _by_name(*members: Any) -> dict[str, object]:
+    return {member.__name__: member for member in members}
+
+
+_SSD = "SSD and key-value tables"
+_INFERENCE = "quantised inference"
+
+_SSD_MODULE = placeholders(_SSD, "SSDTableBatchedEmbeddingBags")
+_SSD_CONFIGS = _by_name(BackendType) | placeholders(
+    _SSD, "EvictionPolicy", "KVZCHParams", "KVZCHTBEConfig"
+)
+
+MODULES: Mapping[str, Mapping[str, object]] = {
+    "fbgemm_gpu.quantize_comm": _by_name(codec.QuantizationContext, codec.QuantizedCommCodec),
+    "fbgemm_gpu.quantize_utils": {
+        **_by_name(codec.fp32_to_fp16_with_clamp, codec.fp32_to_bf16_with_clamp),
+        **_by_name(codec.fp16_to_fp32, codec.bf16_to_fp32, codec.RoundingMode),
+        **placeholders("the FP8 codec", "fp32_to_hfp8_with_clamp", "hfp8_to_fp32"),
+        **placeholders("the MX4 codec", "fp32_to_mx4", "mx4_to_float", "mx4_to_fp32"),
+    },
+    "fbgemm_gpu.runtime_monitor": _by_name(TBEStatsReporterConfig),
+    "fbgemm_gpu.split_table_batched_embeddings_ops_common": {
+        **_by_name(MultiPassPrefetchConfig),
+        **_SSD_CONFIGS,
+    },
+    "fbgemm_gpu.split_table_batched_embeddings_ops_inference": {
+        **_by_name(EmbeddingLocation, PoolingMode),
+        **placeholders(
+            _INFERENCE, "IntNBitTableBatchedEmbeddingBagsCodegen", "rounded_row_size_in_bytes"
+        ),
+    },
+    "fbgemm_gpu.split_table_batched_embeddings_ops_training": _by_name(RESParams),
+    "fbgemm_gpu.tbe.cache.kv_embedding_ops_inference": placeholders(
+        _INFERENCE, "KVEmbeddingInference"
+    ),
+    "fbgemm_gpu.tbe.ssd": {"ASSOC": 32, **_SSD_MODULE, **_SSD_CONFIGS},
+    "fbgemm_gpu.tbe.ssd.training": _SSD_MODULE,
+    "fbgemm_gpu.tbe.ssd.utils.partially_materialized_tensor": placeholders(
+        _SSD, "PartiallyMaterializedTensor"
+    ),
+}
+
+UNOFFERED_OPS: Mapping[str, tuple[str, ...]] = {
+    _INFERENCE: (
+        "FloatOrHalfToFusedNBitRowwiseQuantizedSBHalf(Tensor input, int bit_rate) -> Tensor",
+    ),
+    "sharded inference": (
+        "all_to_one_device(Tensor[] input_tensors, Device target_device) -> Tensor[]",
+        "block_bucketize_sparse_features_inference(Tensor lengths, Tensor indices, "
+        "bool bucketize_pos, bool sequence, Tensor block_sizes, SymInt my_size, "
+        "Tensor? weights=None, Tensor? batch_size_per_feature=None, SymInt max_B=-1, "
+        "Tensor[]? block_bucketize_pos=None, bool return_bucket_mapping=False, "
+        "bool keep_orig_idx=False, Tensor? total_num_blocks=None, "
+        "Tensor? keep_orig_idx_per_feature=None) "
+        "-> (Tensor, Tensor, Tensor?, Tensor?, Tensor?, Tensor?)",
+        "merge_pooled_embeddings(Tensor[] pooled_embeddings, SymInt uncat_dim_size, "
+        "Device target_device, SymInt cat_dim=1) -> Tensor",
+        "sum_reduce_to_one(Tensor[] input_tensors, Device target_device) -> Tensor",
+    ),
+    _SSD: (
+        "block_bucketize_sparse_features_2d_weights(Tensor lengths, Tensor indices, "
+        "bool bucketize_pos, bool sequence, Tensor block_sizes, SymInt my_size, Tensor weights, "
+        "SymInt weights_dim=1, Tensor? batch_size_per_feature=None, SymInt max_B=-1, "
+        "Tensor[]? block_bucketize_pos=None, bool keep_orig_idx=False, "
+        "Tensor? total_num_blocks=None, Tensor? keep_orig_idx_per_feature=None) "
+        "-> (Tensor, Tensor, Tensor, Tensor?, Tensor?)",
+    ),
+    "zero-collision hashing": (
+        "create_zch_buffer(int size, bool support_evict=False, Device? device=None, "
+        "bool long_type=False) -> (Tensor, Tensor)",
+        "zero_collision_hash(Tensor input, Tensor identities, int max_probe, "
+        "bool circular_probe=False, int exp_hours=-1, bool readonly=False, "
+        "Tensor? local_sizes=None, Tensor? offsets=None, Tensor? metadata=None, "
+        "bool output_on_uvm=False, bool disable_fallback=False, "
+        "bool _modulo_identity_DPRECATED=False, Tensor? input_metadata=None, "
+        "int eviction_threshold=-1, int eviction_policy=0, int opt_in_prob=-1, "
+        "int num_reserved_slots=-1, Tensor? opt_in_rands=None, Tensor? runtime_meta=None) "
+        "-> (Tensor, Tensor)",
+    ),
+    "pruning": (
+        "init_address_lookup(Tensor address_lookups, Tensor buffer_offsets, Tensor emb_sizes) "
+        "-> ()",
+        "prune_embedding_tables(int iter, int pruning_interval, Tensor address_lookups, "
+        "Tensor row_utils, Tensor buffer_offsets, Tensor emb_sizes) -> (Tensor, Tensor, int)",
+        "remap_indices_update_utils(int iter, Tensor buffer_idx, Tensor feature_lengths, "
+        "Tensor feature_offsets, Tensor values, Tensor address_lookup, Tensor(a!) row_util, "
+        "Tensor buffer_offsets, Tensor[]? full_values_list=None, bool? update_util=None) -> Tensor",
+    ),
+}
