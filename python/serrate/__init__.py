@@ -9,6 +9,7 @@ from serrate import _torch_version  # noqa: F401  Refuses an old torch before an
 # isort: split
 from serrate import _native, _ops, embedding, features, fp8, jagged  # noqa: F401
 from serrate._switch import install
+from serrate._switch.routes import routes
 
-__all__ = ["embedding", "features", "fp8", "install", "jagged"]
+__all__ = ["embedding", "features", "fp8", "install", "jagged", "routes"]
 __version__: str = _native.VERSION

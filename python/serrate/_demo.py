@@ -1,0 +1,116 @@
+"""`python -m serrate`: runs each family on generated data, and checks it against plain PyTorch."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+import serrate
+from serrate import _native, _reference
+
+_ops = torch.ops.serrate
+
+
+class _Trial(NamedTuple):
+    name: str
+    ours: Callable[[], Any]
+    plain: Callable[[], Any]
+
+
+def _jagged(device: torch.device, batch_size: int) -> Iterator[_Trial]:
+    lengths = torch.randint(0, 101, (batch_size,), device=device)
+    yield _Trial(
+        "asynchronous_complete_cumsum",
+        lambda: _ops.asynchronous_complete_cumsum(lengths),
+        lambda: _reference.complete_cumsum(lengths),
+    )
+    offsets, num_rows = [_reference.complete_cumsum(lengths)], int(lengths.sum())
+    values = torch.randn(num_rows, 64, device=device)
+    yield _Trial(
+        "jagged_to_padded_dense",
+        lambda: _ops.jagged_to_padded_dense(values, offsets, [100]),
+        lambda: _reference.jagged_to_padded_dense(values, offsets, [100]),
+    )
+    dense = torch.randn(batch_size, 100, 64, device=device)
+    yield _Trial(
+        "dense_to_jagged",
+        lambda: _ops.dense_to_jagged(dense, offsets, num_rows)[0],
+        lambda: _reference.dense_to_jagged(dense, offsets, num_rows),
+    )
+
+
+def _features(device: torch.device, batch_size: int) -> Iterator[_Trial]:
+    values = list(torch.randn(100, batch_size, device=device))
+    boundaries = list(torch.randn(100, 64, device=device).sort().values)
+    yield _Trial(
+        "fused_bucketized",
+        lambda: _ops.fused_bucketized(values, boundaries),
+        lambda: _reference.fused_bucketized(values, boundaries),
+    )
+    ids = list(torch.randint(-(2**63), 2**63 - 1, (100, batch_size), device=device))
+    mods = torch.randint(1, 10**9, (100,))
+    yield _Trial(
+        "fused_uint64_mod",
+        lambda: _ops.fused_uint64_mod(ids, mods),
+        lambda: _reference.fused_uint64_mod(ids, mods.tolist()),
+    )
+
+
+def _embedding(device: torch.device, batch_size: int) -> Iterator[_Trial]:
+    num_tables, num_rows, dim, length = 16, 10_000, 64, 10
+    tables = torch.randn(num_tables, num_rows, dim, device=device)
+    steps = torch.arange(num_tables + 1, device=device)
+    layout = (steps[:-1] * num_rows * dim, (steps * dim).int(), num_tables * dim, dim)
+    offsets = torch.arange(num_tables * batch_size + 1, device=device) * length
+    ids = torch.randint(num_rows, (num_tables * batch_size * length,), device=device)
+    lookup = _ops.dense_embedding_codegen_forward_unweighted_cuda
+    yield _Trial(
+        "pooled embedding lookup",
+        lambda: lookup(tables.flatten(), *layout, ids, offsets, 0, 0, False),
+        lambda: _reference.pooled_lookup(list(tables), ids, offsets),
+    )
+
+
+def _fp8(device: torch.device, batch_size: int) -> Iterator[_Trial]:
+    pe, nope = torch.randn(batch_size, 64, 128, dtype=torch.bfloat16, device=device).chunk(2, -1)
+    yield _Trial(
+        "fused_cat_fp8",
+        lambda: _ops.fused_cat_fp8(pe, nope, True),
+        lambda: _reference.fused_cat_fp8(pe, nope, True),
+    )
+
+
+def _microseconds(function: Callable[[], Any], device: torch.device) -> float:
+    times = []
+    for _ in range(9):
+        start = time.perf_counter()
+        function()
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        times.append(time.perf_counter() - start)
+    return statistics.median(times) * 1e6
+
+
+def run(device: torch.device) -> int:
+    """Prints a table, and returns the exit code."""
+    on_gpu = device.type == "cuda"
+    build = f"CUDA {_native.CUDA_VERSION}, {_native.CUDA_ARCHITECTURES}"
+    hardware = torch.cuda.get_device_name() if on_gpu else f"CPU, {torch.get_num_threads()} threads"
+    print(f"serrate {serrate.__version__} ({build}), torch {torch.__version__}, {hardware}\n")
+    print(f"{'':30}{'answers':>8}{'serrate':>12}{'plain PyTorch':>16}")
+
+    torch.manual_seed(0)
+    num_wrong = 0
+    for family in (_jagged, _features, _embedding, _fp8):
+        for name, ours, plain in family(device, 8192 if on_gpu else 512):
+            try:
+                torch.testing.assert_close(ours(), plain())
+            except AssertionError as difference:
+                num_wrong += 1
+                print(f"{name:30}{'DIFFER':>8}\n{difference}")
+            else:
+                ours_us, plain_us = (_microseconds(f, device) for f in (ours, plain))
+                print(f"{name:30}{'agree':>8}{ours_us:>9,.0f} us{plain_us:>13,.0f} us")
+    return 1 if num_wrong else 0

@@ -1,0 +1,86 @@
+"""Where each of upstream's names leads in this process."""
+
+import contextlib
+import importlib
+import sys
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+import torch
+
+from serrate._switch import is_switched, ops
+from serrate._switch.unoffered import Placeholder
+from serrate._switch.upstreams import UPSTREAMS, Upstream
+
+
+class Route(NamedTuple):
+    to: Literal["serrate", "upstream", "nowhere"]
+    #: Empty for a name that serrate serves.
+    why: str = ""
+
+
+def routes() -> dict[str, Route]:
+    """Says of each upstream name whether it now leads to serrate, to upstream or nowhere, and why.
+
+    The keys are spelled as in code: every op in the libraries' namespaces, such as
+    `torch.ops.fbgemm.offsets_range`, and each class and function that `install()` knows of.
+    """
+    found: dict[str, Route] = {}
+    for upstream in UPSTREAMS:
+        # Modules first, because importing one may define ops.
+        found.update(_of_attributes(upstream))
+        found.update(_of_ops(upstream))
+    return dict(sorted(found.items()))
+
+
+def _of_ops(upstream: Upstream) -> Iterator[tuple[str, Route]]:
+    prefix = f"{upstream.namespace}::"
+    names = torch._C._dispatch_get_all_op_names()
+    defined = {name.partition(".")[0] for name in names if name.startswith(prefix)}
+    for name in defined | {prefix + name for name in upstream.ops}:
+        if name in ops.served:
+            route = Route("serrate")
+        elif name in ops.refused:
+            route = _unoffered(ops.refused[name])
+        elif name in defined:
+            route = Route("upstream", ops.left.get(name) or _why_not_ours(upstream))
+        else:
+            route = Route("nowhere", _why_not_ours(upstream))
+        yield f"torch.ops.{name.replace('::', '.')}", route
+
+
+def _of_attributes(upstream: Upstream) -> Iterator[tuple[str, Route]]:
+    for path, attributes in (*upstream.modules.items(), *upstream.substitutes.items()):
+        if _is_active(upstream):
+            with contextlib.suppress(ImportError):
+                importlib.import_module(path)
+        module = sys.modules.get(path)
+        for name, ours in attributes.items():
+            if not hasattr(module, name):
+                route = Route("nowhere", _why_not_ours(upstream, "its version lacks it"))
+            elif not _is_ours(getattr(module, name), ours, module):
+                route = Route("upstream", _why_not_ours(upstream))
+            elif isinstance(ours, type) and issubclass(ours, Placeholder):
+                route = _unoffered(ours.feature)
+            else:
+                route = Route("serrate")
+            yield f"{path}.{name}", route
+
+
+def _is_ours(value: object, ours: object, module: object) -> bool:
+    """Equal small integers are one object, so a constant is ours only in a module that we made."""
+    return value is ours and not (isinstance(value, int) and hasattr(module, "__file__"))
+
+
+def _is_active(upstream: Upstream) -> bool:
+    return is_switched(upstream) and upstream.package in sys.modules
+
+
+def _why_not_ours(upstream: Upstream, otherwise: str = "serrate leaves it alone") -> str:
+    if not is_switched(upstream):
+        return "install() has not been called"
+    return otherwise if _is_active(upstream) else f"{upstream.package} has not been imported yet"
+
+
+def _unoffered(feature: str) -> Route:
+    return Route("nowhere", f"serrate does not offer {feature}")
