@@ -69,7 +69,7 @@ def _of_attributes(upstream: Upstream) -> Iterator[tuple[str, Route]]:
 
 def _is_ours(value: object, ours: object, module: object) -> bool:
     """Equal small integers are one object, so a constant is ours only in a module that we made."""
-    return value is ours and not (isinstance(value, int) and hasattr(module, "__file__"))
+    return value is ours and not (isinstance(value, int) and getattr(module, "__file__", None))
 
 
 def _is_active(upstream: Upstream) -> bool:
