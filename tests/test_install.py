@@ -1,6 +1,7 @@
 """`serrate.install()`, in subprocesses only, so that no parity test compares us with ourselves."""
 
 import os
+import re
 import textwrap
 
 import pytest
@@ -16,6 +17,9 @@ PRELUDE = """
 import importlib.util, sys, warnings
 import pytest, torch, serrate
 from tests.switch_probe import assert_compiles, assert_modules_switched, assert_switched
+
+def route(name):
+    return ": ".join(serrate.routes()[name])
 """
 WITHOUT_FBGEMM = 'sys.modules["fbgemm_gpu"] = None'
 
@@ -83,6 +87,7 @@ def test_the_switch_takes_every_public_op():
 def test_libraries_absent(run):
     script = """
         from concurrent.futures import ThreadPoolExecutor
+        assert set(serrate.routes().values()) == {("nowhere", "install() has not been called")}
         torch.compiler.config.cache_key_tag = "mine"
         with warnings.catch_warnings():
             warnings.simplefilter("error")
@@ -112,6 +117,12 @@ def test_libraries_absent(run):
         assert importlib.util.find_spec("fbgemm_gpu.sparse_ops").name == "fbgemm_gpu.sparse_ops"
         with pytest.raises(AttributeError, match="serrate stands in for tensorrt_llm"):
             tensorrt_llm.LLM
+
+        assert serrate.routes()["fbgemm_gpu.quantize_comm.QuantizedCommCodec"].to == "serrate"
+        for to, why in serrate.routes().values():
+            assert to == "serrate" or (to == "nowhere" and "serrate does not offer" in why)
+        assert "hashing" in route("torch.ops.fbgemm.create_zch_buffer")
+        assert "SSD" in route("fbgemm_gpu.tbe.ssd.SSDTableBatchedEmbeddingBags")
     """
     # A folder that is no package does not count as the library.
     without_recis = 'sys.modules["recis"] = None' if peers.is_installed("recis") else ""
@@ -138,6 +149,24 @@ def test_real_fbgemm_present(run, before):
         assert (dense.shape, dense.dtype) == ((2, 5, 4), torch.float32)
     """
     run(before, script)
+
+
+@pytest.mark.peer("fbgemm")
+def test_the_command_lists_the_names_under_their_routes():
+    process = run_python("-m", "serrate", "routes")
+    assert_succeeds(process)
+    groups = re.findall(r"^(\S.*)((?:\n +\S+)+)", process.stdout, re.MULTILINE)
+    heading_of = {name: heading for heading, names in groups for name in names.split()}
+    training = "fbgemm_gpu.split_table_batched_embeddings_ops_training"
+    for name in ("torch.ops.fbgemm.offsets_range", f"{training}.DoesNotHavePrefix"):
+        assert heading_of[name] == "serrate"
+    for name in (
+        "torch.ops.fbgemm.jagged_dense_bmm",
+        "torch.ops.fbgemm.create_zch_buffer",
+        "fbgemm_gpu.tbe.ssd.ASSOC",
+        f"{training}.PoolingMode",
+    ):
+        assert heading_of[name] == "upstream: serrate leaves it alone"
 
 
 @pytest.mark.peer("fbgemm")
@@ -241,6 +270,9 @@ def test_a_gpu_build_of_fbgemm_keeps_its_memory_ops(run):
         with pytest.raises(ValueError, match="upstream's kernel"):
             torch.ops.fbgemm.new_managed_tensor(torch.ones(1), [2])
         assert torch.ops.fbgemm.uvm_storage(torch.ones(1)) is False  # This version lacks it.
+        assert route("torch.ops.fbgemm.new_managed_tensor") == "upstream: a GPU build keeps it"
+        assert serrate.routes()["torch.ops.fbgemm.uvm_storage"].to == "serrate"
+        assert route("fbgemm_gpu.tbe.ssd.ASSOC") == "nowhere: its version lacks it"
     """
     source = library("fbgemm", "new_managed_tensor(Tensor self, int[] sizes) -> Tensor")
     run(script, files={"fbgemm_gpu/__init__.py": source})
@@ -249,12 +281,14 @@ def test_a_gpu_build_of_fbgemm_keeps_its_memory_ops(run):
 def test_heavy_libraries_switch_when_the_user_imports_them(run):
     script = """
         serrate.install()
+        assert route("torch.ops.recis.fused_hash") == "nowhere: recis has not been imported yet"
         assert not {"tensorrt_llm", "recis"} & sys.modules.keys()
         assert importlib.util.find_spec("recis").loader.is_package("recis")
         from recis.nn.functional.fused_ops import fused_bucketize_gpu, other_function
         import tensorrt_llm
         assert fused_bucketize_gpu is serrate.features.fused_bucketize_gpu
         assert other_function == "upstream"
+        assert serrate.routes()["torch.ops.recis.fused_hash"].to == "serrate"
         assert_switched("trtllm")
         assert_switched("recis")  # This version lacks fused_uint64_mod.
         assert_compiles("recis", "fused_bucketized")
@@ -299,6 +333,8 @@ def test_an_op_with_another_schema_stays_upstreams(run):
         assert_switched("fbgemm", but=["asynchronous_complete_cumsum"])
         with pytest.raises(ValueError, match="upstream's kernel"):
             torch.ops.fbgemm.asynchronous_complete_cumsum(torch.tensor([1]))
+        why = "upstream: its arguments differ from serrate's"
+        assert route("torch.ops.fbgemm.asynchronous_complete_cumsum") == why
     """
     run(script, files={"fbgemm_gpu/__init__.py": library("fbgemm", TO_DENSE, OTHER_CUMSUM)})
 
