@@ -41,6 +41,10 @@ if __name__ == "__main__":
         assert list(torch.utils.data.DataLoader([0], **options)) == [[0, 2, 5]]
     print("switched rank", os.environ["RANK"])
 """
+FBGEMM_FIRST = """
+from fbgemm_gpu import split_table_batched_embeddings_ops_training as tbe
+assert tbe.SplitTableBatchedEmbeddingBagsCodegen.__module__.startswith("serrate.")
+"""
 TORCHRUN = "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=1"
 
 
@@ -77,8 +81,8 @@ def test_round_torchrun_it_reaches_every_kind_of_worker(tmp_path):
     assert "switched rank 0" in process.stdout
 
 
-def test_under_torchrun(tmp_path):
-    (tmp_path / "train.py").write_text(WORKERS)
+def test_under_torchrun_with_fbgemm_imported_ahead_of_torch(tmp_path):
+    (tmp_path / "train.py").write_text(FBGEMM_FIRST + WORKERS)
     process = python("-m", "torch.distributed.run", *TORCHRUN, *RUN, tmp_path / "train.py")
     assert_succeeds(process)
     assert "switched rank 0" in process.stdout
@@ -104,17 +108,6 @@ def test_the_switch_comes_before_any_library_is_half_loaded(first, tmp_path):
     assert_succeeds(process)
     is_library = first not in ("torch.nn", "serrate")
     assert process.stdout.split() == ["torch", "install", *["library"] * is_library]
-
-
-@pytest.mark.peer("fbgemm")
-def test_a_script_may_import_the_real_fbgemm_first():
-    script = """if True:
-        from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
-            SplitTableBatchedEmbeddingBagsCodegen as Module,
-        )
-        assert Module.__module__.startswith("serrate.")
-    """
-    assert_succeeds(python("-c", script, path=[SITE]))
 
 
 def test_an_interpreter_without_serrate_says_so_and_carries_on(tmp_path):
