@@ -61,6 +61,36 @@ pub fn indices(name: impl Display, tensor: &Tensor, on: Device) -> Result<()> {
     Ok(())
 }
 
+/// The same of any rank. Returns them one stride apart.
+pub fn flat_indices<'a>(name: &str, tensor: &'a Tensor, on: Device) -> Result<MaybeCopied<'a>> {
+    device(name, tensor, on)?;
+    dtype(name, tensor, DType::INDICES)?;
+    tensor.copy_unless(tensor.flat().is_some())
+}
+
+/// That a list has `expected` entries, which is `what`.
+pub fn count(name: impl Display, actual: usize, expected: usize, what: &str) -> Result<()> {
+    ensure!(actual == expected, "{name} must have {expected} entries, {what}, got {actual}");
+    Ok(())
+}
+
+/// An entry of a list, which must be from 0 to `end - 1`.
+#[inline]
+pub fn below(name: impl Display, value: i64, end: usize) -> Result<usize> {
+    ensure!((value as u64) < end as u64, "{name} must be at least 0 and below {end}, got {value}");
+    Ok(value as usize)
+}
+
+/// Offsets on the host.
+pub fn ascending(name: impl Display, offsets: &[i64]) -> Result<()> {
+    let mut least = 0;
+    for (index, &offset) in offsets.iter().enumerate() {
+        ensure!(offset >= least, "{name}[{index}] must be at least {least}, got {offset}");
+        least = offset;
+    }
+    Ok(())
+}
+
 /// A tensor of ids whose positions an op returns as int32.
 pub fn countable(name: &str, tensor: &Tensor) -> Result<()> {
     let count = tensor.numel();

@@ -21,6 +21,7 @@ mod offsets;
 #[cfg(feature = "python")]
 mod python;
 mod sort;
+mod sparse;
 mod torch;
 
 pub mod embedding;
@@ -32,7 +33,10 @@ pub mod jagged;
 pub use torch::tch::Error;
 
 fn ops() -> impl Iterator<Item = &'static torch::Op> {
-    [features::OPS, fp8::OPS, jagged::OPS].into_iter().flatten().chain(embedding::ops())
+    [features::OPS, fp8::OPS, jagged::OPS, sparse::OPS]
+        .into_iter()
+        .flatten()
+        .chain(embedding::ops())
 }
 
 #[cfg(test)]

@@ -1,5 +1,7 @@
 //! Arithmetic on the dtypes of [`DType::NUMBERS`], for the CPU kernels.
 
+use std::ops::Range;
+
 use bytemuck::{cast_slice, cast_slice_mut};
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
@@ -61,6 +63,24 @@ pub trait Wide: Element {
         Self::widen(dtype, bytes, target);
         target
     }
+
+    /// Adds the elements in `bytes` to as many sums.
+    #[inline(always)]
+    fn add_to(sums: &mut [Self], dtype: DType, bytes: &[u8], buffer: &mut [Self]) {
+        let terms = Self::widened(dtype, bytes, buffer);
+        sums.iter_mut().zip(terms).for_each(|(sum, &term)| *sum = sum.plus(term));
+    }
+}
+
+/// The CPU kernels convert this many elements at a time, in arrays on the stack.
+pub const BLOCK_LEN: usize = 1024;
+
+/// Cuts a row of output into blocks, each with its columns.
+pub fn blocks(row: &mut [u8], dtype: DType) -> impl Iterator<Item = (Range<usize>, &mut [u8])> {
+    let size = dtype.size();
+    let starts = (0..).step_by(BLOCK_LEN);
+    let blocks = starts.zip(row.chunks_mut(BLOCK_LEN * size));
+    blocks.map(move |(start, block)| (start..start + block.len() / size, block))
 }
 
 #[inline(always)]

@@ -3,6 +3,9 @@
 from functools import partial
 
 import torch
+from torch.utils._pytree import tree_leaves
+
+from tests import sparse_samples
 
 
 def _offsets(size, device):
@@ -245,6 +248,9 @@ SAMPLES = {
     "transpose_embedding_input": _transpose,
     "warp_bitonic_sort": _warp_sort,
 }
+# In every floating argument.
+DIFFERENTIABLE = [*(name for name in SAMPLES if "jagged" in name), *sparse_samples.DIFFERENTIABLE]
+SAMPLES |= sparse_samples.SAMPLES
 # These compute no tensor, so they have no result to compare, and tests of their own instead.
 WITHOUT_SAMPLE = [
     "bounds_check_indices",
@@ -260,11 +266,13 @@ WITHOUT_SAMPLE = [
     "uvm_to_device",
 ]
 # Their last tensor is read on the host, or not at all.
-LAST_MAY_STAY_ON_CPU = ["fused_uint64_mod", "ids_encode", *(n for n in SAMPLES if "split" in n)]
-# In every floating argument.
-DIFFERENTIABLE = [name for name in SAMPLES if "jagged" in name]
+LAST_MAY_STAY_ON_CPU = [
+    "fused_uint64_mod",
+    "ids_encode",
+    *(n for n in SAMPLES if n.startswith("split")),
+]
 # Their outputs' sizes depend on the data.
-UNSIZED = ["fused_int64_to_string_int8"]
+UNSIZED = ["fused_int64_to_string_int8", "jagged_unique_indices"]
 # No upstream library has these as ops.
 OURS_ALONE = [name for name in SAMPLES if name.endswith("_elementwise")]
 OURS_ALONE += ["lru_cache_find_uncached", "radix_sort_pairs", "warp_bitonic_sort"]
@@ -272,7 +280,7 @@ OURS_ALONE += ["lru_cache_find_uncached", "radix_sort_pairs", "warp_bitonic_sort
 
 def with_gradients(args):
     """Makes the floating arguments require a gradient, and returns them."""
-    tensors = (arg for arg in args if isinstance(arg, torch.Tensor))
+    tensors = (arg for arg in tree_leaves(args) if isinstance(arg, torch.Tensor))
     return [tensor.requires_grad_() for tensor in tensors if tensor.is_floating_point()]
 
 
@@ -285,4 +293,4 @@ def gradients(results, sources):
 
 
 def first_tensor(nest):
-    return nest if isinstance(nest, torch.Tensor) else first_tensor(nest[0])
+    return next(leaf for leaf in tree_leaves(nest) if isinstance(leaf, torch.Tensor))

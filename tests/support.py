@@ -20,6 +20,7 @@ REFERENCE_PAGES = (
     "training.md",
     "indices.md",
     "features.md",
+    "sparse.md",
 )
 ops = torch.ops.serrate
 
@@ -28,8 +29,8 @@ def assert_same_bits(actual, expected):
     """For tensors, or lists and tuples of them. Tells -0.0 from 0.0, and takes NaN as equal."""
     actual, expected = tree_flatten(actual)[0], tree_flatten(expected)[0]
     for ours, theirs in zip(actual, expected, strict=True):
-        if ours is None or theirs is None:
-            assert ours is theirs
+        if not (torch.is_tensor(ours) and torch.is_tensor(theirs)):
+            assert (type(ours), ours) == (type(theirs), theirs)
             continue
         assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
         assert torch.equal(_bytes(ours), _bytes(theirs)), f"{ours} is not {theirs}"

@@ -49,10 +49,15 @@ def test_every_public_op_has_a_sample_and_is_documented():
 @every_op
 @pytest.mark.unsanitized
 def test_opcheck(name, device):
-    args = SAMPLES[name](5, device)
+    op, args = getattr(ops, name).default, SAMPLES[name](5, device)
+    checks = {}
     if name in DIFFERENTIABLE:
+        # With gradients, its check of tracing adds all results onto the first, and so needs a float.
+        if not first_tensor(op(*args)).is_floating_point():
+            torch.library.opcheck(op, args)
+            checks["test_utils"] = "test_schema", "test_autograd_registration", "test_faketensor"
         with_gradients(args)
-    torch.library.opcheck(getattr(ops, name).default, args)
+    torch.library.opcheck(op, args, **checks)
 
 
 @every_op
@@ -110,11 +115,15 @@ def test_meta_tensors_get_the_real_shapes(name):
 
 @every_sized_op
 def test_a_tensor_left_on_meta_never_gives_unwritten_memory(name):
-    mixes = with_each_tensor_replaced(SAMPLES[name](5, "cpu"), lambda tensor: tensor.to("meta"))
-    assert first_tensor(getattr(ops, name)(*next(mixes))).is_meta
+    op, args = getattr(ops, name), SAMPLES[name](5, "cpu")
+    mixes = list(with_each_tensor_replaced(args, lambda tensor: tensor.to("meta")))
+    # The tensor whose device the results take.
+    leader = 2 if "sparse_data" in name else 0
+    given = set(map(id, tensors_of(args)))
+    assert all(each.is_meta or id(each) in given for each in tensors_of(op(*mixes.pop(leader))))
     for args in mixes:
         with pytest.raises(RuntimeError, match="tensors must be on cpu, got meta"):
-            getattr(ops, name)(*args)
+            op(*args)
 
 
 @every_op

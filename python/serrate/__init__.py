@@ -7,9 +7,9 @@ same kernels also answer to FBGEMM's, TensorRT-LLM's and RecIS's names.
 from serrate import _torch_version  # noqa: F401  Refuses an old torch before anything uses it.
 
 # isort: split
-from serrate import _native, _ops, embedding, features, fp8, jagged  # noqa: F401
+from serrate import _native, _ops, embedding, features, fp8, jagged, sparse  # noqa: F401
 from serrate._switch import install
 from serrate._switch.routes import routes
 
-__all__ = ["embedding", "features", "fp8", "install", "jagged", "routes"]
+__all__ = ["embedding", "features", "fp8", "install", "jagged", "routes", "sparse"]
 __version__: str = _native.VERSION

@@ -1,5 +1,7 @@
 """How a gradient-free Rust op gets its gradient."""
 
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -42,6 +44,39 @@ def differentiable(
         return kernel(source, *constants)
 
     return call_with_one_source if num_sources == 1 else call
+
+
+def linear_op(name: str, fake: Kernel, transpose: Callable[..., Sequence[Any]]) -> Kernel:
+    """Registers a Rust op that is linear in a list of tensors, and is its own gradient.
+
+    It takes that list, a list of indices, and constants. `transpose(sources, *constants)` returns
+    the constants with which it does the reverse.
+    """
+
+    class Linear(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, call: Any, *sources: Tensor) -> Any:
+            kernel, indices, constants = call
+            results = kernel(sources, indices, *constants)
+            ctx.save_for_backward(*indices)
+            ctx.constants = transpose(sources, *constants)
+            return tuple(results)
+
+        @staticmethod
+        def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+            return None, *run(op, grads, ctx.saved_tensors, *ctx.constants)
+
+    record = cast(Any, super(torch.autograd.Function, Linear)).apply
+
+    def run(kernel: Kernel, sources: Sequence[Tensor], indices: Any, *constants: Any) -> Any:
+        if (is_grad_enabled() and _any_requires_grad(*sources)) or forward_ad._current_level >= 0:
+            apply = Linear.apply if _are_functorch_transforms_active() else record
+            return list(apply((kernel, indices, constants), *sources))
+        return kernel(sources, indices, *constants)
+
+    cheapest = native_op(name, fake)
+    op = getattr(torch.ops.serrate, name).default
+    return partial(run, cheapest)
 
 
 def gradient_op(

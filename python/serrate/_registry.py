@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch._library.effects import EffectType
 from torch.library import Library, fallthrough_kernel
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from serrate import _native
 
@@ -47,7 +47,8 @@ class Op:
             kernels = dict.fromkeys(AUTOGRAD_KEYS, fallthrough_kernel)
         else:
             # PyTorch refuses a Meta kernel for an op that is a composite already.
-            keys = ("CPU", "CUDA", *AUTOGRAD_KEYS, *([] if has_kernel(COMPOSITE) else ["Meta"]))
+            meta = [] if has_kernel(COMPOSITE) else ["Meta"]
+            keys = ("CPU", "CUDA", "CompositeExplicitAutograd", *AUTOGRAD_KEYS, *meta)
             kernels = dict.fromkeys(keys, self.python_kernels[COMPOSITE])
         # Each of these keys would win over ours if the other library had a kernel on it.
         taken = {key: kernel for key, kernel in kernels.items() if has_kernel(key)}
@@ -100,9 +101,14 @@ def _refusing_stray_meta(name: str, fake: Kernel) -> Kernel:
 
     def checked(*args: Any) -> Any:
         first, *others = _tensors_of(args)
-        if not first.is_meta and any(tensor.is_meta for tensor in others):
+        if all(tensor.is_meta == first.is_meta for tensor in others):
+            return fake(*args)
+        if not first.is_meta:
             raise RuntimeError(f"{_public(name)}: tensors must be on {first.device}, got meta")
-        return fake(*args)
+        # A result may be modelled on any argument.
+        return fake(
+            *tree_map_only(torch.Tensor, lambda t: torch.empty_like(t, device="meta"), args)
+        )
 
     return checked
 

@@ -1,3 +1,4 @@
+use crate::layout::Dim;
 use crate::torch::{DType, InPlace, Tensor};
 
 /// The twin of `Indices` in `csrc/common/indices.cuh`: ids or offsets of either width.
@@ -13,15 +14,21 @@ pub struct Indices {
 const _: () = assert!(size_of::<Indices>() == 32);
 
 impl Indices {
-    /// Of a tensor that has passed [`crate::check::indices`].
+    /// Of a tensor that has passed [`crate::check::indices`], or a contiguous one of any rank.
     pub fn of(tensor: &Tensor) -> Self {
-        assert!(tensor.rank() == 1 && DType::INDICES.contains(&tensor.dtype()));
+        assert!(DType::INDICES.contains(&tensor.dtype()));
+        let Dim { size, stride } = tensor.flat().expect("the indices are one stride apart");
         Self {
             data: tensor.as_ptr(),
-            stride_bytes: tensor.stride_bytes(0),
-            size: tensor.sizes()[0],
+            stride_bytes: stride * tensor.dtype().size(),
+            size,
             is_int64: tensor.dtype() == DType::I64,
         }
+    }
+
+    /// With null data for `None`.
+    pub fn optional(tensor: Option<&Tensor>) -> Self {
+        tensor.map(Self::of).unwrap_or_default()
     }
 
     /// Every `step`-th entry, from the first on, `count` of them.
@@ -38,6 +45,10 @@ pub struct MutableIndices(Indices);
 impl MutableIndices {
     pub fn of(tensor: &mut Tensor) -> Self {
         Self(Indices::of(tensor))
+    }
+
+    pub fn optional(tensor: Option<&mut Tensor>) -> Self {
+        Self(Indices::optional(tensor.as_deref()))
     }
 
     pub fn in_place(tensor: &InPlace) -> Self {

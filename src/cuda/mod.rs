@@ -14,7 +14,7 @@ pub use failure::LaunchFailure;
 pub use indices::{Indices, MutableIndices};
 pub use mapped::{MappedMemory, is_shared_with_host};
 pub use number::{Number, VectorType};
-pub use upload::upload;
+pub use upload::{upload, upload_as, upload_structs};
 
 use crate::error::Result;
 use crate::torch::{CudaGuard, DType, Device, Tensor};
@@ -57,6 +57,13 @@ pub unsafe fn clear(gpu: i32, data: *mut u8, len: usize) -> Result<()> {
     let guard = CudaGuard::new(gpu)?;
     // SAFETY: the caller vouches for the bytes.
     check(unsafe { cudaMemsetAsync(data, 0, len, guard.current_stream()?) }, gpu)
+}
+
+/// The same for a tensor that an op has allocated.
+pub fn zero(gpu: i32, tensor: &mut Tensor) -> Result<()> {
+    assert!(tensor.device() == Device::Cuda(gpu) && tensor.is_contiguous());
+    // SAFETY: these are all of its bytes, and nobody else sees it.
+    unsafe { clear(gpu, tensor.as_mut_ptr(), tensor.numel() * tensor.dtype().size()) }
 }
 
 fn check(status: Status, gpu: i32) -> Result<()> {

@@ -100,14 +100,3 @@ impl<'a> HostMatrix<'a> {
         W::widened(self.dtype, &row[columns.start * size..columns.end * size], buffer)
     }
 }
-
-/// The CPU kernels convert this many elements at a time, in arrays on the stack.
-pub const BLOCK_LEN: usize = 1024;
-
-/// Cuts a row of output into blocks, each with its columns.
-pub fn blocks(row: &mut [u8], dtype: DType) -> impl Iterator<Item = (Range<usize>, &mut [u8])> {
-    let size = dtype.size();
-    let starts = (0..).step_by(BLOCK_LEN);
-    let blocks = starts.zip(row.chunks_mut(BLOCK_LEN * size));
-    blocks.map(move |(start, block)| (start..start + block.len() / size, block))
-}

@@ -75,6 +75,12 @@ scalars! {
     f64: "float", f64::from_bits;
 }
 
+impl IntoWord for i64 {
+    fn into_word(self) -> u64 {
+        self.cast_unsigned()
+    }
+}
+
 impl IntoWord for bool {
     fn into_word(self) -> u64 {
         self.into()
@@ -275,6 +281,8 @@ macro_rules! for_result_tuples {
         $macro!(0 A, 1 B);
         $macro!(0 A, 1 B, 2 C);
         $macro!(0 A, 1 B, 2 C, 3 D);
+        $macro!(0 A, 1 B, 2 C, 3 D, 4 E);
+        $macro!(0 A, 1 B, 2 C, 3 D, 4 E, 5 F);
         $macro!(0 A, 1 B, 2 C, 3 D, 4 E, 5 F, 6 G);
     };
 }

@@ -8,8 +8,8 @@ use multiversion::multiversion;
 use super::Matmul;
 use crate::error::Result;
 use crate::jagged::place::fill_by_place;
-use crate::jagged::rows::{BLOCK_LEN, HostMatrix, RowLayout, blocks};
-use crate::number::{Wide, with_wide};
+use crate::jagged::rows::{HostMatrix, RowLayout};
+use crate::number::{BLOCK_LEN, Wide, blocks, with_wide};
 use crate::offsets::{Place, clamped};
 use crate::torch::{DType, Tensor, parallel};
 

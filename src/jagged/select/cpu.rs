@@ -3,8 +3,7 @@ use std::iter::successors;
 use super::{Measures, Selection};
 use crate::error::Result;
 use crate::jagged::place::fill_by_place;
-use crate::jagged::rows::{BLOCK_LEN, blocks};
-use crate::number::{Wide, with_wide};
+use crate::number::{BLOCK_LEN, Wide, blocks, with_wide};
 use crate::offsets::Place;
 use crate::torch::{DType, Device, Tensor};
 
@@ -74,8 +73,7 @@ fn add_copies<W: Wide>(copies: &Copies, output: &mut Tensor) {
                 // `grad` ends early if the caller asked for fewer rows than were selected.
                 let [start, end] =
                     [elements.start, elements.end].map(|at| copy.len().min(at * dtype.size()));
-                let terms = W::widened(dtype, &copy[start..end], buffer);
-                sums.iter_mut().zip(terms).for_each(|(sum, &term)| *sum = sum.plus(term));
+                W::add_to(sums, dtype, &copy[start..end], buffer);
             }
             W::narrow(sums, dtype, block);
         }

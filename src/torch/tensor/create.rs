@@ -2,14 +2,14 @@
 
 use std::ffi::c_void;
 use std::marker::PhantomData;
-use std::ops::Deref;
+use std::ops::{Deref, Range};
 use std::ptr;
 
 use smallvec::{SmallVec, smallvec};
 
 use super::Tensor;
 use crate::error::{Error, Result, invalid};
-use crate::layout::{Dim, MAX_ACCESS_BYTES};
+use crate::layout::{Dim, MAX_ACCESS_BYTES, collapse};
 use crate::torch::{DType, Device, abi};
 
 /// An input, or a contiguous copy of it where a kernel cannot follow its strides.
@@ -179,6 +179,12 @@ impl Tensor {
         }
     }
 
+    /// With all dims after the first contiguous.
+    pub fn with_dense_rows(&self) -> Result<MaybeCopied<'_>> {
+        let row = collapse(&self.sizes()[1..], &self.strides()[1..]);
+        self.copy_unless(row.is_some_and(|[row]| row.size <= 1 || row.stride == 1))
+    }
+
     /// The elements in row-major order, one stride apart.
     #[inline]
     pub fn flattened(&self) -> Result<(MaybeCopied<'_>, Dim)> {
@@ -208,6 +214,24 @@ impl Tensor {
         // SAFETY: the view is inside, and can only be read.
         let view = unsafe { self.alias(&[len], &self.strides()[1..], row * self.strides()[0]) }?;
         Ok(View(view, PhantomData))
+    }
+
+    /// Some elements of a vector.
+    pub fn part(&self, range: Range<usize>) -> Result<View<'_>> {
+        assert!(self.rank == 1 && range.start <= range.end && range.end <= self.sizes()[0]);
+        let start = range.start * self.strides()[0];
+        // SAFETY: the view is inside, and can only be read.
+        Ok(View(unsafe { self.alias(&[range.len()], self.strides(), start) }?, PhantomData))
+    }
+
+    /// The first elements of a contiguous tensor, with these sizes.
+    pub fn into_front(self, sizes: &[usize]) -> Result<Self> {
+        if sizes == self.sizes() {
+            return Ok(self);
+        }
+        assert!(self.is_contiguous() && checked_numel(sizes, self.dtype)? <= self.numel());
+        // SAFETY: the alias is inside, and replaces `self`.
+        unsafe { self.alias(sizes, &contiguous_strides(sizes), 0) }
     }
 
     /// Itself, or a copy if its elements are misaligned, as `torch.frombuffer` allows.

@@ -7,6 +7,7 @@ use std::ptr::{self, NonNull};
 
 use super::Tensor;
 use crate::error::{Error, Result};
+use crate::layout::Dim;
 use crate::torch::{DType, Device, Element};
 
 impl Tensor {
@@ -30,13 +31,11 @@ impl Tensor {
         bytemuck::cast_slice_mut(self.bytes_mut())
     }
 
-    /// A 1-D tensor of ids or offsets as int64, copied unless that is what its memory holds.
+    /// Ids or offsets, which are one stride apart, as int64, copied unless that is what its memory holds.
     pub fn indices(&self) -> Result<Cow<'_, [i64]>> {
-        let (&[len], &[stride]) = (self.sizes(), self.strides()) else {
-            panic!("indices are 1-D");
-        };
+        let Dim { size: len, stride } = self.flat().expect("the indices are one stride apart");
         match self.dtype {
-            DType::I64 if stride == 1 => Ok(Cow::Borrowed(self.elements())),
+            DType::I64 if stride == 1 || len <= 1 => Ok(Cow::Borrowed(self.elements())),
             DType::I64 => widened::<i64>(self.elements(), len, stride),
             _ => widened::<i32>(self.elements(), len, stride),
         }

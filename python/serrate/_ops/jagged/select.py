@@ -39,7 +39,7 @@ class JaggedIndexSelect(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
         if grad is None:
             return None, None, None
-        return None, None, _index_add(grad, ctx.saved_tensors, ctx.values_shape[0])
+        return None, None, index_add(grad, ctx.saved_tensors, ctx.values_shape[0])
 
 
 class JaggedIndexAdd(torch.autograd.Function):
@@ -57,7 +57,7 @@ class JaggedIndexAdd(torch.autograd.Function):
 
 
 _select = differentiable(native_op("_jagged_index_select", _fake_select), JaggedIndexSelect)
-_index_add = gradient_op("_jagged_index_select_backward", _fake_index_add, JaggedIndexAdd)
+index_add = gradient_op("_jagged_index_select_backward", _fake_index_add, JaggedIndexAdd)
 
 
 # FBGEMM has `int?`, for which every new number of rows would compile again.

@@ -10,8 +10,7 @@ use read::Reader;
 
 use super::{Arithmetic, Combination, Gather, Operation};
 use crate::error::Result;
-use crate::jagged::rows::{BLOCK_LEN, blocks};
-use crate::number::{Wide, with_wide};
+use crate::number::{BLOCK_LEN, Wide, blocks, with_wide};
 use crate::torch::{DType, Tensor, parallel};
 
 pub fn copy(gather: &Gather, output: &mut Tensor) -> Result<()> {

@@ -1,0 +1,155 @@
+// Turns two lists of lengths into int64 offsets at once. A list may pick its lengths from another:
+//
+//   lengths [2, 0, 3,  1, 4, 1], two keys, picks [2, 0]  ->  [3, 2,  1, 1]  ->  [0, 3, 5, 6, 7]
+//
+// In both kernels a block owns the same tiles of one list. The first sums them up. In the second a
+// block adds the sums before its own, so no block waits for another, and short lists need only that
+// one. Launches limit the speed.
+
+#include <algorithm>
+#include <cub/block/block_exchange.cuh>
+#include <cub/block/block_scan.cuh>
+
+#include "common/divisor.cuh"
+#include "common/indices.cuh"
+#include "common/launch.cuh"
+
+namespace serrate::sparse {
+
+struct List {
+  Indices lengths;
+  int64_t longest;  // lengths count as if they were in 0..longest, so that no sum overflows
+  int64_t count;
+  int64_t* offsets;  // count + 1 of them, or null for no list
+  // The rest is for a list that picks.
+  int32_t* segments;  // where each length is from, and lengths.size for a pick out of range
+  Indices picks;
+  Divisor num_picks;
+  uint64_t batch_size;            // the lengths of one key
+  MutableIndices picked_lengths;  // or null
+};
+
+struct OffsetsArgs {
+  List lists[2];
+};
+
+static_assert(sizeof(WithScratch<OffsetsArgs>) == 320);
+
+namespace {
+
+constexpr int kThreads = 512;
+constexpr int kItemsPerThread = 4;
+constexpr int kTileSize = kThreads * kItemsPerThread;
+constexpr int kMaxTilesOfLoneBlock = 2;
+
+using Scan = cub::BlockScan<int64_t, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
+using Items = int64_t[kItemsPerThread];
+
+struct Shares {
+  int64_t* totals;  // per block
+  int64_t items_per_block;
+  uint32_t blocks_per_list;  // at most a block's threads
+
+  __device__ uint32_t list() const { return blockIdx.x >= blocks_per_list; }
+  __device__ uint32_t rank() const { return blockIdx.x - list() * blocks_per_list; }
+  __device__ int64_t begin() const { return rank() * items_per_block; }
+  __device__ int64_t end(const List& list) const {
+    return min(begin() + items_per_block, list.offsets ? list.count + 1 : 0);
+  }
+};
+
+__device__ int64_t item_at(int64_t tile, int i) { return tile + i * kThreads + threadIdx.x; }
+
+__device__ int64_t segment_of(const List& list, int64_t item) {
+  if (item >= list.count) return list.lengths.size;
+  if (!list.segments) return item;
+  const auto [key, place] = list.num_picks.divide(item);
+  const uint64_t pick = list.picks[place];
+  return pick < list.batch_size ? key * list.batch_size + pick : list.lengths.size;
+}
+
+__device__ void load_tile(const List& list, int64_t tile, Items& segments, Items& lengths) {
+#pragma unroll
+  for (int i = 0; i < kItemsPerThread; ++i) segments[i] = segment_of(list, item_at(tile, i));
+#pragma unroll
+  for (int i = 0; i < kItemsPerThread; ++i) {
+    lengths[i] = segments[i] < list.lengths.size ? list.lengths[segments[i]] : 0;
+  }
+}
+
+__global__ __launch_bounds__(kThreads) void totals_kernel(const __grid_constant__ OffsetsArgs args,
+                                                          const Shares shares) {
+  __shared__ Scan::TempStorage scan;
+  const List& list = args.lists[shares.list()];
+  int64_t sum = 0;
+  for (int64_t tile = shares.begin(); tile < shares.end(list); tile += kTileSize) {
+    Items segments, lengths;
+    load_tile(list, tile, segments, lengths);
+#pragma unroll
+    for (int i = 0; i < kItemsPerThread; ++i) sum += clamp(lengths[i], list.longest);
+  }
+  Scan(scan).InclusiveSum(sum, sum);
+  if (threadIdx.x == kThreads - 1) shares.totals[blockIdx.x] = sum;
+}
+
+__global__ __launch_bounds__(kThreads) void offsets_kernel(const __grid_constant__ OffsetsArgs args,
+                                                           const Shares shares) {
+  using Exchange = cub::BlockExchange<int64_t, kThreads, kItemsPerThread>;
+  __shared__ Exchange::TempStorage exchange;
+  __shared__ Scan::TempStorage scan;
+  const List& list = args.lists[shares.list()];
+
+  int64_t total = 0, unused;
+  if (shares.rank() > 0) {
+    const bool has_total = threadIdx.x < shares.rank();
+    const int64_t earlier = has_total ? shares.totals[blockIdx.x - 1 - threadIdx.x] : 0;
+    Scan(scan).ExclusiveSum(earlier, unused, total);
+  }
+  auto total_before = [&](int64_t of_tile) { return (total += of_tile) - of_tile; };
+
+  for (int64_t tile = shares.begin(); tile < shares.end(list); tile += kTileSize) {
+    Items segments, items;
+    load_tile(list, tile, segments, items);
+#pragma unroll
+    for (int i = 0; i < kItemsPerThread; ++i) {
+      if (const int64_t item = item_at(tile, i); list.segments && item < list.count) {
+        list.segments[item] = segments[i];
+        if (list.picked_lengths.data) list.picked_lengths.set(item, items[i]);
+      }
+      items[i] = clamp(items[i], list.longest);
+    }
+    __syncthreads();
+    Exchange(exchange).StripedToBlocked(items, items);
+    Scan(scan).ExclusiveSum(items, items, total_before);
+    __syncthreads();
+    Exchange(exchange).BlockedToStriped(items, items);
+#pragma unroll
+    for (int i = 0; i < kItemsPerThread; ++i) {
+      if (item_at(tile, i) <= list.count) list.offsets[item_at(tile, i)] = items[i];
+    }
+  }
+}
+
+}  // namespace
+
+extern "C" cudaError_t serrate_list_offsets(const WithScratch<OffsetsArgs>& call,
+                                            cudaStream_t stream) {
+  const auto& [first, second] = call.args.lists;
+  const int64_t num_tiles = ceil_div(std::max(first.count, second.count) + 1, kTileSize);
+  const int64_t tiles_per_block =
+      num_tiles <= kMaxTilesOfLoneBlock ? num_tiles : ceil_div(num_tiles, kThreads);
+  const uint32_t blocks_per_list = ceil_div(num_tiles, tiles_per_block);
+  const Grid grid = {(second.offsets ? 2 : 1) * blocks_per_list, kThreads};
+  if (!call.scratch) {
+    *call.scratch_bytes = grid.num_blocks * sizeof(int64_t);
+    return cudaSuccess;
+  }
+  const Shares shares = {static_cast<int64_t*>(call.scratch), tiles_per_block * kTileSize,
+                         blocks_per_list};
+  if (blocks_per_list > 1) {
+    if (const auto failure = launch(totals_kernel, grid, stream, call.args, shares)) return failure;
+  }
+  return launch(offsets_kernel, grid, stream, call.args, shares);
+}
+
+}  // namespace serrate::sparse

@@ -1,0 +1,223 @@
+"""Moving segments. The gradient adds their copies back up, as that of `jagged_index_select`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from serrate._autograd import differentiable
+from serrate._ops.jagged.select import index_add
+from serrate._registry import Kernel, composite_op, native_op
+
+Permuted = tuple[Tensor, Tensor, Tensor | None]
+
+
+def _size(given: int | None) -> Any:
+    return torch.library.get_ctx().new_dynamic_size() if given is None else given
+
+
+def _fake_moved(
+    values: Tensor,
+    weights: Tensor | None,
+    lengths: Tensor,
+    num_picks: int,
+    num_segments: int | None,
+    total: int | None,
+) -> tuple[Tensor | None, ...]:
+    """The last three say what was picked: `Moved` in `src/sparse/segments/mod.rs`."""
+    size = _size(total)
+    return (
+        lengths,
+        values.new_empty(size),
+        None if weights is None else weights.new_empty(size, *weights.shape[1:]),
+        values.new_empty(num_picks, dtype=torch.int32),
+        values.new_empty(num_picks + 1, dtype=torch.int64),
+        None if num_segments is None else values.new_empty(num_segments + 1, dtype=torch.int64),
+    )
+
+
+def _fake_permute_1d(
+    values: Tensor, weights: Tensor | None, permute: Tensor, lengths: Tensor, total: int | None
+) -> tuple[Tensor | None, ...]:
+    permuted = lengths.new_empty(permute.shape)
+    return _fake_moved(values, weights, permuted, permute.numel(), lengths.numel(), total)
+
+
+def _fake_permute_2d(
+    values: Tensor, weights: Tensor | None, permute: Tensor, lengths: Tensor, total: int | None
+) -> tuple[Tensor | None, ...]:
+    permuted = lengths.new_empty(permute.numel(), lengths.shape[1])
+    return _fake_moved(values, weights, permuted, permute.numel(), lengths.shape[0], total)
+
+
+def _num_keys(lengths: Tensor, batch_size: int) -> Any:
+    return lengths.numel() // torch.sym_max(batch_size, 1)
+
+
+def _fake_permute_flat_2d(
+    values: Tensor,
+    weights: Tensor | None,
+    permute: Tensor,
+    lengths: Tensor,
+    stride: int,
+    total: int | None,
+) -> tuple[Tensor | None, ...]:
+    permuted = lengths.new_empty(permute.numel() * stride)
+    return _fake_moved(
+        values, weights, permuted, permute.numel(), _num_keys(lengths, stride), total
+    )
+
+
+def _fake_select_by_key(
+    values: Tensor,
+    weights: Tensor | None,
+    lengths: Tensor,
+    offsets: Tensor,
+    indices: Tensor,
+    batch_size: int,
+    total: int | None,
+) -> tuple[Tensor | None, ...]:
+    num_picks = _num_keys(lengths, batch_size) * indices.numel()
+    return _fake_moved(values, weights, lengths.new_empty(num_picks), num_picks, None, total)
+
+
+def _fake_select_by_offsets(
+    values: Tensor, indices: Tensor, source_ends: Tensor, output_ends: Tensor, total: int | None
+) -> Tensor:
+    return values.new_empty(_size(total), values.shape[1])
+
+
+def _fake_expand(permute: Tensor, source: Tensor, output: Tensor, size: int) -> Tensor:
+    return permute.new_empty(size)
+
+
+class MoveSegments(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, kernel: Kernel, constants: tuple[Any, ...], *sources: Tensor | None
+    ) -> Any:
+        lengths, *moved, segments, output_offsets, source_offsets = kernel(*sources, *constants)
+        source_offsets = constants[1] if source_offsets is None else source_offsets
+        ctx.save_for_backward(segments, source_offsets, output_offsets)
+        ctx.shapes = [None if source is None else source.shape for source in sources]
+        ctx.set_materialize_grads(False)
+        results = zip(moved, ctx.needs_input_grad[2:], strict=True)
+        ctx.mark_non_differentiable(*(r for r, needed in results if r is not None and not needed))
+        return lengths, *moved
+
+    @staticmethod
+    def backward(ctx: Any, _: None, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        segments, source_offsets, output_offsets = ctx.saved_tensors
+        selection = segments, source_offsets.long().contiguous(), output_offsets
+
+        def add_up(grad: Tensor | None, shape: torch.Size) -> Tensor | None:
+            if grad is None:
+                return None
+            rows = grad if grad.dim() == 2 else grad[:, None]
+            return index_add(rows, selection, ctx.shapes[0].numel()).view(shape)
+
+        return None, None, *map(add_up, grads, ctx.shapes)
+
+
+class SelectByOffsets(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, kernel: Kernel, constants: tuple[Any, ...], values: Tensor) -> Tensor:
+        ctx.save_for_backward(*constants[:3])
+        ctx.values_shape = values.shape
+        return kernel(values, *constants)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        indices, *ends = ctx.saved_tensors
+        selection = indices.int().contiguous(), *(pad(each.long(), (1, 0)) for each in ends)
+        return None, None, index_add(grad, selection, ctx.values_shape[0])
+
+
+def _moving(name: str, fake: Kernel) -> Kernel:
+    return differentiable(native_op(name, fake), MoveSegments, num_sources=2)
+
+
+_permute_1d = _moving("_permute_1D_sparse_data", _fake_permute_1d)
+_permute_2d = _moving("_permute_2D_sparse_data", _fake_permute_2d)
+_permute_flat_2d = _moving("_permute_2D_sparse_data_input1D", _fake_permute_flat_2d)
+_select_by_key = _moving("_keyed_jagged_index_select_dim1", _fake_select_by_key)
+_select_by_offsets = differentiable(
+    native_op("_jagged_index_select_2d_forward_v2", _fake_select_by_offsets), SelectByOffsets
+)
+native_op("expand_into_jagged_permute", _fake_expand)
+
+
+@composite_op(
+    "permute_1D_sparse_data(Tensor permute, Tensor lengths, Tensor values, Tensor? weights=None, "
+    "SymInt? permuted_lengths_sum=None) -> (Tensor, Tensor, Tensor?)"
+)
+def permute_1d(
+    permute: Tensor,
+    lengths: Tensor,
+    values: Tensor,
+    weights: Tensor | None = None,
+    total: int | None = None,
+) -> Permuted:
+    return _permute_1d(values, weights, permute, lengths, total)[:3]
+
+
+@composite_op(
+    "permute_2D_sparse_data(Tensor permute, Tensor lengths, Tensor values, Tensor? weights=None, "
+    "SymInt? permuted_lengths_sum=None) -> (Tensor, Tensor, Tensor?)"
+)
+def permute_2d(
+    permute: Tensor,
+    lengths: Tensor,
+    values: Tensor,
+    weights: Tensor | None = None,
+    total: int | None = None,
+) -> Permuted:
+    return _permute_2d(values, weights, permute, lengths, total)[:3]
+
+
+@composite_op(
+    "permute_2D_sparse_data_input1D(Tensor permute, Tensor lengths, Tensor values, SymInt stride, "
+    "Tensor? weights=None, SymInt? permuted_lengths_sum=None) -> (Tensor, Tensor, Tensor?)"
+)
+def permute_flat_2d(
+    permute: Tensor,
+    lengths: Tensor,
+    values: Tensor,
+    stride: int,
+    weights: Tensor | None = None,
+    total: int | None = None,
+) -> Permuted:
+    return _permute_flat_2d(values, weights, permute, lengths, stride, total)[:3]
+
+
+@composite_op(
+    "keyed_jagged_index_select_dim1(Tensor values, Tensor lengths, Tensor offsets, Tensor indices, "
+    "SymInt batch_size, Tensor? weights=None, SymInt? selected_lengths_sum=None) -> Tensor[]"
+)
+def select_by_key(
+    values: Tensor,
+    lengths: Tensor,
+    offsets: Tensor,
+    indices: Tensor,
+    batch_size: int,
+    weights: Tensor | None = None,
+    total: int | None = None,
+) -> list[Tensor]:
+    moved = _select_by_key(values, weights, lengths, offsets, indices, batch_size, total)
+    return [moved[1], moved[0]] if weights is None else [moved[1], moved[0], moved[2]]
+
+
+# FBGEMM has `int?`, for which every new number of rows would compile again.
+@composite_op(
+    "jagged_index_select_2d_forward_v2(Tensor values, Tensor indices, Tensor input_offsets, "
+    "Tensor output_offsets, SymInt? num_dense_output_rows=None) -> Tensor"
+)
+def select_by_offsets(
+    values: Tensor,
+    indices: Tensor,
+    source_ends: Tensor,
+    output_ends: Tensor,
+    total: int | None = None,
+) -> Tensor:
+    return _select_by_offsets(values, indices, source_ends, output_ends, total)

@@ -1,0 +1,184 @@
+use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
+
+use super::{Batch, Buckets, Sharding};
+use crate::check::{self, Item};
+use crate::error::{Result, ensure};
+use crate::torch::{DType, Device, Tensor, parallel};
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Route {
+    local_id: u64,
+    rank: u32,
+    bag: u32,
+}
+
+/// The sharding of one feature.
+struct Rule {
+    num_ranks: u64,
+    block_size: u64,
+    num_blocks: u64,
+    blocks_per_rank: u64,
+    bounds: Vec<u64>,
+    keeps_ids: bool,
+}
+
+impl Rule {
+    /// The rank, and the id there.
+    fn route(&self, id: u64) -> (u64, u64) {
+        let (rank, local_id) =
+            if self.bounds.is_empty() { self.by_blocks(id) } else { self.by_bounds(id) };
+        (rank, if self.keeps_ids { id } else { local_id })
+    }
+
+    fn by_blocks(&self, id: u64) -> (u64, u64) {
+        let rows_per_rank = self.block_size.saturating_mul(self.blocks_per_rank);
+        match id.checked_div(rows_per_rank) {
+            Some(rank) if rank < self.num_ranks => (rank, id % rows_per_rank),
+            _ => (id % self.num_blocks / self.blocks_per_rank, id / self.num_blocks),
+        }
+    }
+
+    fn by_bounds(&self, id: u64) -> (u64, u64) {
+        let Self { num_ranks, num_blocks, ref bounds, .. } = *self;
+        let is_hashed = self.block_size == 0;
+        let place =
+            if is_hashed { id % num_blocks * (bounds[bounds.len() - 1] / num_blocks) } else { id };
+        let (rank, local_id) = match bounds.partition_point(|&bound| bound <= place).checked_sub(1)
+        {
+            Some(rank) if (rank as u64) < num_ranks => (rank as u64, place - bounds[rank]),
+            _ => (id % num_ranks, id / num_ranks),
+        };
+        (rank, if is_hashed { id / num_blocks } else { local_id })
+    }
+}
+
+/// `mask` has the bits of an id, which is read as unsigned.
+fn rules_of(sharding: &Sharding, mask: u64) -> Result<Vec<Rule>> {
+    let num_ranks = sharding.num_ranks as u64;
+    let all_num_blocks = sharding.num_blocks.map(Tensor::indices).transpose()?;
+    let rule = |(feature, &block_size): (usize, &i64)| {
+        let num_blocks = all_num_blocks.as_ref().map_or(num_ranks as i64, |all| all[feature]);
+        ensure!(
+            num_blocks > 0 && (num_blocks as u64).is_multiple_of(num_ranks),
+            "total_num_blocks[{feature}] must be a positive multiple of my_size, {num_ranks}, \
+             got {num_blocks}"
+        );
+        let bounds = sharding.bounds.get(feature).map(Tensor::indices).transpose()?;
+        let bounds = bounds.unwrap_or_default();
+        check::ascending(Item("block_bucketize_pos", feature), &bounds)?;
+        Ok(Rule {
+            num_ranks,
+            block_size: check::size(Item("block_sizes", feature), block_size)? as u64 & mask,
+            num_blocks: num_blocks as u64,
+            blocks_per_rank: num_blocks as u64 / num_ranks,
+            bounds: bounds.iter().map(|&bound| bound as u64 & mask).collect(),
+            keeps_ids: (sharding.keeps_ids)
+                .map_or(sharding.keeps_all_ids, |keeps| keeps.bytes()[feature] != 0),
+        })
+    };
+    sharding.block_sizes.indices()?.iter().enumerate().map(rule).collect()
+}
+
+pub fn bucketize(batch: &Batch, sharding: &Sharding, buckets: &mut Buckets) -> Result<()> {
+    let (offsets, num_ids) = (batch.offsets.elements::<i64>(), batch.ids.numel());
+    let num_bags = offsets.len() - 1;
+    check::count("indices", num_ids, offsets[num_bags] as usize, "the sum of lengths")?;
+    let mut routes = Tensor::empty(&[num_ids, 2], DType::I64, Device::Cpu)?;
+    let routes = cast_slice_mut(routes.bytes_mut());
+    route(batch, sharding, routes)?;
+
+    let slots = routes.iter().map(|route| route.rank as usize * num_bags + route.bag as usize);
+    buckets.lengths.bytes_mut().fill(0);
+    match buckets.lengths.dtype() {
+        DType::I32 => count(buckets.lengths.elements_mut::<i32>(), slots),
+        _ => count(buckets.lengths.elements_mut::<i64>(), slots),
+    }
+    if num_ids == 0 {
+        return Ok(());
+    }
+
+    let mut order = Tensor::empty(&[2 * num_ids], DType::I32, Device::Cpu)?;
+    let (old_places, new_places) = order.elements_mut().split_at_mut(num_ids);
+    sort_by_rank(routes, sharding.num_ranks, old_places, new_places)?;
+    let old = |place: usize| old_places[place] as usize;
+    parallel::fill_indices(&mut buckets.ids, 24, |place| routes[old(place)].local_id as i64);
+    if let Some(positions) = &mut buckets.positions {
+        let start = |old_place: usize| offsets[routes[old_place].bag as usize];
+        parallel::fill_indices(positions, 24, |place| old(place) as i64 - start(old(place)));
+    }
+    if let Some(target) = &mut buckets.new_places {
+        parallel::fill_indices(target, 12, |place| new_places[place].into());
+    }
+    if let Some((source, target)) = batch.weights.zip(buckets.weights.as_mut()) {
+        match source.dtype().size() {
+            2 => reorder::<u16>(source, target, old),
+            4 => reorder::<u32>(source, target, old),
+            _ => reorder::<u64>(source, target, old),
+        }
+    }
+    Ok(())
+}
+
+fn route(batch: &Batch, sharding: &Sharding, routes: &mut [Route]) -> Result<()> {
+    let mask = u64::MAX >> (64 - 8 * batch.ids.dtype().size());
+    let (rules, ids) = (rules_of(sharding, mask)?, batch.ids.indices()?);
+    let offsets = batch.offsets.elements::<i64>();
+    let first_bags: Vec<usize> = match &batch.first_bags {
+        Some(first_bags) => cast_slice(first_bags.elements::<i64>()).to_vec(),
+        None => (0..=rules.len()).map(|feature| feature * batch.batch_size).collect(),
+    };
+    let (num_bags, what) = (offsets.len() - 1, "the sum of batch_size_per_feature");
+    check::count("lengths", num_bags, first_bags[rules.len()], what)?;
+
+    let task_len = parallel::task_len(ids.len(), 64);
+    parallel::for_each(routes.chunks_mut(task_len).enumerate(), |(task, routes)| {
+        let first = task * task_len;
+        let mut bag = offsets.partition_point(|&offset| offset as usize <= first) - 1;
+        let mut feature = 0;
+        for (position, route) in (first..).zip(routes) {
+            while offsets[bag + 1] as usize <= position {
+                bag += 1;
+            }
+            while first_bags[feature + 1] <= bag {
+                feature += 1;
+            }
+            let (rank, local_id) = rules[feature].route(ids[position] as u64 & mask);
+            *route = Route { local_id, rank: rank as u32, bag: bag as u32 };
+        }
+    });
+    Ok(())
+}
+
+fn count<T: From<i32> + std::ops::AddAssign>(counts: &mut [T], slots: impl Iterator<Item = usize>) {
+    slots.for_each(|slot| counts[slot] += 1.into());
+}
+
+fn sort_by_rank(
+    routes: &[Route],
+    num_ranks: usize,
+    old_places: &mut [i32],
+    new_places: &mut [i32],
+) -> Result<()> {
+    let mut cursors = Tensor::zeros(&[num_ranks], DType::I32, Device::Cpu)?;
+    let (cursors, mut total) = (cursors.elements_mut::<i32>(), 0);
+    count(cursors, routes.iter().map(|route| route.rank as usize));
+    for cursor in cursors.iter_mut() {
+        total += std::mem::replace(cursor, total);
+    }
+    for (old_place, (route, new_place)) in routes.iter().zip(new_places).enumerate() {
+        *new_place = cursors[route.rank as usize];
+        old_places[*new_place as usize] = old_place as i32;
+        cursors[route.rank as usize] += 1;
+    }
+    Ok(())
+}
+
+fn reorder<T: Pod + Send + Sync>(
+    source: &Tensor,
+    target: &mut Tensor,
+    old_place: impl Fn(usize) -> usize + Sync,
+) {
+    let source: &[T] = cast_slice(source.bytes());
+    parallel::fill(cast_slice_mut(target.bytes_mut()), 16, |place| source[old_place(place)]);
+}

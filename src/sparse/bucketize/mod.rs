@@ -1,0 +1,164 @@
+//! Splits every bag among the ranks that hold its rows. `docs/sparse.md` has the rules.
+
+mod cpu;
+mod cuda;
+
+use super::offsets::List;
+use crate::check::{self, Item};
+use crate::error::{Result, ensure};
+use crate::torch::{DType, Device, Op, Tensor, op};
+
+pub const BUCKETIZE: Op = op!(
+    "block_bucketize_sparse_features(Tensor lengths, Tensor indices, bool bucketize_pos, \
+     bool sequence, Tensor block_sizes, SymInt my_size, Tensor? weights=None, \
+     Tensor? batch_size_per_feature=None, SymInt max_B=-1, Tensor[]? block_bucketize_pos=None, \
+     bool keep_orig_idx=False, Tensor? total_num_blocks=None, \
+     Tensor? keep_orig_idx_per_feature=None) -> (Tensor, Tensor, Tensor?, Tensor?, Tensor?)",
+    bucketize,
+);
+
+/// How each feature's rows are shared out.
+struct Sharding<'a> {
+    num_ranks: usize,
+    block_sizes: &'a Tensor,
+    num_blocks: Option<&'a Tensor>,
+    /// Empty, or the first row of each rank and the end of the last, for each feature.
+    bounds: &'a [Tensor],
+    /// Contiguous.
+    keeps_ids: Option<&'a Tensor>,
+    keeps_all_ids: bool,
+}
+
+struct Batch<'a> {
+    ids: &'a Tensor,
+    /// Contiguous.
+    weights: Option<&'a Tensor>,
+    offsets: Tensor,
+    /// Of each feature, if their batch sizes differ.
+    first_bags: Option<Tensor>,
+    batch_size: usize,
+}
+
+struct Buckets {
+    lengths: Tensor,
+    ids: Tensor,
+    weights: Option<Tensor>,
+    /// In the old bag.
+    positions: Option<Tensor>,
+    /// In the old order.
+    new_places: Option<Tensor>,
+}
+
+type Outputs = (Tensor, Tensor, Option<Tensor>, Option<Tensor>, Option<Tensor>);
+
+#[expect(clippy::too_many_arguments, reason = "they are FBGEMM's")]
+fn bucketize(
+    lengths: &Tensor,
+    ids: &Tensor,
+    wants_positions: bool,
+    wants_new_places: bool,
+    block_sizes: &Tensor,
+    num_ranks: i64,
+    weights: Option<&Tensor>,
+    batch_sizes: Option<&Tensor>,
+    _largest_batch_size: i64,
+    bounds: Option<&[Tensor]>,
+    keeps_all_ids: bool,
+    num_blocks: Option<&Tensor>,
+    keeps_ids: Option<&Tensor>,
+) -> Result<Outputs> {
+    let device = lengths.device();
+    let lengths = &*check::flat_indices("lengths", lengths, device)?;
+    let keeps_ids = keeps_ids.map(Tensor::contiguous).transpose()?;
+    let sharding = Sharding {
+        num_ranks: check::size("my_size", num_ranks)?,
+        block_sizes,
+        num_blocks,
+        bounds: bounds.unwrap_or_default(),
+        keeps_ids: keeps_ids.as_deref(),
+        keeps_all_ids,
+    };
+    sharding.check(device)?;
+    let weights = weights.map(Tensor::contiguous).transpose()?;
+    let batch = Batch::new(lengths, ids, weights.as_deref(), batch_sizes, block_sizes.numel())?;
+
+    let like = |tensor: &Tensor| Tensor::empty(ids.sizes(), tensor.dtype(), device);
+    let num_lengths = lengths.numel() * sharding.num_ranks;
+    let mut buckets = Buckets {
+        lengths: Tensor::empty(&[num_lengths], lengths.dtype(), device)?,
+        ids: like(ids)?,
+        weights: batch.weights.map(like).transpose()?,
+        positions: wants_positions.then(|| like(ids)).transpose()?,
+        new_places: wants_new_places.then(|| like(ids)).transpose()?,
+    };
+    match device {
+        Device::Cpu => cpu::bucketize(&batch, &sharding, &mut buckets)?,
+        Device::Cuda(gpu) => cuda::bucketize(gpu, &batch, &sharding, &mut buckets)?,
+    }
+    Ok((buckets.lengths, buckets.ids, buckets.weights, buckets.positions, buckets.new_places))
+}
+
+const ONE_PER_FEATURE: &str = "as many as block_sizes";
+
+impl Sharding<'_> {
+    fn check(&self, device: Device) -> Result<()> {
+        let (num_ranks, num_features) = (self.num_ranks, self.block_sizes.numel());
+        ensure!((1..1 << 31).contains(&num_ranks), "my_size must be in 1..2^31, got {num_ranks}");
+        check::indices("block_sizes", self.block_sizes, device)?;
+        if let Some(num_blocks) = self.num_blocks {
+            check::indices("total_num_blocks", num_blocks, device)?;
+            check::count("total_num_blocks", num_blocks.numel(), num_features, ONE_PER_FEATURE)?;
+        }
+        if let Some(keeps_ids) = self.keeps_ids {
+            let name = "keep_orig_idx_per_feature";
+            check::device(name, keeps_ids, device)?;
+            check::dtype(name, keeps_ids, &[DType::Bool])?;
+            check::count(name, keeps_ids.numel(), num_features, ONE_PER_FEATURE)?;
+        }
+        if !self.bounds.is_empty() {
+            check::count("block_bucketize_pos", self.bounds.len(), num_features, ONE_PER_FEATURE)?;
+        }
+        for (feature, bounds) in self.bounds.iter().enumerate() {
+            let name = Item("block_bucketize_pos", feature);
+            check::indices(name, bounds, device)?;
+            ensure!(!bounds.is_empty(), "{name} must have a bound for each rank, got none");
+        }
+        Ok(())
+    }
+}
+
+impl<'a> Batch<'a> {
+    fn new(
+        lengths: &Tensor,
+        ids: &'a Tensor,
+        weights: Option<&'a Tensor>,
+        batch_sizes: Option<&Tensor>,
+        num_features: usize,
+    ) -> Result<Self> {
+        let (device, num_bags) = (lengths.device(), lengths.numel());
+        check::indices("indices", ids, device)?;
+        check::countable("indices", ids)?;
+        check::countable("lengths", lengths)?;
+        if let Some(weights) = weights {
+            check::device("weights", weights, device)?;
+            check::dtype("weights", weights, DType::NUMBERS)?;
+            check::sizes("weights", weights, ids.sizes())?;
+        }
+        let name = "batch_size_per_feature";
+        match batch_sizes {
+            Some(batch_sizes) => {
+                check::indices(name, batch_sizes, device)?;
+                check::count(name, batch_sizes.numel(), num_features, ONE_PER_FEATURE)?;
+            }
+            None => ensure!(
+                num_bags.is_multiple_of(num_features),
+                "lengths must have as many entries for each of the {num_features} block_sizes, \
+                 got {num_bags}"
+            ),
+        }
+        let (offsets, first_bags) = List::new("lengths", lengths, ids.numel())
+            .offsets_with(batch_sizes.map(|sizes| List::new(name, sizes, num_bags)))?;
+        let batch_size = num_bags.checked_div(num_features).unwrap_or(0);
+        Ok(Self { ids, weights, offsets, first_bags, batch_size })
+    }
+}

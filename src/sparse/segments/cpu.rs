@@ -1,0 +1,145 @@
+use std::borrow::Cow;
+
+use bytemuck::cast_slice_mut;
+
+use super::Features;
+use super::moves::{Moves, Rows, Starts};
+use crate::check::{self, Item};
+use crate::error::{Result, ensure};
+use crate::number::Wide;
+use crate::torch::{DType, Tensor, parallel};
+
+pub fn measure(
+    features: Features,
+    longest: usize,
+    totals: &mut Tensor,
+    permuted: &mut Tensor,
+) -> Result<()> {
+    let Features { num_features, batch_size, .. } = features;
+    let (lengths, permute) = (features.lengths.indices()?, features.permute.indices()?);
+    let of_feature = |feature: usize| &lengths[feature * batch_size..][..batch_size];
+    for (feature, total) in totals.elements_mut::<i64>().iter_mut().enumerate() {
+        *total = 0;
+        for (bag, &length) in (feature * batch_size..).zip(of_feature(feature)) {
+            *total += check::below(Item("lengths", bag), length, longest + 1)? as i64;
+        }
+    }
+    let dtype = permuted.dtype();
+    let rows = permuted.bytes_mut().chunks_mut((batch_size * dtype.size()).max(1));
+    for (place, (row, &feature)) in rows.zip(&*permute).enumerate() {
+        let feature = check::below(Item("permute", place), feature, num_features)?;
+        i64::narrow(of_feature(feature), dtype, row);
+    }
+    Ok(())
+}
+
+struct HostStarts<'a> {
+    offsets: Cow<'a, [i64]>,
+    omitted: usize,
+}
+
+impl<'a> HostStarts<'a> {
+    fn of(starts: Starts<'a>) -> Result<Self> {
+        Ok(Self { offsets: starts.offsets.indices()?, omitted: starts.omitted })
+    }
+
+    fn count(&self) -> usize {
+        self.offsets.len() + self.omitted - 1
+    }
+
+    fn at(&self, segment: usize) -> i64 {
+        segment.checked_sub(self.omitted).map_or(0, |place| self.offsets[place])
+    }
+}
+
+struct HostMoves<'a> {
+    picks: Cow<'a, [i64]>,
+    source: HostStarts<'a>,
+    output: HostStarts<'a>,
+}
+
+impl<'a> HostMoves<'a> {
+    fn of(moves: &Moves<'a>) -> Result<Self> {
+        let (source, output) = (HostStarts::of(moves.source)?, HostStarts::of(moves.output)?);
+        Ok(Self { picks: moves.picks.indices()?, source, output })
+    }
+
+    /// Has threads fill each run of rows from the row of the source at which it begins.
+    fn fill(&self, output: &mut Tensor, fill: impl Fn(usize, &mut [u8]) + Sync) {
+        let num_rows = output.sizes()[0];
+        let output = output.bytes_mut();
+        let row_bytes = output.len() / num_rows;
+        let task_rows = parallel::task_len(num_rows, row_bytes);
+        parallel::for_each(output.chunks_mut(task_rows * row_bytes).enumerate(), |(task, rows)| {
+            let first = task * task_rows;
+            let end = first + rows.len() / row_bytes;
+            // Counted from `first`.
+            let start_of = |segment| (self.output.at(segment) as usize).clamp(first, end) - first;
+            let num_started = self.output.offsets.partition_point(|&start| start <= first as i64);
+            let first_segment = (num_started + self.output.omitted).saturating_sub(1);
+            let mut filled = start_of(first_segment);
+            rows[..filled * row_bytes].fill(0);
+            for (segment, &pick) in self.picks.iter().enumerate().skip(first_segment) {
+                if first + filled == end {
+                    break;
+                }
+                let skipped = first + filled - self.output.at(segment) as usize;
+                let run = filled * row_bytes..start_of(segment + 1) * row_bytes;
+                filled = start_of(segment + 1);
+                fill(
+                    (self.source.at(pick as usize) as usize).wrapping_add(skipped),
+                    &mut rows[run],
+                );
+            }
+            rows[filled * row_bytes..].fill(0);
+        });
+    }
+}
+
+pub fn check(
+    moves: &Moves,
+    (size_name, size): (&str, usize),
+    num_source_rows: Option<usize>,
+) -> Result<()> {
+    let HostMoves { picks, source, output } = HostMoves::of(moves)?;
+    for (segment, &pick) in picks.iter().enumerate() {
+        let pick = check::below(Item(moves.name, segment), pick, source.count())?;
+        let (begin, end) = (output.at(segment), output.at(segment + 1));
+        ensure!(
+            0 <= begin && begin <= end,
+            "the output's offsets must ascend from 0 or more, got {begin} and then {end}"
+        );
+        let (first, last) = (source.at(pick), source.at(pick).saturating_add(end - begin));
+        if let Some(count) = num_source_rows {
+            ensure!(
+                0 <= first && last as usize <= count,
+                "segment {pick} must lie within the {count} values, got {first} to {last}"
+            );
+        }
+    }
+    let needed = if picks.is_empty() { 0 } else { output.at(picks.len()) as usize };
+    ensure!(
+        needed <= size,
+        "{size_name} must be at least the {needed} that are picked, got {size}"
+    );
+    Ok(())
+}
+
+pub fn copy(moves: &Moves, source: &Rows, output: &mut Tensor) -> Result<()> {
+    let (bytes, row_bytes) = (source.tensor.bytes(), source.row_bytes());
+    HostMoves::of(moves)?
+        .fill(output, |first, run| run.copy_from_slice(&bytes[first * row_bytes..][..run.len()]));
+    Ok(())
+}
+
+pub fn origins(moves: &Moves, output: &mut Tensor) -> Result<()> {
+    fn count<T>(run: &mut [T], value: impl Fn(usize) -> T) {
+        run.iter_mut().enumerate().for_each(|(row, origin)| *origin = value(row));
+    }
+    let dtype = output.dtype();
+    HostMoves::of(moves)?.fill(output, |first, run| match dtype {
+        DType::I32 => count(cast_slice_mut(run), |row| first.wrapping_add(row) as i32),
+        _ => count(cast_slice_mut(run), |row| first.wrapping_add(row) as i64),
+    });
+    Ok(())
+}

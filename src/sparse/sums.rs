@@ -1,0 +1,93 @@
+//! The sum of each segment.
+
+use crate::check;
+use crate::cuda::{self, Indices, Number, Status, Stream};
+use crate::error::{Result, ensure};
+use crate::number::{BLOCK_LEN, Wide, with_wide};
+use crate::torch::{DType, Device, Op, Tensor, op, parallel};
+
+/// The twin of the struct in `csrc/sparse/sums.cu`.
+#[repr(C)]
+struct SumsArgs {
+    offsets: Indices,
+    batch_size: usize,
+    values: *const u8,
+    stride: usize,
+    num_values: usize,
+    sums: *mut u8,
+    dtype: Number,
+}
+
+const _: () = assert!(size_of::<SumsArgs>() == 80);
+
+unsafe extern "C" {
+    fn serrate_segment_sums(args: &SumsArgs, stream: Stream) -> Status;
+}
+
+pub const SEGMENT_SUMS: Op = op!(
+    "segment_sum_csr(SymInt batch_size, Tensor csr_seg, Tensor values) -> Tensor",
+    segment_sums,
+);
+
+/// The offsets count groups of `batch_size` values.
+fn segment_sums(batch_size: i64, offsets: &Tensor, values: &Tensor) -> Result<Tensor> {
+    let (dtype, device) = (values.dtype(), values.device());
+    let batch_size = check::size("batch_size", batch_size)?;
+    check::indices("csr_seg", offsets, device)?;
+    check::dtype("values", values, DType::NUMBERS)?;
+    ensure!(!offsets.is_empty(), "The csr_seg tensor should not be empty");
+    let mut sums = Tensor::empty(&[offsets.numel() - 1], dtype, device)?;
+    match device {
+        _ if sums.is_empty() => {}
+        Device::Cpu => {
+            let offsets = offsets.indices()?;
+            check_offsets(&offsets, batch_size, values.numel())?;
+            with_wide!(dtype, add_up(&offsets, batch_size, &*values.contiguous()?, &mut sums));
+        }
+        Device::Cuda(gpu) => {
+            let (values, flat) = values.flattened()?;
+            let args = SumsArgs {
+                offsets: Indices::of(offsets),
+                // Any larger one names the same values, and this one cannot overflow.
+                batch_size: batch_size.min(flat.size),
+                values: values.as_ptr(),
+                stride: flat.stride,
+                num_values: flat.size,
+                sums: sums.as_mut_ptr(),
+                dtype: Number::of(dtype),
+            };
+            // SAFETY: all are on `gpu`, and there is a sum in the values' dtype for each segment.
+            unsafe { cuda::launch(gpu, serrate_segment_sums, &args) }?;
+        }
+    }
+    Ok(sums)
+}
+
+fn check_offsets(offsets: &[i64], batch_size: usize, num_values: usize) -> Result<()> {
+    check::ascending("csr_seg", offsets)?;
+    let last = offsets[offsets.len() - 1];
+    ensure!(
+        (last as usize).saturating_mul(batch_size) <= num_values,
+        "csr_seg must end within the {num_values} values, got {last} batches of {batch_size}"
+    );
+    Ok(())
+}
+
+fn add_up<W: Wide>(offsets: &[i64], batch_size: usize, values: &Tensor, sums: &mut Tensor) {
+    let (dtype, bytes) = (values.dtype(), values.bytes());
+    let task_len = parallel::task_len(sums.numel(), bytes.len() / sums.numel());
+    let tasks = sums.bytes_mut().chunks_mut(task_len * dtype.size()).enumerate();
+    parallel::for_each(tasks, |(task, sums)| {
+        let mut buffer = [W::zeroed(); BLOCK_LEN];
+        for (segment, sum) in (task * task_len..).zip(sums.chunks_mut(dtype.size())) {
+            let start = |segment: usize| offsets[segment] as usize * batch_size * dtype.size();
+            let blocks = bytes[start(segment)..start(segment + 1)].chunks(BLOCK_LEN * dtype.size());
+            // Block by block, which also loses fewer bits than one long chain of additions.
+            let total = blocks.fold(W::zeroed(), |total, block| {
+                let terms = W::widened(dtype, block, &mut buffer);
+                total.plus(terms.iter().copied().fold(W::zeroed(), W::plus))
+            });
+            W::narrow(&[total], dtype, sum);
+        }
+    });
+}
