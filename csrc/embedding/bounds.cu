@@ -9,6 +9,7 @@
 #include <cub/block/block_scan.cuh>
 
 #include "common/search.cuh"
+#include "embedding/faults.cuh"
 
 namespace serrate::embedding {
 
@@ -29,7 +30,6 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kItemsPerThread = 8;
 constexpr int kTileSize = kThreads * kItemsPerThread;
-constexpr int64_t kPadding = -1;
 
 // The offset of each feature's first bag. The very last offset counts as the number of ids.
 struct FeatureOffsets {

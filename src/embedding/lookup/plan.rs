@@ -49,15 +49,15 @@ pub enum Depth {
 
 impl Workload {
     pub fn plan(&self) -> Plan {
+        if let Some(plan) = self.in_one_wave() {
+            return plan;
+        }
         let length = self.mean_length();
         // Narrower parts keep more of a table's popular rows in the cache, for more reads of ids.
         let max_part_bytes = if length >= 16 { 1024 } else { 2048 };
         let parts_shift = self.row_bytes().div_ceil(max_part_bytes).next_power_of_two().ilog2();
         let part_bytes = self.row_bytes() >> parts_shift;
 
-        if let Some(plan) = self.in_one_wave() {
-            return plan;
-        }
         let (piece_bytes, max_piece_bytes) = self.piece_bytes(part_bytes);
         let side_by_side = (THREADS / part_bytes.div_ceil(piece_bytes)).max(1);
         let num_blocks = |bags| (self.num_features * self.batch_size.div_ceil(bags)) << parts_shift;

@@ -1,11 +1,10 @@
 //! Lists the faults that `csrc/embedding/bounds.cu` finds.
 
 use super::Input;
+use crate::embedding::faults::PADDING;
 use crate::error::{Result, invalid};
 use crate::offsets::Place;
 use crate::torch::{InPlace, Tensor, parallel};
-
-const PADDING: i64 = -1;
 
 struct BadOffset {
     bag: usize,
