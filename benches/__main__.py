@@ -12,10 +12,20 @@ from typing import Any
 import torch
 
 import serrate
-from benches import embedding, embedding_utilities, features, fp8, jagged, peers, timing, training
+from benches import (
+    embedding,
+    embedding_utilities,
+    features,
+    fp8,
+    jagged,
+    peers,
+    sparse,
+    timing,
+    training,
+)
 from benches.case import OURS, PLAIN, Case
 
-FAMILIES = (jagged, fp8, features, embedding, embedding_utilities, training)
+FAMILIES = (jagged, fp8, features, embedding, embedding_utilities, training, sparse)
 
 
 def check_and_time_wall(case: Case) -> dict[str, Any]:
