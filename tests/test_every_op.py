@@ -52,7 +52,7 @@ def test_opcheck(name, device):
     op, args = getattr(ops, name).default, SAMPLES[name](5, device)
     checks = {}
     if name in DIFFERENTIABLE:
-        # With gradients, its check of tracing adds all results onto the first, and so needs a float.
+        # With gradients, its check of tracing adds all results onto the first, so needs a float.
         if not first_tensor(op(*args)).is_floating_point():
             torch.library.opcheck(op, args)
             checks["test_utils"] = "test_schema", "test_autograd_registration", "test_faketensor"

@@ -32,6 +32,7 @@ def route(id, block_size, num_ranks, num_blocks, bounds):
 def plain_bucketize(lengths, indices, block_sizes, my_size, weights, **options):
     def per_feature(name, default):
         given = options.get(name)
+        given = given.flatten() if torch.is_tensor(given) else given
         return [default] * len(block_sizes) if given is None else [each.tolist() for each in given]
 
     batch_sizes = per_feature("batch_size_per_feature", len(lengths) // len(block_sizes))
@@ -79,12 +80,15 @@ def draw_batch(num_ranks, batch_size, longest, variant, dtype, device):
             "max_B": 2 * batch_size,
         },
         "bounds": {"block_bucketize_pos": [bounds(rows) for rows in ROWS]},
-        "blocks": {"total_num_blocks": blocks, "block_sizes": per_feature(ROWS) // blocks + 1},
+        "blocks": {
+            "total_num_blocks": blocks[None],
+            "block_sizes": per_feature(ROWS) // blocks + 1,
+        },
         "hashed": {"total_num_blocks": blocks, "block_sizes": block_sizes * 0},
         "hashed bounds": {
-            "total_num_blocks": blocks,
+            "total_num_blocks": blocks + 1,
             "block_sizes": block_sizes * 0,
-            "block_bucketize_pos": [bounds(10 * count) for count in blocks.tolist()],
+            "block_bucketize_pos": [bounds(10 * count) for count in (blocks + 1).tolist()],
         },
         "kept": {"keep_orig_idx": True},
         "some kept": {"keep_orig_idx_per_feature": per_feature([1, 0, 1]).bool()},

@@ -296,6 +296,8 @@ class TestRows:
             ops.group_index_select_dim0([matrix, matrix.half()], [picks, picks])
         with raises("input_group[0] must have at least one dimension"):
             ops.group_index_select_dim0([matrix[0, 0]], [picks])
+        with raises("batch_index_select_dim0: inputs must be 1-D, got shape [2, 3]"):
+            ops.batch_index_select_dim0(matrix, picks, [3], [2], [3])
         for sizes, message in (
             (([3], [2], [4]), "inputs must have 8 entries, input_rows times input_columns, got 6"),
             (([2], [2], [3]), "indices must have 2 entries, the sum of input_num_indices, got 3"),

@@ -118,9 +118,9 @@ def test_rows_beyond_the_segments_are_zero(device):
     assert ops.expand_into_jagged_permute(*lists, 6).tolist() == [0, 0, 5, 6, 4, 0]
 
 
-def test_offsets_and_not_lengths_say_where_a_keys_bags_are(device):
-    args = ints([5, 6, 7, 8, 9], [1, 1], [1, 3, 4], [1, 0], device=device)
-    assert ops.keyed_jagged_index_select_dim1(*args, 2)[0].tolist() == [8, 6]
+def test_offsets_need_not_begin_at_zero(device):
+    args = ints([5, 6, 7, 8, 9], [2, 1], [1, 3, 4], [1, 0], device=device)
+    assert ops.keyed_jagged_index_select_dim1(*args, 2)[0].tolist() == [8, 6, 7]
 
 
 @pytest.mark.parametrize("shape", SHAPES[:4], ids=str)
@@ -219,6 +219,8 @@ def test_errors_of_the_other_ops(device):
         ops.permute_2D_sparse_data_input1D(two, three, three, 2)
     with raises("keyed_jagged_index_select_dim1: batch_size must divide the 2 entries"):
         ops.keyed_jagged_index_select_dim1(three, two, three, two, 0)
+    with raises("lengths must have fewer than 2^31 features and bags, got 0 and 4294967296"):
+        ops.permute_2D_sparse_data_input1D(two, two[:0], three, 2**32)
     with raises("offsets must have 3 entries, one more than lengths, got 2"):
         ops.keyed_jagged_index_select_dim1(three, two, two, two, 2)
     with raises("output_offsets must have 2 entries, as many as indices, got 3"):
@@ -248,6 +250,10 @@ def test_the_cpu_refuses_what_is_out_of_range(permute, lengths, total, message):
 def test_the_cpu_refuses_bad_offsets_and_permutations():
     with raises("the output's offsets must ascend from 0 or more, got 2 and then 1"):
         ops.expand_into_jagged_permute(*ints([0, 1], [0, 1, 2], [0, 2, 1], device="cpu"), 2)
+    with raises("segment 0 must keep the 2 values of its offsets, got 1"):
+        ops.keyed_jagged_index_select_dim1(
+            *ints([5, 6, 7], [1, 1], [0, 2, 3], [0], device="cpu"), 2
+        )
     with raises("invert_permute: permute must not repeat an entry, got 1 twice"):
         ops.invert_permute(torch.tensor([1, 1]))
     with raises("invert_permute: permute[0] must be at least 0 and below 2, got 2"):
@@ -262,6 +268,13 @@ class TestOnTheGpu:
         assert (moved[0].tolist(), moved[1].tolist()) == ([0, 3, 1, 0, -4], [8, 9, 0, 7])
         moved_2d = ops.permute_2D_sparse_data(permute, lengths[:, None], values)
         assert_same_bits(moved_2d, (moved[0][:, None], *moved[1:]))
+
+    def test_a_bad_index_leaves_the_other_gradients_right(self):
+        values = torch.zeros(3, 1, device="cuda", requires_grad=True)
+        lists = ints([8, 0, 2**32, 1, -4], [1, 2, 3], [1, 2, 3, 4, 5], device="cuda")
+        rows = ops.jagged_index_select_2d_forward_v2(values, *lists)
+        (sums,) = torch.autograd.grad(rows, values, lists[2].float()[:, None])
+        assert sums.flatten().tolist() == [2, 4, 0]
 
     @pytest.mark.parametrize("size", [9, 5000])
     def test_no_permutation_has_a_repeatable_inverse(self, size):

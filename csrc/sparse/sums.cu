@@ -27,7 +27,8 @@ namespace {
 
 constexpr int kThreads = 512;
 constexpr int kInFlight = 8;
-constexpr int kMaxRoundsOfTeam = 4;
+// Shorter ones come in runs, of one feature, and the block would have to take those in turn.
+constexpr int kLongestOfTeam = 1024;
 
 struct Span {
   int64_t begin;
@@ -46,7 +47,7 @@ struct Teams {
   }
 
   __device__ bool is_long(const Span& span) const {
-    return size == kThreads || span.end - span.begin > size * kInFlight * kMaxRoundsOfTeam;
+    return size == kThreads || span.end - span.begin > kLongestOfTeam;
   }
 };
 
@@ -106,7 +107,7 @@ extern "C" cudaError_t serrate_segment_sums(const SumsArgs& args, cudaStream_t s
   const int64_t num_segments = args.offsets.size - 1, mean = args.num_values / num_segments;
   int32_t size = 1;
   while (size < kWarpSize && size * kInFlight / 2 < mean) size *= 2;
-  if (mean > kWarpSize * kInFlight * kMaxRoundsOfTeam / 2) size = kThreads;
+  if (mean > kLongestOfTeam / 2) size = kThreads;
   const Teams teams = {size, args.batch_size ? args.num_values / args.batch_size + 1 : 0};
   return with_number(args.dtype, [&](auto element) {
     const Grid grid = Grid::of_threads(num_segments * size, kThreads);

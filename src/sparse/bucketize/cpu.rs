@@ -59,8 +59,11 @@ fn rules_of(sharding: &Sharding, mask: u64) -> Result<Vec<Rule>> {
     let all_num_blocks = sharding.num_blocks.map(Tensor::indices).transpose()?;
     let rule = |(feature, &block_size): (usize, &i64)| {
         let num_blocks = all_num_blocks.as_ref().map_or(num_ranks as i64, |all| all[feature]);
+        // With bounds, the ranks may have unequal numbers of blocks.
+        let is_shared =
+            (num_blocks as u64).is_multiple_of(num_ranks) || !sharding.bounds.is_empty();
         ensure!(
-            num_blocks > 0 && (num_blocks as u64).is_multiple_of(num_ranks),
+            num_blocks > 0 && is_shared,
             "total_num_blocks[{feature}] must be a positive multiple of my_size, {num_ranks}, \
              got {num_blocks}"
         );

@@ -69,11 +69,15 @@ fn bucketize(
 ) -> Result<Outputs> {
     let device = lengths.device();
     let lengths = &*check::flat_indices("lengths", lengths, device)?;
+    let block_sizes = &*check::flat_indices("block_sizes", block_sizes, device)?;
+    // TorchRec's has the shape [1, features].
+    let num_blocks = num_blocks.map(|each| check::flat_indices("total_num_blocks", each, device));
+    let num_blocks = num_blocks.transpose()?;
     let keeps_ids = keeps_ids.map(Tensor::contiguous).transpose()?;
     let sharding = Sharding {
         num_ranks: check::size("my_size", num_ranks)?,
         block_sizes,
-        num_blocks,
+        num_blocks: num_blocks.as_deref(),
         bounds: bounds.unwrap_or_default(),
         keeps_ids: keeps_ids.as_deref(),
         keeps_all_ids,
@@ -104,9 +108,7 @@ impl Sharding<'_> {
     fn check(&self, device: Device) -> Result<()> {
         let (num_ranks, num_features) = (self.num_ranks, self.block_sizes.numel());
         ensure!((1..1 << 31).contains(&num_ranks), "my_size must be in 1..2^31, got {num_ranks}");
-        check::indices("block_sizes", self.block_sizes, device)?;
         if let Some(num_blocks) = self.num_blocks {
-            check::indices("total_num_blocks", num_blocks, device)?;
             check::count("total_num_blocks", num_blocks.numel(), num_features, ONE_PER_FEATURE)?;
         }
         if let Some(keeps_ids) = self.keeps_ids {

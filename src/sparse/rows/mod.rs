@@ -90,6 +90,7 @@ fn select_in_batch(
     let ([source], [picks]) = (sources, picks) else {
         return Err(invalid!("takes one tensor of inputs, and one of indices"));
     };
+    ensure!(source.rank() == 1, "inputs must be 1-D, got shape {:?}", source.sizes());
     check::indices("indices", picks, source.device())?;
     check::same_length(("input_num_indices", counts.len()), ("input_rows", rows.len()))?;
     check::same_length(("input_num_indices", counts.len()), ("input_columns", widths.len()))?;

@@ -115,6 +115,11 @@ pub fn check(
                 0 <= first && last as usize <= count,
                 "segment {pick} must lie within the {count} values, got {first} to {last}"
             );
+            let (len, source_len) = (end - begin, source.at(pick + 1).saturating_sub(first));
+            ensure!(
+                len == source_len,
+                "segment {pick} must keep the {source_len} values of its offsets, got {len}"
+            );
         }
     }
     let needed = if picks.is_empty() { 0 } else { output.at(picks.len()) as usize };

@@ -255,9 +255,14 @@ impl Features<'_> {
         check::indices("permute", self.permute, device)?;
         let lengths = &*check::flat_indices("lengths", self.lengths, device)?;
         check::countable("lengths", lengths)?;
+        ensure!(
+            self.num_features.max(self.batch_size) < 1 << 31,
+            "lengths must have fewer than 2^31 features and bags, got {} and {}",
+            self.num_features,
+            self.batch_size
+        );
         let mut permuted = Tensor::empty(sizes, lengths.dtype(), device)?;
         let mut totals = Tensor::empty(&[self.num_features], DType::I64, device)?;
-        check::countable("lengths", &totals)?;
         let features = Features { lengths, ..self };
         match device {
             _ if totals.is_empty() && permuted.is_empty() => {}

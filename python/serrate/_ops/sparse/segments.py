@@ -130,7 +130,9 @@ class SelectByOffsets(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         indices, *ends = ctx.saved_tensors
-        selection = indices.int().contiguous(), *(pad(each.long(), (1, 0)) for each in ends)
+        out_of_range = ends[0].numel()
+        segments = indices.clamp(max=out_of_range).masked_fill(indices < 0, out_of_range).int()
+        selection = segments, *(pad(each.long(), (1, 0)) for each in ends)
         return None, None, index_add(grad, selection, ctx.values_shape[0])
 
 
