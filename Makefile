@@ -14,8 +14,9 @@ export SERRATE_KERNEL_CACHE ?= $(CURDIR)/target/kernels
 COMMA := ,
 HAS_GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 FBGEMM := $(if $(HAS_GPU),fbgemm-gpu,fbgemm-gpu-cpu)==1.6.0
+TORCHREC := torchrec==1.6.1
 # What the tests may not skip for want of. Add recis and trtllm where their libraries are built.
-REQUIRE ?= $(if $(HAS_GPU),cuda$(COMMA))fbgemm
+REQUIRE ?= $(if $(HAS_GPU),cuda$(COMMA))fbgemm,torchrec
 
 NATIVE := $(shell find csrc -type f)
 SOURCES := Cargo.toml Cargo.lock pyproject.toml $(NATIVE) \
@@ -26,32 +27,34 @@ SOURCES := Cargo.toml Cargo.lock pyproject.toml $(NATIVE) \
 demo: .venv/.serrate
 	$(BIN)/python -m serrate
 
-test: .venv/.serrate .venv/.fbgemm .venv/.group-test .venv/.group-nvcc
+test: .venv/.serrate .venv/.fbgemm .venv/.torchrec .venv/.group-test .venv/.group-nvcc
 	$(CARGO) test --locked --features tch
 	$(if $(HAS_GPU),$(CARGO) test --locked --features tch --test tch -- --ignored)
 	$(BIN)/python -m pytest --require $(REQUIRE) --numprocesses auto --maxprocesses 8
 
-# The very same wheel, without FBGEMM.
+# The very same wheel, under the newest TorchRec and without FBGEMM.
 test-newest-torch: dist/.built install-newest-torch
 	$(NEWEST)/pip install --quiet --force-reinstall --no-deps dist/*.whl
 	$(NEWEST)/python -m serrate
-	$(NEWEST)/python -m pytest --numprocesses auto --maxprocesses 8
+	$(NEWEST)/python -m pytest --require torchrec --numprocesses auto --maxprocesses 8
 
 install-newest-torch:
 	$(PYTHON) -m venv .venv-newest
 	$(NEWEST)/pip install --quiet --upgrade pip
-	$(NEWEST)/pip install --quiet --upgrade torch --group test
+	$(NEWEST)/pip install --quiet --upgrade torch --group test --group torchrec
+	$(NEWEST)/pip install --quiet --upgrade --no-deps torchrec
 
 # Without PyTorch's memory cache, and with padding: an overrun into a neighbour would go unseen.
-sanitize: .venv/.serrate .venv/.fbgemm .venv/.group-test
+sanitize: .venv/.serrate .venv/.fbgemm .venv/.torchrec .venv/.group-test
 	for tool in 'memcheck --padding 4096' racecheck synccheck; do \
 		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
 			--kernel-name kns=serrate $(BIN)/python -m pytest --require $(REQUIRE) \
 			--numprocesses 4 -m 'cuda and not unsanitized' || exit; \
 	done
 
-bench: .venv/.serrate .venv/.fbgemm
+bench: .venv/.serrate .venv/.fbgemm .venv/.torchrec
 	$(BIN)/python -m benches --require $(REQUIRE)
+	$(BIN)/python -m benches.dlrm --require $(REQUIRE)
 
 # With doc-only, clippy does not compile tch's C++.
 lint: .venv/.group-demo .venv/.group-lint .venv/.group-nvcc
@@ -79,6 +82,12 @@ format: .venv/.group-lint
 
 .venv/.fbgemm: .venv/.group-demo
 	$(BIN)/pip install $(FBGEMM)
+	touch $@
+
+# TorchRec would pull in the newest fbgemm-gpu, and tensordict may ask for a newer torch.
+.venv/.torchrec: pyproject.toml .venv/.group-demo
+	$(BIN)/pip install --group demo --group torchrec
+	$(BIN)/pip install --no-deps $(TORCHREC)
 	touch $@
 
 # In pip's isolated environment, which has no torch, as for anyone who runs `pip install .`
