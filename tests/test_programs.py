@@ -4,14 +4,18 @@ import gzip
 import json
 import os
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from benches import dlrm, peers
 from benches.__main__ import check_and_time_wall
 from benches.case import OURS, Case
+from benches.dlrm_profile import Profile
 from examples import click_log
 from tests.support import REFERENCE_PAGES, ROOT, assert_succeeds, run_python
+from tests.torchrec_jobs import ON_LOOPBACK
 
 pytestmark = pytest.mark.unsanitized
 
@@ -86,6 +90,87 @@ def test_click_log_names_what_is_wrong(text, message, tmp_path):
     (tmp_path / "log.csv").write_text(text)
     with pytest.raises(click_log.BadLog, match=message):
         click_log.read_log(tmp_path / "log.csv", "cpu")
+
+
+def run_training(*arguments):
+    """On one thread: these models are so small that threads would mostly wait for each other."""
+    process = run_python(*arguments, env=os.environ | ON_LOOPBACK | {"OMP_NUM_THREADS": "1"})
+    assert_succeeds(process)
+    return process.stdout
+
+
+def progress_in(output):
+    reports = re.findall(r"step +\d+: loss (\S+), accuracy (\S+)%", output)
+    assert len(reports) >= 10, output
+    return [[float(number) for number in column] for column in zip(*reports, strict=True)]
+
+
+@pytest.mark.peer("torchrec")
+@pytest.mark.parametrize(
+    ("device", "world_size"),
+    [("cpu", None), ("cpu", 2), pytest.param("cuda", None, marks=pytest.mark.cuda)],
+)
+def test_the_torchrec_example_learns(device, world_size):
+    torchrun = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
+    launcher = (*torchrun, f"--nproc-per-node={world_size}") if world_size else ()
+    output = run_training(*launcher, "examples/torchrec_dlrm.py", "--device", device, "--steps", 80)
+    assert f"world size {world_size or 1}, on {device}" in output
+    losses, accuracies = progress_in(output)
+    # Without the ids, a loss of log 2 is about the best.
+    assert losses[0] > 0.6 > 0.45 > losses[-1]
+    assert accuracies[-1] > 78
+
+
+def test_the_sequence_example_learns(device):
+    losses, accuracies = progress_in(run_training("examples/sequence_model.py", "--device", device))
+    assert losses[-1] < losses[0] / 2
+    # Without attention it could only guess. Noise and first items keep it from 100.
+    assert accuracies[0] < 10 < 75 < accuracies[-1]
+
+
+@pytest.mark.peer("torchrec")
+def test_the_dlrm_benchmark_times_each_library_that_is_installed():
+    options = "--tiny", "--device=cpu", "--rounds=2", "--steps=1", "--top=3"
+    output = run_training("-m", "benches.dlrm", *options)
+    rows = re.findall(r"\| float32 \| (\w+) +\| +(\S+) \|.* (\S+)% \|\n", output)
+    has_fbgemm = peers.is_installed("fbgemm")
+    assert [library for library, *_ in rows] == ["serrate", *["FBGEMM"] * has_fbgemm]
+    assert all(float(step) > 0 and float(share) > 0 for _, step, share in rows)
+    assert "serrate::_embedding_backward__update" in output
+    assert ("serrate and FBGEMM agree" in output) == has_fbgemm
+    assert ("fbgemm::split_embedding_backward" in output) == has_fbgemm
+
+
+def test_a_dlrm_that_trains_differently_is_not_timed():
+    with pytest.raises(SystemExit, match="serrate and FBGEMM disagree"):
+        dlrm.check({"serrate": [0.7, 5.0], "FBGEMM": [0.7, 5.1]})
+
+
+def test_a_gpu_profile_gives_a_library_the_kernels_that_its_ops_launch():
+    def event(device, name, time, parent=None, kernels=(), is_annotation=False):
+        return SimpleNamespace(
+            name=name,
+            device_type=SimpleNamespace(name=device),
+            is_user_annotation=is_annotation,
+            self_cpu_time_total=time,
+            time_range=SimpleNamespace(elapsed_us=lambda: time),
+            cpu_parent=parent,
+            kernels=[SimpleNamespace(name=name, duration=time) for name, time in kernels],
+        )
+
+    lookup = event("CPU", "fbgemm::lookup", 2, kernels=[("gather", 40)])
+    events = [
+        lookup,
+        event("CPU", "aten::fill_", 2, lookup, [("fill", 4)]),
+        event("CPU", "aten::fill_", 2, None, [("fill", 6)]),
+        *(event("CUDA", "gather", 40), event("CUDA", "fill", 4), event("CUDA", "fill", 6)),
+        event("CUDA", "void serrate::scan()", 8),
+        event("CUDA", "## forward 7 ##", 100, is_annotation=True),
+    ]
+    profile = Profile.of(events, num_steps=2)
+    assert profile.kernels == {"gather": 20, "fill": 5, "void serrate::scan()": 4}
+    assert profile.sparse_kernels == {"gather": 20, "fill": 2, "void serrate::scan()": 4}
+    assert profile.host_ops == {"fbgemm::lookup": 1, "aten::fill_": 2}
 
 
 def test_benchmarks_write_a_table_and_json(tmp_path, device):

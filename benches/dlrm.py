@@ -1,0 +1,157 @@
+"""Times a whole TorchRec training step on FBGEMM and on serrate, in a process each, by turns.
+
+The model is MLPerf's DLRM with dot products, over 26 tables of 1,000,000 x 128 floats with the bag
+lengths of E3 and fused row-wise Adagrad. A batch has 8,192 samples. `dlrm_step.py` has the rest.
+"""
+
+import argparse
+import multiprocessing
+import tempfile
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import serrate
+from benches import peers
+from benches.case import OURS
+from benches.dlrm_profile import Profile
+from benches.embedding_shapes import DCN_LENGTHS, Shape
+from benches.timing import Timing
+
+THEIRS = "FBGEMM"
+SHAPE = Shape([10**6] * 26, DCN_LENGTHS, 128, 8192)
+TINY_SHAPE = replace(SHAPE, rows=[1600] * 26, batch_size=128)
+#: By the values of `torch.set_float32_matmul_precision`.
+MATMULS = {"float32": "highest", "tf32": "high"}
+
+# In a worker process.
+_trainer: Any = None
+
+
+def _start(library: str, *arguments: Any) -> None:
+    global _trainer
+    if library == OURS:
+        serrate.install()
+    from benches.dlrm_step import Trainer
+
+    _trainer = Trainer(*arguments)
+
+
+def _call(method: str, *arguments: Any) -> Any:
+    return getattr(_trainer, method)(*arguments)
+
+
+class Contest:
+    def __init__(self, stack: ExitStack, options: argparse.Namespace) -> None:
+        libraries = [OURS, THEIRS] if peers.is_installed("fbgemm") else [OURS]
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        spawn = multiprocessing.get_context("spawn")
+        self.workers = {
+            library: stack.enter_context(ProcessPoolExecutor(1, spawn)) for library in libraries
+        }
+        settings = TINY_SHAPE if options.tiny else SHAPE, options.device, not options.plain_loop
+        starts = [
+            worker.submit(_start, library, folder / library, *settings)
+            for library, worker in self.workers.items()
+        ]
+        for start in starts:
+            start.result()
+        stack.callback(self.by_turns, "close")
+
+    def by_turns(self, method: str, *arguments: Any) -> dict[str, Any]:
+        """Calls a method of each library's `Trainer`, while the other is idle."""
+        workers = self.workers.items()
+        return {name: each.submit(_call, method, *arguments).result() for name, each in workers}
+
+
+def check(first_steps: dict[str, list[float]]) -> None:
+    if THEIRS not in first_steps:
+        return
+    try:
+        torch.testing.assert_close(first_steps[OURS], first_steps[THEIRS], rtol=1e-3, atol=0)
+    except AssertionError as difference:
+        raise SystemExit(f"{OURS} and {THEIRS} disagree: {difference}\n{first_steps}") from None
+    print(f"{OURS} and {THEIRS} agree on the first steps' losses, and on the tables after them")
+
+
+def table_row(matmul: str, library: str, step: Timing, ours: Timing, profile: Profile) -> str:
+    device, sparse = profile.kernels.total(), profile.sparse_kernels.total()
+    cells = (
+        f"{matmul:7}",
+        f"{library:7}",
+        f"{step.median / 1e3:7.2f}",
+        f"{(step.high - step.low) / step.median:6.1%}",
+        f"{step.median / ours.median:7.2f}x",
+        f"{device / 1e3:9.2f}",
+        f"{sparse / 1e3:9.2f}",
+        f"{sparse / device:9.1%}",
+        f"{sparse / step.median:7.1%}",
+    )
+    return f"| {' | '.join(cells)} |"
+
+
+def print_top(heading: str, times: Counter[str], count: int) -> None:
+    print(f"\n{heading}, in microseconds per step")
+    for name, time in times.most_common(count):
+        print(f"{time:9.1f}  {name[:130]}")
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benches.dlrm", description=__doc__)
+    default_device = "cuda" if torch.cuda.is_available() else "cpu"
+    parser.add_argument("--device", choices=("cpu", "cuda"), default=default_device)
+    parser.add_argument("--require", type=peers.required, help="peers that must be there")
+    parser.add_argument("--matmul", choices=MATMULS, help="on a GPU, both by default")
+    parser.add_argument("--plain-loop", action="store_true", help="no TrainPipelineSparseDist")
+    parser.add_argument("--tiny", action="store_true", help="small tables and batches")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--steps", type=int, default=24, help="in a round")
+    parser.add_argument("--top", type=int, default=0, help="list so many kernels and host ops")
+    return parser.parse_args()
+
+
+def main() -> None:
+    options = parse_options()
+    matmuls = list(MATMULS) if options.device == "cuda" else ["float32"]
+    matmuls = [options.matmul] if options.matmul else matmuls
+    steps, profiles = {}, {}
+    with ExitStack() as stack:
+        contest = Contest(stack, options)
+        print(contest.by_turns("describe")[OURS])
+        check(contest.by_turns("first_steps"))
+        # Wall times come first, because the profiler slows every launch once it has been started.
+        for matmul in matmuls:
+            contest.by_turns("use_matmuls", MATMULS[matmul])
+            rounds = [contest.by_turns("time", options.steps) for _ in range(options.rounds)]
+            steps[matmul] = {name: Timing.of([each[name] for each in rounds]) for name in rounds[0]}
+        for matmul in matmuls:
+            contest.by_turns("use_matmuls", MATMULS[matmul])
+            profiles[matmul] = contest.by_turns("profile")
+
+    print(
+        "\nSparse is the device's time in the library's own ops, and is all that it can change.\n",
+        "| Matmuls | Library | Step ms | Spread | Relative "
+        "| Device ms | Sparse ms | Of device | Of step |",
+        "| --- | --- |" + " ---: |" * 7,
+        sep="\n",
+    )
+    for matmul, times in steps.items():
+        for library, step in times.items():
+            print(table_row(matmul, library, step, times[OURS], profiles[matmul][library]))
+    if not options.top:
+        return
+    for library, profile in profiles[matmuls[0]].items():
+        print_top(f"{library}: its own kernels", profile.sparse_kernels, options.top)
+        print_top(
+            f"{library}: other kernels", profile.kernels - profile.sparse_kernels, options.top
+        )
+        print_top(f"{library}: host ops", profile.host_ops, options.top)
+
+
+if __name__ == "__main__":
+    main()

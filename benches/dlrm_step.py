@@ -1,0 +1,137 @@
+"""The training that `dlrm.py` times. It runs on whichever library TorchRec finds."""
+
+import os
+import time
+from collections.abc import Iterator
+from itertools import cycle
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torchrec
+from torch.profiler import ProfilerActivity, profile
+from torchrec.datasets.utils import Batch
+from torchrec.distributed import DistributedModelParallel, TrainPipelineSparseDist, sharding_plan
+from torchrec.distributed.types import ShardingPlan
+from torchrec.models.dlrm import DLRM, DLRMTrain
+from torchrec.optim import CombinedOptimizer, KeyedOptimizerWrapper, RowWiseAdagrad
+from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward
+from torchrec.optim.optimizers import in_backward_optimizer_filter
+
+from benches.dlrm_profile import Profile
+from benches.embedding_shapes import NUM_BATCHES, Batches, Shape
+
+# MLPerf's DLRM, whose dense layers train with SGD.
+NUM_DENSE, BOTTOM_LAYERS, TOP_LAYERS = 13, [512, 256, 128], [1024, 1024, 512, 256, 1]
+LEARNING_RATE = 0.01
+_TABLES = "model.sparse_arch.embedding_bag_collection"
+
+
+class Trainer:
+    """One rank, with every table whole on its device. Batches come from the host's memory."""
+
+    def __init__(self, store: Path, shape: Shape, device_type: str, is_pipelined: bool) -> None:
+        self.is_gpu, self.is_pipelined = device_type == "cuda", is_pipelined
+        self.device = torch.device("cuda:0" if self.is_gpu else "cpu")
+        os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", LOCAL_RANK="0")
+        backend = "nccl" if self.is_gpu else "gloo"
+        dist.init_process_group(backend, store.as_uri(), world_size=1, rank=0)
+
+        torch.manual_seed(0)
+        self.bags = Batches(shape, self.device)
+        self.features = [f"feature_{number}" for number in range(len(shape.rows))]
+        self.batches = [self._batch(ids) for ids in self.bags.ids.cpu()]
+        self.model = self._sharded_model(shape.dim)
+        dense = dict(in_backward_optimizer_filter(self.model.named_parameters()))
+        sgd = KeyedOptimizerWrapper(dense, lambda each: torch.optim.SGD(each, LEARNING_RATE))
+        self.optimizer = CombinedOptimizer([self.model.fused_optimizer, sgd])
+        self.losses = self._train()
+
+    def _batch(self, ids: torch.Tensor) -> Any:
+        size, lengths = self.bags.batch_size, self.bags.offsets.diff().int().cpu()
+        features = torchrec.KeyedJaggedTensor.from_lengths_sync(self.features, ids, lengths)
+        batch = Batch(torch.randn(size, NUM_DENSE), features, torch.randint(2, (size,)))
+        return batch.pin_memory() if self.is_gpu else batch
+
+    def _sharded_model(self, dim: int) -> Any:
+        configs = [
+            torchrec.EmbeddingBagConfig(rows, dim, f"table_of_{feature}", feature_names=[feature])
+            for rows, feature in zip(self.bags.rows, self.features, strict=True)
+        ]
+        tables = torchrec.EmbeddingBagCollection(configs, device=torch.device("meta"))
+        apply_optimizer_in_backward(RowWiseAdagrad, tables.parameters(), {"lr": LEARNING_RATE})
+        whole = sharding_plan.apply_to_all(tables, sharding_plan.table_wise(rank=0))
+        plan = sharding_plan.construct_module_sharding_plan(
+            tables, whole, local_size=1, device_type=self.device.type
+        )
+        model = DLRMTrain(DLRM(tables, NUM_DENSE, BOTTOM_LAYERS, TOP_LAYERS, self.device))
+        return DistributedModelParallel(
+            model, device=self.device, plan=ShardingPlan({_TABLES: plan})
+        )
+
+    def _train(self) -> Iterator[torch.Tensor]:
+        batches = cycle(self.batches)
+        if self.is_pipelined:
+            pipeline = TrainPipelineSparseDist(self.model, self.optimizer, self.device)
+            while True:
+                yield pipeline.progress(batches)[0]
+        for batch in batches:
+            self.optimizer.zero_grad()
+            loss, _ = self.model(batch.to(self.device, non_blocking=True))
+            loss.backward()
+            self.optimizer.step()
+            yield loss.detach()
+
+    def describe(self) -> str:
+        device = torch.cuda.get_device_name() if self.is_gpu else "CPU"
+        return (
+            f"{device}, torch {torch.__version__}, TorchRec {torchrec.__version__}, "
+            f"{'TrainPipelineSparseDist' if self.is_pipelined else 'a plain loop'}\n"
+            f"{len(self.features)} tables of {self.bags.rows[0]} rows, {self.bags.batch_size} "
+            f"samples with {self.bags.ids.shape[1]} ids, layers {[NUM_DENSE, *BOTTOM_LAYERS]} "
+            f"and {TOP_LAYERS}"
+        )
+
+    def first_steps(self) -> list[float]:
+        """Their losses, and then how far each table has moved."""
+        state = self.model.state_dict()
+        tables = [state[name].local_tensor() for name in state if name.startswith(_TABLES)]
+        generator = torch.Generator(self.device)
+
+        def start_of(number: int) -> torch.Tensor:
+            generator.manual_seed(number)
+            return torch.empty_like(tables[number]).uniform_(-0.05, 0.05, generator=generator)
+
+        for number, table in enumerate(tables):
+            table.copy_(start_of(number))
+        losses = [next(self.losses) for _ in range(NUM_BATCHES)]
+        moves = [table.dist(start_of(number)) for number, table in enumerate(tables)]
+        return torch.stack(losses + moves).tolist()
+
+    def use_matmuls(self, precision: str) -> None:
+        torch.set_float32_matmul_precision(precision)
+        self.time(NUM_BATCHES)
+
+    def time(self, num_steps: int) -> float:
+        """Microseconds per step."""
+        start = self._now()
+        for _ in range(num_steps):
+            next(self.losses)
+        return (self._now() - start) / num_steps * 1e6
+
+    def profile(self) -> Profile:
+        activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * self.is_gpu]
+        # A first session may miss its earliest kernels.
+        for num_steps in (1, NUM_BATCHES):
+            with profile(activities=activities, acc_events=True) as profiler:
+                self.time(num_steps)
+        return Profile.of(profiler.events(), NUM_BATCHES)
+
+    def close(self) -> None:
+        dist.destroy_process_group()
+
+    def _now(self) -> float:
+        if self.is_gpu:
+            torch.cuda.synchronize()
+        return time.perf_counter()
