@@ -67,6 +67,15 @@ class TestColumns:
         args = matrices, keys, dims, groups
         assert_same_with_gradients(ops.regroup_keyed_tensor(*args), plain.regroup(*args), matrices)
 
+    def test_narrow_features_that_many_groups_share(self, device):
+        dims = [[1, 2, 1, 4] * 30]
+        matrices, keys = keyed(dims, 70, device)
+        groups = [
+            [keys[0][index] for index in each] for each in torch.randint(120, (9, 72)).tolist()
+        ]
+        args = [matrices[0].requires_grad_()], keys, dims, groups
+        assert_same_with_gradients(ops.regroup_keyed_tensor(*args), plain.regroup(*args), matrices)
+
     @pytest.mark.parametrize("num_tensors", [2, 150])
     def test_many_features_in_many_tensors(self, num_tensors, device):
         dims = [[4, 12] * (600 // num_tensors)] * num_tensors

@@ -114,6 +114,7 @@ def test_rows_beyond_the_segments_are_zero(device):
         0,
         0,
     ]
+    assert ops.permute_1D_sparse_data(permute[:0], lengths, values, None, 2)[1].tolist() == [0, 0]
     lists = ints([1, 0], [4, 5, 7], [2, 4, 5], device=device)
     assert ops.expand_into_jagged_permute(*lists, 6).tolist() == [0, 0, 5, 6, 4, 0]
 

@@ -6,7 +6,7 @@
 // order within a bag, and needs no scan of the new lengths, which grow with the number of ranks.
 
 #include "common/access.cuh"
-#include "sparse/bags.cuh"
+#include "sparse/tile.cuh"
 
 namespace serrate::sparse {
 
@@ -107,7 +107,7 @@ __device__ void count_one(const MutableIndices& counts, int64_t slot) {
   }
 }
 
-__global__ __launch_bounds__(kBagThreads) void route_kernel(
+__global__ __launch_bounds__(kTileThreads) void route_kernel(
     const __grid_constant__ RouteArgs args) {
   for_each_id(args.ids, args.offsets, [&](int64_t position, int64_t id, int64_t bag) {
     const uint64_t feature = args.first_bags.data

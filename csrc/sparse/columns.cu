@@ -2,7 +2,7 @@
 // added in their order, and a column without one is zero, so reversed bands give the gradient.
 //
 // A block owns some rows of a *strip* of a target, and a lane a *packet* of that strip's columns.
-// The bands are in the GPU's memory, so the block first marks those that touch its strip. What a
+// The bands are in the GPU's memory, so the block first surveys those that touch its strip. What a
 // lane then learns holds for all its rows, and memory limits the speed.
 
 #include <algorithm>
@@ -72,55 +72,68 @@ constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kCopiesInFlight = 8;
 constexpr int kSumsInFlight = 4;
 
-// The bands that touch the block's strip, and lie inside their matrices.
-class Marks {
- public:
-  // The whole block calls this.
-  __device__ Marks(const ColumnsArgs& args, const Matrix& target, uint64_t begin, uint64_t end)
-      : bands_(args.bands) {
-    const auto fits = [](const Place& place, uint64_t width, const Matrix& matrix) {
-      return place.column <= matrix.width && width <= matrix.width - place.column;
-    };
-    const uint64_t number = &target - &args.matrices[args.num_sources];
-    for (uint32_t j = threadIdx.x; j - j % kWarpSize < bands_.count; j += kThreads) {
-      const Band band = j < bands_.count ? bands_[j] : Band{};
-      const bool touches = band.target.matrix == number && overlaps(band, begin, end) &&
-                           band.source.matrix < args.num_sources &&
-                           fits(band.source, band.width, args.matrices[band.source.matrix]) &&
-                           fits(band.target, band.width, target);
-      const uint32_t bits = __ballot_sync(kWholeWarp, touches);
-      if (j % kWarpSize == 0) words()[j / kWarpSize] = bits;
-    }
-    __syncthreads();
-  }
-
-  // Finds the first band from `j` on that touches these columns, and moves `j` past it.
-  __device__ bool next(uint32_t& j, uint64_t begin, uint64_t end, Band& band) const {
-    while (j < bands_.count) {
-      const uint32_t bits = words()[j / kWarpSize] >> j % kWarpSize;
-      if (bits == 0) {
-        j += kWarpSize - j % kWarpSize;
-        continue;
-      }
-      j += __ffs(bits);
-      band = bands_[j - 1];
-      if (overlaps(band, begin, end)) return true;
-    }
-    return false;
-  }
-
- private:
-  __device__ static bool overlaps(const Band& band, uint64_t begin, uint64_t end) {
-    return max(band.target.column, begin) < min(band.target.column + band.width, end);
-  }
-
-  __device__ static uint32_t* words() {
-    extern __shared__ uint32_t marks[];
-    return marks;
-  }
-
-  const Bands& bands_;
+// The bands that touch a packet.
+struct Touching {
+  uint32_t count;
+  uint32_t first;
+  uint32_t last;
 };
+
+__device__ bool overlaps(const Band& band, uint64_t begin, uint64_t end) {
+  return max(band.target.column, begin) < min(band.target.column + band.width, end);
+}
+
+// A bit for each band that touches the block's strip, and lies inside its matrices.
+__device__ uint32_t* marks() {
+  extern __shared__ uint32_t words[];
+  return words;
+}
+
+// Marks the strip's bands, and returns those of the lane's packet. The whole block calls this.
+template <int N>
+__device__ Touching survey(const ColumnsArgs& args, const Matrix& target, uint64_t begin) {
+  __shared__ Touching packets[kWarpSize];
+  if (threadIdx.x < kWarpSize) packets[threadIdx.x] = {0, UINT32_MAX, 0};
+  __syncthreads();
+
+  const auto fits = [](const Place& place, uint64_t width, const Matrix& matrix) {
+    return place.column <= matrix.width && width <= matrix.width - place.column;
+  };
+  const uint64_t number = &target - &args.matrices[args.num_sources], end = begin + kWarpSize * N;
+  const uint32_t lane = threadIdx.x % kWarpSize;
+  for (uint32_t base = threadIdx.x - lane; base < args.bands.count; base += kThreads) {
+    const Band band = base + lane < args.bands.count ? args.bands[base + lane] : Band{};
+    const bool touches = band.target.matrix == number && overlaps(band, begin, end) &&
+                         band.source.matrix < args.num_sources &&
+                         fits(band.source, band.width, args.matrices[band.source.matrix]) &&
+                         fits(band.target, band.width, target);
+    const uint32_t bits = __ballot_sync(kWholeWarp, touches);
+    if (lane == 0) marks()[base / kWarpSize] = bits;
+
+    const uint32_t first = (max(band.target.column, begin) - begin) / N;
+    const uint32_t last = (min(band.target.column + band.width, end) - 1 - begin) / N;
+    const uint32_t covered = touches ? (2u << last) - (1u << first) : 0;
+    for (uint32_t owners = bits; owners != 0; owners &= owners - 1) {
+      const int owner = __ffs(owners) - 1;
+      if (__shfl_sync(kWholeWarp, covered, owner) >> lane & 1) {
+        atomicAdd(&packets[lane].count, 1);
+        atomicMin(&packets[lane].first, base + owner);
+        atomicMax(&packets[lane].last, base + owner);
+      }
+    }
+  }
+  __syncthreads();
+  return packets[lane];
+}
+
+// The first marked band after `j` that touches these columns. There must be one.
+__device__ uint32_t next_band(const Bands& bands, uint32_t j, uint64_t begin, uint64_t end) {
+  while (true) {
+    const uint32_t bits = marks()[(j + 1) / kWarpSize] >> (j + 1) % kWarpSize;
+    j += bits ? __ffs(bits) : kWarpSize - (j + 1) % kWarpSize;
+    if (bits && overlaps(bands[j], begin, end)) return j;
+  }
+}
 
 // What one band gives to a packet.
 template <class T, int N>
@@ -141,26 +154,41 @@ struct Share {
     is_one_load = mask == (1 << N) - 1 && (band.source.column + skipped) % N == 0;
   }
 
-  __device__ Vector<T, N> of_row(int64_t row) const {
-    const T* address = first + row * stride;
-    if (is_one_load) return load<Vector<T, N>>(address);
-    Vector<T, N> packet;
+  // The warp's i-th row from `row` on. Those past the last repeat it.
+  __device__ const T* address(int64_t row, int i, int64_t last_row) const {
+    return first + min(row + i * kWarps, last_row) * stride;
+  }
+
+  template <int Count>
+  __device__ void read_whole(Vector<T, N> (&packets)[Count], int64_t row, int64_t last_row) const {
 #pragma unroll
-    for (int k = 0; k < N; ++k) packet.at[k] = load_or_zeros<T>(mask >> k & 1, address + k);
-    return packet;
+    for (int i = 0; i < Count; ++i) packets[i] = load<Vector<T, N>>(address(row, i, last_row));
+  }
+
+  template <int Count>
+  __device__ void read(Vector<T, N> (&packets)[Count], int64_t row, int64_t last_row) const {
+    if (is_one_load) return read_whole(packets, row, last_row);
+#pragma unroll
+    for (int i = 0; i < Count; ++i) {
+#pragma unroll
+      for (int k = 0; k < N; ++k) {
+        packets[i].at[k] = load_or_zeros<T>(mask >> k & 1, address(row, i, last_row) + k);
+      }
+    }
   }
 };
 
 template <class T, int N>
-__global__ __launch_bounds__(kThreads) void columns_kernel(const __grid_constant__ ColumnsArgs args,
-                                                           const int rows_per_block) {
+__global__ __launch_bounds__(kThreads,
+                             3) void columns_kernel(const __grid_constant__ ColumnsArgs args,
+                                                    const int rows_per_block) {
   using Packet = Vector<T, N>;
   const uint32_t strip = blockIdx.x % uint32_t(args.num_strips);
   const Matrix& target = args.matrices.find(&Matrix::first_strip, strip);
   const uint64_t begin = (strip - target.first_strip) * kWarpSize * N;
-  const Marks marks(args, target, begin, begin + kWarpSize * N);
   const uint64_t column = begin + threadIdx.x % kWarpSize * N;
-  if (column >= target.width) return;
+  const Touching touching = survey<N>(args, target, begin);
+  const bool is_inside = column < target.width;
 
   const int64_t block_row = int64_t{blockIdx.x / uint32_t(args.num_strips)} * rows_per_block;
   const int64_t first_row = block_row + threadIdx.x / kWarpSize;
@@ -168,19 +196,16 @@ __global__ __launch_bounds__(kThreads) void columns_kernel(const __grid_constant
   T* const output = static_cast<T*>(target.data) + column;
   const int64_t stride = target.stride;
   const auto store = [&](int64_t row, const Packet& packet) {
-    if (row <= last_row) *reinterpret_cast<Packet*>(output + row * stride) = packet;
+    if (is_inside && row <= last_row) *reinterpret_cast<Packet*>(output + row * stride) = packet;
   };
 
-  Band band, other;
-  uint32_t j = 0;
-  if (marks.next(j, column, column + N, band) && !marks.next(j, column, column + N, other)) {
-    const Share<T, N> share(args, band, column);
+  // The lanes of a warp keep together, or their accesses would not coalesce.
+  const Share<T, N> lone(args, touching.count == 1 ? args.bands[touching.first] : Band{}, column);
+  if (__all_sync(kWholeWarp, lone.is_one_load || !is_inside)) {
+    if (!is_inside) return;
     for (int64_t row = first_row; row <= last_row; row += kCopiesInFlight * kWarps) {
       Packet packets[kCopiesInFlight];
-#pragma unroll
-      for (int i = 0; i < kCopiesInFlight; ++i) {
-        packets[i] = share.of_row(min(row + i * kWarps, last_row));
-      }
+      lone.read_whole(packets, row, last_row);
 #pragma unroll
       for (int i = 0; i < kCopiesInFlight; ++i) store(row + i * kWarps, packets[i]);
     }
@@ -189,14 +214,15 @@ __global__ __launch_bounds__(kThreads) void columns_kernel(const __grid_constant
 
   for (int64_t row = first_row; row <= last_row; row += kSumsInFlight * kWarps) {
     Packet sums[kSumsInFlight] = {};
-    uint32_t filled = 0;
-    for (j = 0; marks.next(j, column, column + N, band);) {
-      const Share<T, N> share(args, band, column);
+    uint32_t filled = 0, j = touching.first;
+    for (uint32_t done = 0; __any_sync(kWholeWarp, done < touching.count); ++done) {
+      if (done > 0 && done + 1 < touching.count) j = next_band(args.bands, j, column, column + N);
+      __syncwarp();
+      if (done >= touching.count) continue;
+      const Share<T, N> share(args, args.bands[done + 1 < touching.count ? j : touching.last],
+                              column);
       Packet terms[kSumsInFlight];
-#pragma unroll
-      for (int i = 0; i < kSumsInFlight; ++i) {
-        terms[i] = share.of_row(min(row + i * kWarps, last_row));
-      }
+      share.read(terms, row, last_row);
 #pragma unroll
       for (int k = 0; k < N; ++k) {
         if (!(share.mask >> k & 1)) continue;

@@ -60,20 +60,26 @@ struct Shares {
 
 __device__ int64_t item_at(int64_t tile, int i) { return tile + i * kThreads + threadIdx.x; }
 
-__device__ int64_t segment_of(const List& list, int64_t item) {
-  if (item >= list.count) return list.lengths.size;
-  if (!list.segments) return item;
-  const auto [key, place] = list.num_picks.divide(item);
-  const uint64_t pick = list.picks[place];
-  return pick < list.batch_size ? key * list.batch_size + pick : list.lengths.size;
-}
-
+// No branch lies between the loads of a loop, so that they overlap.
 __device__ void load_tile(const List& list, int64_t tile, Items& segments, Items& lengths) {
+  const int64_t none = list.lengths.size;
 #pragma unroll
-  for (int i = 0; i < kItemsPerThread; ++i) segments[i] = segment_of(list, item_at(tile, i));
+  for (int i = 0; i < kItemsPerThread; ++i) segments[i] = item_at(tile, i);
+  if (list.segments) {
+#pragma unroll
+    for (int i = 0; i < kItemsPerThread; ++i) {
+      const auto [key, place] = list.num_picks.divide(segments[i]);
+      const uint64_t pick = list.picks[place];
+      segments[i] = pick < list.batch_size ? key * list.batch_size + pick : none;
+    }
+  }
+  if (none > 0) {
+#pragma unroll
+    for (int i = 0; i < kItemsPerThread; ++i) lengths[i] = list.lengths[min(segments[i], none - 1)];
+  }
 #pragma unroll
   for (int i = 0; i < kItemsPerThread; ++i) {
-    lengths[i] = segments[i] < list.lengths.size ? list.lengths[segments[i]] : 0;
+    if (segments[i] >= none || item_at(tile, i) >= list.count) lengths[i] = 0;
   }
 }
 

@@ -1,45 +1,42 @@
 // Puts segments of the source one after the other: those of one id, and those of a million.
 //
-// A block owns an equal tile of the output, and a thread some *packets* of up to four units. A
-// packet that comes from one aligned place is one load, so long segments move at the speed of
-// memory. For short ones, the searches for their rows are the limit.
+// A block owns an equal tile of the output. A tile with one or two segments is copied as *runs*,
+// with the widest accesses that they are aligned to, at the speed of memory. In any other tile a
+// thread finds the origin of each of its *units*, and the chain of those loads is the limit.
 
 #include <algorithm>
 
-#include "common/access.cuh"
-#include "sparse/bags.cuh"
+#include "sparse/tile.cuh"
 
 namespace serrate::sparse {
 
 // Where segments begin.
 struct Starts {
-  Indices offsets;
-  int64_t omitted;  // 1 if the offsets lack their leading zero
+  Indices offsets;  // one or more
+  int64_t omitted;  // 1 if they lack their leading zero
 
   __device__ int64_t count() const { return offsets.size + omitted - 1; }
   __device__ uint64_t operator[](int64_t segment) const {
-    return segment < omitted ? 0 : offsets[segment - omitted];
+    const uint64_t start = offsets[max(segment - omitted, int64_t{0})];
+    return segment < omitted ? 0 : start;
   }
 };
 
-// The rows of the source from `first` on.
-struct Origin {
-  uint64_t first;
-  uint64_t count;
-};
+constexpr uint64_t kNowhere = UINT64_MAX;
 
 struct Moves {
-  Indices picks;  // for each segment of the output, that of the source
+  Indices picks;  // for each segment of the output, that of the source. One or more
   Starts source;
   Starts output;
 
-  // Has no rows for one that is in no segment, or in one whose pick is out of range.
-  __device__ Origin origin_of(int64_t row, const SegmentRange& range) const {
-    const int64_t segment = range.find(row, output.offsets) + output.omitted;
-    if (segment < 0 || segment >= picks.size) return {};
+  // The row of the source, given the last of the output's offsets that `row` has passed. It has no
+  // branch, so that a thread's loads overlap.
+  __device__ uint64_t origin_of(int64_t row, int64_t passed) const {
+    const int64_t segment = clamp(passed + output.omitted, picks.size - 1);
     const uint64_t pick = picks[segment];
-    if (pick >= source.count()) return {};
-    return {source[pick] + (row - output[segment]), output[segment + 1] - row};
+    const bool exists = segment == passed + output.omitted && pick < source.count();
+    const uint64_t origin = source[exists ? pick : 0] + (row - output[segment]);
+    return exists ? origin : kNowhere;
   }
 };
 
@@ -62,85 +59,99 @@ static_assert(sizeof(MoveArgs) == 168 && sizeof(OriginsArgs) == 144);
 
 namespace {
 
-constexpr int kThreads = 256;
-constexpr int kPacketsPerThread = 4;
+constexpr int kInFlight = 8;
 
-template <class Unit>
-struct Mover {
-  static constexpr int kPacketUnits = std::min<int>(kMaxAccessBytes / sizeof(Unit), 4);
-  static constexpr int kTileUnits = kThreads * kPacketsPerThread * kPacketUnits;
-  using Packet = Vector<Unit, kPacketUnits>;
-
-  // Units that follow each other in the source, counted as far as a packet needs.
-  struct Run {
-    const Unit* next;  // null for zeros
-    uint32_t count;
-  };
-
-  const MoveArgs& args;
-  SegmentRange range;
-
-  __device__ Run run_at(int64_t unit) const {
-    const auto [row, column] = args.units_per_row.divide(unit);
-    const Origin origin = args.moves.origin_of(row, range);
-    if (origin.count == 0 || origin.first >= args.num_source_rows) return {nullptr, 1};
-    const uint64_t width = args.units_per_row.value;
-    const uint64_t num_rows = min(origin.count, args.num_source_rows - origin.first);
-    return {static_cast<const Unit*>(args.source) + origin.first * width + column,
-            static_cast<uint32_t>(min(num_rows * width - column, uint64_t{kPacketUnits}))};
-  }
-
-  __device__ Packet fetch(Run run, int64_t unit, int64_t last) const {
-    if (run.next && run.count == kPacketUnits && uintptr_t(run.next) % sizeof(Packet) == 0) {
-      return load<Packet>(run.next);
-    }
-    Packet packet;
+// Stores `fetch(i)` to each of `count` places.
+template <class Unit, class Fetch>
+__device__ void fill(Unit* target, uint32_t count, Fetch fetch) {
+  constexpr int kBatch = sizeof(Unit) == kMaxAccessBytes ? kInFlight / 2 : kInFlight;
+  for (uint32_t first = threadIdx.x; first < count; first += kBatch * kTileThreads) {
+    Unit units[kBatch];
 #pragma unroll
-    for (int k = 0; k < kPacketUnits; ++k) {
-      if (k > 0 && run.count == 0) run = run_at(min(unit + k, last));
-      packet.at[k] = load_or_zeros<Unit>(run.next, run.next);
-      if (--run.count > 0) ++run.next;
-    }
-    return packet;
-  }
-};
-
-template <class Unit>
-__global__ __launch_bounds__(kThreads) void move_kernel(const __grid_constant__ MoveArgs args) {
-  using Mover = Mover<Unit>;
-  constexpr int kPacketUnits = Mover::kPacketUnits;
-  const int64_t first = int64_t{blockIdx.x} * Mover::kTileUnits;
-  const int64_t last = min(first + Mover::kTileUnits, args.num_units) - 1;
-  const auto row_of = [&](int64_t unit) { return args.units_per_row.divide(unit).quotient; };
-  const auto unit = [&](int i) { return first + (i * kThreads + threadIdx.x) * kPacketUnits; };
-  const Mover mover = {args,
-                       segments_between(row_of(first), row_of(last), args.moves.output.offsets)};
-
-  typename Mover::Run runs[kPacketsPerThread];
-  typename Mover::Packet packets[kPacketsPerThread];
+    for (int i = 0; i < kBatch; ++i) units[i] = fetch(min(first + i * kTileThreads, count - 1));
+    finish_issuing_loads();
 #pragma unroll
-  for (int i = 0; i < kPacketsPerThread; ++i) runs[i] = mover.run_at(min(unit(i), last));
-#pragma unroll
-  for (int i = 0; i < kPacketsPerThread; ++i) packets[i] = mover.fetch(runs[i], unit(i), last);
-#pragma unroll
-  for (int i = 0; i < kPacketsPerThread; ++i) {
-    Unit* target = static_cast<Unit*>(args.output) + unit(i);
-    if (unit(i) + kPacketUnits - 1 <= last) {
-      *reinterpret_cast<typename Mover::Packet*>(target) = packets[i];
-      continue;
-    }
-#pragma unroll
-    for (int k = 0; k < kPacketUnits - 1; ++k) {
-      if (unit(i) + k <= last) target[k] = packets[i].at[k];
+    for (int i = 0; i < kBatch; ++i) {
+      if (first + i * kTileThreads < count) target[first + i * kTileThreads] = units[i];
     }
   }
 }
 
-__global__ __launch_bounds__(kThreads) void origins_kernel(const OriginsArgs args) {
+template <class Unit>
+__device__ void copy(Unit* target, const Unit* source, uint32_t count) {
+  fill(target, count, [&](uint32_t i) { return load<Unit>(source + i); });
+}
+
+template <class Unit>
+struct Run {
+  Unit* target;
+  const Unit* source;  // null unless all of the run is in it
+  uint32_t count;
+
+  __device__ Run(const MoveArgs& args, int64_t begin, int64_t end, int64_t passed)
+      : target(static_cast<Unit*>(args.output) + begin), source(nullptr), count(end - begin) {
+    const uint64_t width = args.units_per_row.value;
+    const auto [row, column] = args.units_per_row.divide(begin);
+    const uint64_t origin = args.moves.origin_of(row, passed), first = origin * width + column;
+    if (origin < args.num_source_rows && first + count <= args.num_source_rows * width) {
+      source = static_cast<const Unit*>(args.source) + first;
+    }
+  }
+
+  __device__ bool is_whole() const { return source || count == 0; }
+
+  __device__ void move() const {
+    const uint32_t bytes = count * sizeof(Unit);
+    if ((uintptr_t(target) | uintptr_t(source) | bytes) % sizeof(uint4) != 0) {
+      return copy(target, source, count);
+    }
+    copy(reinterpret_cast<uint4*>(target), reinterpret_cast<const uint4*>(source),
+         bytes / sizeof(uint4));
+  }
+};
+
+template <class Unit>
+constexpr int kUnitsPerThread = std::min<int>(64 / sizeof(Unit), 16);
+
+template <class Unit>
+__global__ __launch_bounds__(kTileThreads) void move_kernel(const __grid_constant__ MoveArgs args) {
+  constexpr int kTileUnits = kTileThreads * kUnitsPerThread<Unit>;
+  const Indices& offsets = args.moves.output.offsets;
+  const Divisor& width = args.units_per_row;
+  const int64_t begin = int64_t{blockIdx.x} * kTileUnits;
+  const int64_t end = min(begin + kTileUnits, args.num_units);
+  const Division<uint64_t> start = width.divide(begin);
+  const int64_t first_row = start.quotient, last_row = width.divide(end - 1).quotient;
+  const SegmentRange range = segments_between(first_row, last_row, offsets);
+
+  if (range.last == range.first || range.last == range.first + 1) {
+    const int64_t row =
+        range.last > range.first ? clamp(offsets[range.last], last_row) : last_row + 1;
+    const int64_t middle = min(max(int64_t(row * width.value), begin), end);
+    const Run<Unit> front(args, begin, middle, range.first), back(args, middle, end, range.last);
+    if (front.is_whole() && back.is_whole()) {
+      front.move();
+      return back.move();
+    }
+  }
+
+  const Owners<kUnitsPerThread<Unit>> owners(first_row, offsets, range);
+  fill(static_cast<Unit*>(args.output) + begin, end - begin, [&](uint32_t unit) {
+    const auto [row, column] = width.divide(start.remainder + unit);
+    const uint64_t origin = args.moves.origin_of(first_row + row, owners[row]);
+    const Unit* source = static_cast<const Unit*>(args.source) + origin * width.value + column;
+    return load_or_zeros<Unit>(origin < args.num_source_rows, source);
+  });
+}
+
+__global__ __launch_bounds__(kTileThreads) void origins_kernel(const OriginsArgs args) {
+  const Indices& offsets = args.moves.output.offsets;
   const int64_t row = thread_in_grid(), first = row - threadIdx.x;
-  const int64_t last = min(first + kThreads, args.output.size) - 1;
-  const SegmentRange range = segments_between(first, last, args.moves.output.offsets);
-  if (row <= last) args.output.set(row, args.moves.origin_of(row, range).first);
+  const int64_t last = min(first + kTileThreads, args.output.size) - 1;
+  const SegmentRange range = segments_between(first, last, offsets);
+  if (row > last) return;
+  const uint64_t origin = args.moves.origin_of(row, range.find(row, offsets));
+  args.output.set(row, origin == kNowhere ? 0 : origin);
 }
 
 }  // namespace
@@ -148,13 +159,13 @@ __global__ __launch_bounds__(kThreads) void origins_kernel(const OriginsArgs arg
 extern "C" cudaError_t serrate_move_segments(const MoveArgs& args, cudaStream_t stream) {
   return with_width<kMaxAccessBytes>(args.unit_bytes, [&](auto bytes) {
     using Unit = Word<bytes>;
-    const Grid grid = {ceil_div(args.num_units, Mover<Unit>::kTileUnits), kThreads};
-    return launch(move_kernel<Unit>, grid, stream, args);
+    const int64_t num_tiles = ceil_div(args.num_units, kTileThreads * kUnitsPerThread<Unit>);
+    return launch(move_kernel<Unit>, {num_tiles, kTileThreads}, stream, args);
   });
 }
 
 extern "C" cudaError_t serrate_segment_origins(const OriginsArgs& args, cudaStream_t stream) {
-  return launch(origins_kernel, Grid::of_threads(args.output.size, kThreads), stream, args);
+  return launch(origins_kernel, Grid::of_threads(args.output.size, kTileThreads), stream, args);
 }
 
 }  // namespace serrate::sparse

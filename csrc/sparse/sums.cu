@@ -27,6 +27,7 @@ namespace {
 
 constexpr int kThreads = 512;
 constexpr int kInFlight = 8;
+constexpr int kFewThreads = 1 << 16;
 // Shorter ones come in runs, of one feature, and the block would have to take those in turn.
 constexpr int kLongestOfTeam = 1024;
 
@@ -106,7 +107,10 @@ __global__ __launch_bounds__(kThreads) void sums_kernel(const SumsArgs args, con
 extern "C" cudaError_t serrate_segment_sums(const SumsArgs& args, cudaStream_t stream) {
   const int64_t num_segments = args.offsets.size - 1, mean = args.num_values / num_segments;
   int32_t size = 1;
-  while (size < kWarpSize && size * kInFlight / 2 < mean) size *= 2;
+  // Few segments get larger teams, since the longest one then sets the time.
+  while (size < kWarpSize && (size * kInFlight / 2 < mean || size * num_segments < kFewThreads)) {
+    size *= 2;
+  }
   if (mean > kLongestOfTeam / 2) size = kThreads;
   const Teams teams = {size, args.batch_size ? args.num_values / args.batch_size + 1 : 0};
   return with_number(args.dtype, [&](auto element) {

@@ -1,7 +1,7 @@
 // The steps between the sorts that find each table's distinct ids. `src/sparse/unique/` has their
 // order. A thread owns one id, or a few, or one bag, and the sorts limit the speed.
 
-#include "sparse/bags.cuh"
+#include "sparse/tile.cuh"
 
 namespace serrate::sparse {
 
@@ -62,7 +62,7 @@ namespace {
 
 constexpr int kThreads = 256;
 
-__global__ __launch_bounds__(kBagThreads) void keys_kernel(
+__global__ __launch_bounds__(kTileThreads) void keys_kernel(
     const __grid_constant__ UniqueKeysArgs args) {
   const Features& features = args.features;
   uint64_t bits = 0;

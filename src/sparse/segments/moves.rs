@@ -57,6 +57,10 @@ impl<'a> Moves<'a> {
         Self { name, picks, source, output }
     }
 
+    fn is_empty(&self) -> bool {
+        self.picks.is_empty() || self.source.offsets.is_empty()
+    }
+
     /// The argument `name` if it was given. Otherwise a GPU is waited for. On the CPU this also
     /// checks the moves, which everything else relies on.
     pub fn output_size(
@@ -65,6 +69,7 @@ impl<'a> Moves<'a> {
         given: Option<i64>,
         num_source_rows: Option<usize>,
     ) -> Result<usize> {
+        check::countable(self.name, self.picks)?;
         let size = match given {
             Some(size) => check::size(name, size)?,
             None if self.picks.is_empty() => 0,
@@ -83,6 +88,7 @@ impl<'a> Moves<'a> {
         match output.device() {
             _ if output.is_empty() => {}
             Device::Cpu => cpu::copy(self, source, &mut output)?,
+            Device::Cuda(gpu) if self.is_empty() => crate::cuda::zero(gpu, &mut output)?,
             Device::Cuda(gpu) => cuda::copy(gpu, self, source, &mut output)?,
         }
         Ok(output)
@@ -94,6 +100,7 @@ impl<'a> Moves<'a> {
         match origins.device() {
             _ if size == 0 => {}
             Device::Cpu => cpu::origins(self, &mut origins)?,
+            Device::Cuda(gpu) if self.is_empty() => crate::cuda::zero(gpu, &mut origins)?,
             Device::Cuda(gpu) => cuda::origins(gpu, self, &mut origins)?,
         }
         Ok(origins)
