@@ -12,7 +12,7 @@ import torch
 
 from benches import peers
 from tests.torchrec_jobs import Job, run_all
-from tests.torchrec_scenarios import ADAGRAD, ADAM, DP, SAVED_STEPS, SCENARIOS, TWIN, part_of
+from tests.torchrec_scenarios import ADAM, DP, SAVED_STEPS, SCENARIOS, TWIN, part_of
 
 pytestmark = [pytest.mark.peer("torchrec"), pytest.mark.unsanitized]
 
@@ -26,12 +26,8 @@ def runs(scenario, device):
 
 
 def fbgemms_device(scenario, device):
-    """Where FBGEMM runs the scenario, if it can.
-
-    Its GPU build is cut down to fit the machine that tests it, and there lacks the kernels for
-    Adagrad and for variable batches.
-    """
-    if device == "cuda" and scenario.optimizer != ADAGRAD and not scenario.is_variable:
+    """Where FBGEMM runs the scenario, if it can. Its CPU is the reference for variable batches."""
+    if device == "cuda" and not scenario.is_variable:
         return "cuda"
     return "cpu" if scenario.runs_on_fbgemms_cpu else None
 
