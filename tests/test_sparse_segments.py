@@ -11,8 +11,8 @@ from tests.sparse_support import FLOATS, gradients_of, index_dtypes, ints, layou
 from tests.support import assert_same_bits, ops, raises
 
 COPIED = [*FLOATS, torch.int64, torch.int32, torch.uint8, torch.complex128]
-# The features, their batch size and the longest bag.
-SHAPES = [(3, 5, 4), (26, 1100, 12), (1700, 16, 3), (5, 2, 9000), (4, 5000, 1), (2, 0, 1)]
+# The features, their batch size and the longest bag. Past 2^18 values, the GPU's tiles are larger.
+SHAPES = [(3, 5, 4), (26, 2100, 12), (1700, 16, 3), (5, 2, 9000), (4, 5000, 1), (2, 0, 1)]
 
 
 def batch(num_features, batch_size, longest, device, dtype=torch.int64):
@@ -77,6 +77,14 @@ def test_any_dtype_and_layout(data, sizes, dtype, device):
 @pytest.mark.parametrize("dtype", [torch.int64, torch.float16])
 def test_many_tiles(shape, dtype, device):
     assert_all_ops_agree(*batch(*shape, device, dtype))
+
+
+@pytest.mark.parametrize("shape", [(40, 40, 400), (5, 2, 90000)], ids=str)
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float16, torch.int32, torch.complex128])
+def test_large_tiles_of_every_width(shape, dtype, device):
+    lengths, values, weights = batch(*shape, device, dtype)
+    assert len(values) > 2**18
+    assert_all_ops_agree(lengths, values, weights)
 
 
 @pytest.mark.unsanitized

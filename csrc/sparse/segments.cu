@@ -62,9 +62,9 @@ namespace {
 constexpr int kInFlight = 8;
 
 // Stores `fetch(i)` to each of `count` places.
-template <class Unit, class Fetch>
+template <int PerThread, class Unit, class Fetch>
 __device__ void fill(Unit* target, uint32_t count, Fetch fetch) {
-  constexpr int kBatch = sizeof(Unit) == kMaxAccessBytes ? kInFlight / 2 : kInFlight;
+  constexpr int kBatch = std::min(PerThread, kInFlight);
   for (uint32_t first = threadIdx.x; first < count; first += kBatch * kTileThreads) {
     Unit units[kBatch];
 #pragma unroll
@@ -78,8 +78,11 @@ __device__ void fill(Unit* target, uint32_t count, Fetch fetch) {
 }
 
 template <class Unit>
+constexpr int kUnitsPerThread = std::min<int>(64 / sizeof(Unit), 16);
+
+template <class Unit>
 __device__ void copy(Unit* target, const Unit* source, uint32_t count) {
-  fill(target, count, [&](uint32_t i) { return load<Unit>(source + i); });
+  fill<kUnitsPerThread<Unit>>(target, count, [&](uint32_t i) { return load<Unit>(source + i); });
 }
 
 template <class Unit>
@@ -110,12 +113,9 @@ struct Run {
   }
 };
 
-template <class Unit>
-constexpr int kUnitsPerThread = std::min<int>(64 / sizeof(Unit), 16);
-
-template <class Unit>
+template <class Unit, int PerThread>
 __global__ __launch_bounds__(kTileThreads) void move_kernel(const __grid_constant__ MoveArgs args) {
-  constexpr int kTileUnits = kTileThreads * kUnitsPerThread<Unit>;
+  constexpr int kTileUnits = kTileThreads * PerThread;
   const Indices& offsets = args.moves.output.offsets;
   const Divisor& width = args.units_per_row;
   const int64_t begin = int64_t{blockIdx.x} * kTileUnits;
@@ -135,8 +135,8 @@ __global__ __launch_bounds__(kTileThreads) void move_kernel(const __grid_constan
     }
   }
 
-  const Owners<kUnitsPerThread<Unit>> owners(first_row, offsets, range);
-  fill(static_cast<Unit*>(args.output) + begin, end - begin, [&](uint32_t unit) {
+  const Owners<PerThread> owners(first_row, offsets, range);
+  fill<PerThread>(static_cast<Unit*>(args.output) + begin, end - begin, [&](uint32_t unit) {
     const auto [row, column] = width.divide(start.remainder + unit);
     const uint64_t origin = args.moves.origin_of(first_row + row, owners[row]);
     const Unit* source = static_cast<const Unit*>(args.source) + origin * width.value + column;
@@ -159,8 +159,12 @@ __global__ __launch_bounds__(kTileThreads) void origins_kernel(const OriginsArgs
 extern "C" cudaError_t serrate_move_segments(const MoveArgs& args, cudaStream_t stream) {
   return with_width<kMaxAccessBytes>(args.unit_bytes, [&](auto bytes) {
     using Unit = Word<bytes>;
-    const int64_t num_tiles = ceil_div(args.num_units, kTileThreads * kUnitsPerThread<Unit>);
-    return launch(move_kernel<Unit>, {num_tiles, kTileThreads}, stream, args);
+    // An output that cannot fill the GPU takes as long as one thread does.
+    const bool is_small = args.num_units <= 1 << 18;
+    const int per_thread = is_small ? 1 : kUnitsPerThread<Unit>;
+    return launch(is_small ? move_kernel<Unit, 1> : move_kernel<Unit, kUnitsPerThread<Unit>>,
+                  {ceil_div(args.num_units, kTileThreads * per_thread), kTileThreads}, stream,
+                  args);
   });
 }
 
