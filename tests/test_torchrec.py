@@ -25,15 +25,12 @@ def runs(scenario, device):
     return scenario.message_type == "FP32" or WORLD_SIZES[device] > 1
 
 
-def fbgemms_device(scenario, device):
-    """Where FBGEMM runs the scenario, if it can. Its CPU is the reference for variable batches."""
-    if device == "cuda" and not scenario.is_variable:
-        return "cuda"
-    return "cpu" if scenario.runs_on_fbgemms_cpu else None
+def runs_on_fbgemm(scenario, device):
+    return device == "cuda" or scenario.runs_on_fbgemms_cpu
 
 
-def needs_twin(scenario, device):
-    return scenario.has_twin and (device == "cpu" or not fbgemms_device(scenario, device))
+def has_twin(scenario, device):
+    return scenario.has_twin
 
 
 def names_on(device, is_chosen=lambda scenario, device: True):
@@ -50,22 +47,19 @@ def for_each_scenario(*is_chosen):
 
 
 def plan_jobs(folder, device):
-    def job(label, library, tasks, on=device):
-        return Job(folder / label, library, on, WORLD_SIZES[device], tasks)
-
-    names, twins = names_on(device), [name + TWIN for name in names_on(device, needs_twin)]
-    jobs = [job("absent", "absent", names + twins)]
+    names, twins = names_on(device), [name + TWIN for name in names_on(device, has_twin)]
+    tasks = {"absent": names + twins}
     if peers.is_installed("fbgemm"):
-        jobs.append(job("switched", "switched", names))
-        for on in WORLD_SIZES:
-            if tasks := [name for name in names if fbgemms_device(SCENARIOS[name], device) == on]:
-                jobs.append(job(f"FBGEMM on {on}", "FBGEMM", tasks, on))
-    return {each.folder.name: each for each in jobs}
+        tasks |= {"switched": names, "FBGEMM": names_on(device, runs_on_fbgemm)}
+    return {
+        library: Job(folder / library, library, device, WORLD_SIZES[device], of_library)
+        for library, of_library in tasks.items()
+    }
 
 
 @pytest.fixture
 def jobs(device, tmp_path_factory):
-    """By their labels. The first test that asks runs them, for all of xdist's workers."""
+    """By their libraries. The first test that asks runs them, for all of xdist's workers."""
     shared = tmp_path_factory.getbasetemp()
     shared = shared.parent if "PYTEST_XDIST_WORKER" in os.environ else shared
     folder = shared / f"torchrec on {device}"
@@ -114,13 +108,13 @@ def test_every_process_ends_well(jobs):
 
 @pytest.mark.peer("fbgemm")
 @pytest.mark.parametrize("library", LIBRARIES)
-@for_each_scenario(fbgemms_device)
-def test_losses_weights_and_optimizer_state_are_fbgemms(jobs, device, name, library):
-    fbgemm = jobs[f"FBGEMM on {fbgemms_device(SCENARIOS[name], device)}"]
-    assert_agree(jobs[library].outcomes(name), fbgemm.outcomes(name), tolerance_of(SCENARIOS[name]))
+@for_each_scenario(runs_on_fbgemm)
+def test_losses_weights_and_optimizer_state_are_fbgemms(jobs, name, library):
+    ours, theirs = jobs[library].outcomes(name), jobs["FBGEMM"].outcomes(name)
+    assert_agree(ours, theirs, tolerance_of(SCENARIOS[name]))
 
 
-@for_each_scenario(needs_twin)
+@for_each_scenario(has_twin)
 def test_losses_and_weights_are_those_of_pytorchs_unsharded_tables(jobs, name):
     ours, twins = jobs["absent"].outcomes(name), jobs["absent"].outcomes(name + TWIN)
     for outcome, twin in zip(ours, twins, strict=True):
@@ -198,7 +192,7 @@ def test_narrow_messages_are_really_rounded(jobs, dtype):
 def test_a_checkpoint_of_either_library_continues_in_the_other(jobs, device, tmp_path):
     """Without FBGEMM, serrate continues its own."""
     ours = jobs["absent"]
-    theirs = jobs.get(f"FBGEMM on {device}", ours)
+    theirs = jobs.get("FBGEMM", ours)
     names = [name for name in names_on(device) if SCENARIOS[name].is_saved and name in theirs.tasks]
     assert len(names) >= 2
     writers = {ours.library: theirs, theirs.library: ours}

@@ -123,8 +123,8 @@ def test_gradients_of_sample_weights(tbe, device):
     assert_close(*results)
 
 
-def test_varying_batch_sizes_on_the_cpu(tbe):
-    modules = pair(tbe, "cpu", OptimType.EXACT_ROWWISE_ADAGRAD)
+def test_varying_batch_sizes(tbe, device):
+    modules = pair(tbe, device, OptimType.EXACT_ROWWISE_ADAGRAD)
     assert_train_alike(*modules, batch_sizes=[[3, 1], [2, 7], [4, 2]])
 
 
