@@ -12,7 +12,7 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -33,8 +33,9 @@ MATMULS = {"float32": "highest", "tf32": "high"}
 _trainer: Any = None
 
 
-def _start(library: str, *arguments: Any) -> None:
+def _start(library: str, has_autograd_thread: bool, *arguments: Any) -> None:
     global _trainer
+    torch.autograd.set_multithreading_enabled(has_autograd_thread)
     if library == OURS:
         serrate.install()
     from benches.dlrm_step import Trainer
@@ -44,6 +45,11 @@ def _start(library: str, *arguments: Any) -> None:
 
 def _call(method: str, *arguments: Any) -> Any:
     return getattr(_trainer, method)(*arguments)
+
+
+class Step(NamedTuple):
+    whole: Timing
+    with_free_lookups: Timing
 
 
 class Contest:
@@ -56,7 +62,7 @@ class Contest:
         }
         settings = TINY_SHAPE if options.tiny else SHAPE, options.device, not options.plain_loop
         starts = [
-            worker.submit(_start, library, folder / library, *settings)
+            worker.submit(_start, library, not options.one_thread, folder / library, *settings)
             for library, worker in self.workers.items()
         ]
         for start in starts:
@@ -68,18 +74,30 @@ class Contest:
         workers = self.workers.items()
         return {name: each.submit(_call, method, *arguments).result() for name, each in workers}
 
+    def steps(self, num_rounds: int, num_steps: int) -> dict[str, Step]:
+        rounds = [
+            [self.by_turns(method, num_steps) for method in ("time", "time_with_free_lookups")]
+            for _ in range(num_rounds)
+        ]
+        kinds = list(zip(*rounds, strict=True))
+        return {
+            library: Step(*(Timing.of([times[library] for times in kind]) for kind in kinds))
+            for library in self.workers
+        }
+
 
 def check(first_steps: dict[str, list[float]]) -> None:
     if THEIRS not in first_steps:
         return
     try:
-        torch.testing.assert_close(first_steps[OURS], first_steps[THEIRS], rtol=1e-3, atol=0)
+        torch.testing.assert_close(first_steps[OURS], first_steps[THEIRS], rtol=1e-4, atol=0)
     except AssertionError as difference:
         raise SystemExit(f"{OURS} and {THEIRS} disagree: {difference}\n{first_steps}") from None
-    print(f"{OURS} and {THEIRS} agree on the first steps' losses, and on the tables after them")
+    print(f"{OURS} and {THEIRS} agree on the first steps' losses, and on the tables after one")
 
 
-def table_row(matmul: str, library: str, step: Timing, ours: Timing, profile: Profile) -> str:
+def table_row(matmul: str, library: str, times: Step, ours: Timing, profile: Profile) -> str:
+    step, bound = times
     device, sparse = profile.kernels.total(), profile.sparse_kernels.total()
     cells = (
         f"{matmul:7}",
@@ -87,10 +105,11 @@ def table_row(matmul: str, library: str, step: Timing, ours: Timing, profile: Pr
         f"{step.median / 1e3:7.2f}",
         f"{(step.high - step.low) / step.median:6.1%}",
         f"{step.median / ours.median:7.2f}x",
+        f"{bound.median / 1e3:15.2f}",
+        f"{1 - bound.median / step.median:7.1%}",
         f"{device / 1e3:9.2f}",
         f"{sparse / 1e3:9.2f}",
         f"{sparse / device:9.1%}",
-        f"{sparse / step.median:7.1%}",
     )
     return f"| {' | '.join(cells)} |"
 
@@ -108,9 +127,10 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--require", type=peers.required, help="peers that must be there")
     parser.add_argument("--matmul", choices=MATMULS, help="on a GPU, both by default")
     parser.add_argument("--plain-loop", action="store_true", help="no TrainPipelineSparseDist")
+    parser.add_argument("--one-thread", action="store_true", help="no thread for autograd")
     parser.add_argument("--tiny", action="store_true", help="small tables and batches")
-    parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--steps", type=int, default=24, help="in a round")
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--steps", type=int, default=16, help="in a round")
     parser.add_argument("--top", type=int, default=0, help="list so many kernels and host ops")
     return parser.parse_args()
 
@@ -127,22 +147,22 @@ def main() -> None:
         # Wall times come first, because the profiler slows every launch once it has been started.
         for matmul in matmuls:
             contest.by_turns("use_matmuls", MATMULS[matmul])
-            rounds = [contest.by_turns("time", options.steps) for _ in range(options.rounds)]
-            steps[matmul] = {name: Timing.of([each[name] for each in rounds]) for name in rounds[0]}
+            steps[matmul] = contest.steps(options.rounds, options.steps)
         for matmul in matmuls:
             contest.by_turns("use_matmuls", MATMULS[matmul])
             profiles[matmul] = contest.by_turns("profile")
 
     print(
-        "\nSparse is the device's time in the library's own ops, and is all that it can change.\n",
-        "| Matmuls | Library | Step ms | Spread | Relative "
-        "| Device ms | Sparse ms | Of device | Of step |",
-        "| --- | --- |" + " ---: |" * 7,
+        "\nThe library's share of the step is what free lookups would save, on the wall's clock.",
+        "Sparse is the device's time in the library's own ops.\n",
+        "| Matmuls | Library | Step ms | Spread | Relative | Free lookups ms |   Share "
+        "| Device ms | Sparse ms | Of device |",
+        "| --- | --- |" + " ---: |" * 8,
         sep="\n",
     )
     for matmul, times in steps.items():
         for library, step in times.items():
-            print(table_row(matmul, library, step, times[OURS], profiles[matmul][library]))
+            print(table_row(matmul, library, step, times[OURS].whole, profiles[matmul][library]))
     if not options.top:
         return
     for library, profile in profiles[matmuls[0]].items():

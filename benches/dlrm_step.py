@@ -3,13 +3,17 @@
 import os
 import time
 from collections.abc import Iterator
-from itertools import cycle
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
 import torchrec
+from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
+    SplitTableBatchedEmbeddingBagsCodegen,
+)
 from torch.profiler import ProfilerActivity, profile
 from torchrec.datasets.utils import Batch
 from torchrec.distributed import DistributedModelParallel, TrainPipelineSparseDist, sharding_plan
@@ -26,6 +30,16 @@ from benches.embedding_shapes import NUM_BATCHES, Batches, Shape
 NUM_DENSE, BOTTOM_LAYERS, TOP_LAYERS = 13, [512, 256, 128], [1024, 1024, 512, 256, 1]
 LEARNING_RATE = 0.01
 _TABLES = "model.sparse_arch.embedding_bag_collection"
+
+
+class _FreeLookup(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, answer: torch.Tensor) -> torch.Tensor:
+        return answer.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> None:
+        return None
 
 
 class Trainer:
@@ -47,6 +61,8 @@ class Trainer:
         sgd = KeyedOptimizerWrapper(dense, lambda each: torch.optim.SGD(each, LEARNING_RATE))
         self.optimizer = CombinedOptimizer([self.model.fused_optimizer, sgd])
         self.losses = self._train()
+        pooled_shape = self.bags.batch_size, len(self.features) * shape.dim
+        self.any_answer = (torch.randn(pooled_shape, device=self.device) / 20).requires_grad_()
 
     def _batch(self, ids: torch.Tensor) -> Any:
         size, lengths = self.bags.batch_size, self.bags.offsets.diff().int().cpu()
@@ -94,7 +110,10 @@ class Trainer:
         )
 
     def first_steps(self) -> list[float]:
-        """Their losses, and then how far each table has moved."""
+        """Their losses, and then how far the first has moved each table.
+
+        Later moves would not do: Adagrad amplifies a last bit until FBGEMM disagrees with itself.
+        """
         state = self.model.state_dict()
         tables = [state[name].local_tensor() for name in state if name.startswith(_TABLES)]
         generator = torch.Generator(self.device)
@@ -105,8 +124,9 @@ class Trainer:
 
         for number, table in enumerate(tables):
             table.copy_(start_of(number))
-        losses = [next(self.losses) for _ in range(NUM_BATCHES)]
+        losses = [next(self.losses)]
         moves = [table.dist(start_of(number)) for number, table in enumerate(tables)]
+        losses += islice(self.losses, NUM_BATCHES - 1)
         return torch.stack(losses + moves).tolist()
 
     def use_matmuls(self, precision: str) -> None:
@@ -119,6 +139,15 @@ class Trainer:
         for _ in range(num_steps):
             next(self.losses)
         return (self._now() - start) / num_steps * 1e6
+
+    def time_with_free_lookups(self, num_steps: int) -> float:
+        """The bound for any library: a lookup returns a stored answer, and updates nothing."""
+
+        def forward(*args: Any, **kwargs: Any) -> torch.Tensor:
+            return _FreeLookup.apply(self.any_answer)
+
+        with patch.object(SplitTableBatchedEmbeddingBagsCodegen, "forward", forward):
+            return self.time(num_steps)
 
     def profile(self) -> Profile:
         activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * self.is_gpu]
