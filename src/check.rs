@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display};
 
-use crate::error::{Result, ensure, invalid};
+use crate::error::{Error, Result, ensure, invalid};
 use crate::torch::{DType, Device, MaybeCopied, Tensor};
 
 /// The name of a list argument's item, as in `offsets[1]`. Costs nothing until it is shown.
@@ -77,8 +77,15 @@ pub fn count(name: impl Display, actual: usize, expected: usize, what: &str) -> 
 /// An entry of a list, which must be from 0 to `end - 1`.
 #[inline]
 pub fn below(name: impl Display, value: i64, end: usize) -> Result<usize> {
-    ensure!((value as u64) < end as u64, "{name} must be at least 0 and below {end}, got {value}");
-    Ok(value as usize)
+    // A message borrows its parts, which would keep them in memory throughout the caller's loop.
+    let refuse = move || invalid!("{name} must be at least 0 and below {end}, got {value}");
+    if (value as u64) < end as u64 { Ok(value as usize) } else { Err(rarely(refuse)) }
+}
+
+#[cold]
+#[inline(never)]
+fn rarely(error: impl FnOnce() -> Error) -> Error {
+    error()
 }
 
 /// Offsets on the host.

@@ -18,6 +18,7 @@ mod error;
 mod layout;
 mod number;
 mod offsets;
+mod prefetch;
 #[cfg(feature = "python")]
 mod python;
 mod sort;

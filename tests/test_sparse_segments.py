@@ -113,6 +113,15 @@ def test_segments_that_offsets_name(shape, width, device):
     assert_same_bits(ops.expand_into_jagged_permute(*args), plain.origins(lengths, bags))
 
 
+@pytest.mark.parametrize("run", [1, 7, 40_000, 120_000])
+def test_the_cpu_joins_neighbours_within_each_threads_share(run):
+    lengths, values, weights = batch(1, 120_000, 3, "cpu")
+    runs = torch.arange(120_000).split(run)
+    bags = torch.cat([runs[pick] for pick in picks(len(runs), "cpu").tolist()])
+    args = bags, lengths[0], values, weights
+    assert_same_bits(ops.permute_1D_sparse_data(*args), plain.permute_1d(*args))
+
+
 def test_rows_beyond_the_segments_are_zero(device):
     permute, lengths, values = ints([1, 0], [1, 2], [7, 8, 9, 6], device=device)
     assert ops.permute_1D_sparse_data(permute, lengths, values, None, 5)[1].tolist() == [
@@ -265,6 +274,8 @@ def test_the_cpu_refuses_bad_offsets_and_permutations():
         )
     with raises("invert_permute: permute must not repeat an entry, got 1 twice"):
         ops.invert_permute(torch.tensor([1, 1]))
+    with raises("invert_permute: permute must not repeat an entry, got 3 twice"):
+        ops.invert_permute(torch.tensor([2, 3, 0, 4, 3], dtype=torch.int32))
     with raises("invert_permute: permute[0] must be at least 0 and below 2, got 2"):
         ops.invert_permute(torch.tensor([2, 1]))
 

@@ -40,17 +40,23 @@ fn invert(permute: &Tensor) -> Result<Tensor> {
     Ok(inverse)
 }
 
-/// On one thread, which is how a repeated entry shows.
 fn scatter<T>(permute: &Tensor, inverse: &mut Tensor, cast: impl Fn(i64) -> T) -> Result<()>
 where
-    T: Element + PartialEq,
+    T: Element + PartialEq + Into<i64>,
 {
-    let (inverse, unnamed) = (inverse.elements_mut::<T>(), cast(-1));
+    let (permute, inverse) = (permute.contiguous()?, inverse.elements_mut::<T>());
+    let places = (0..).zip(permute.elements::<T>().iter().map(|&place| place.into()));
+    let unnamed = cast(-1);
     inverse.fill(unnamed);
-    for (i, &place) in permute.indices()?.iter().enumerate() {
-        let slot = &mut inverse[check::below(Item("permute", i), place, inverse.len())?];
-        ensure!(*slot == unnamed, "permute must not repeat an entry, got {place} twice");
-        *slot = cast(i as i64);
+    for (i, place) in places.clone() {
+        inverse[check::below(Item("permute", i as usize), place, inverse.len())?] = cast(i);
+    }
+    // A repeated entry leaves a gap, which is cheaper to look for than to read before each store.
+    if inverse.contains(&unnamed) {
+        for (i, place) in places {
+            let is_last = inverse[place as usize] == cast(i);
+            ensure!(is_last, "permute must not repeat an entry, got {place} twice");
+        }
     }
     Ok(())
 }

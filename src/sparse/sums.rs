@@ -3,7 +3,7 @@
 use crate::check;
 use crate::cuda::{self, Indices, Number, Status, Stream};
 use crate::error::{Result, ensure};
-use crate::number::{BLOCK_LEN, Wide, with_wide};
+use crate::number::{BLOCK_LEN, Wide, blocks, with_wide};
 use crate::torch::{DType, Device, Op, Tensor, op, parallel};
 
 /// The twin of the struct in `csrc/sparse/sums.cu`.
@@ -75,19 +75,29 @@ fn check_offsets(offsets: &[i64], batch_size: usize, num_values: usize) -> Resul
 
 fn add_up<W: Wide>(offsets: &[i64], batch_size: usize, values: &Tensor, sums: &mut Tensor) {
     let (dtype, bytes) = (values.dtype(), values.bytes());
+    let (size, typed) = (dtype.size(), (dtype == W::DTYPE).then(|| values.elements::<W>()));
     let task_len = parallel::task_len(sums.numel(), bytes.len() / sums.numel());
-    let tasks = sums.bytes_mut().chunks_mut(task_len * dtype.size()).enumerate();
+    let tasks = sums.bytes_mut().chunks_mut(task_len * size).enumerate();
     parallel::for_each(tasks, |(task, sums)| {
-        let mut buffer = [W::zeroed(); BLOCK_LEN];
-        for (segment, sum) in (task * task_len..).zip(sums.chunks_mut(dtype.size())) {
-            let start = |segment: usize| offsets[segment] as usize * batch_size * dtype.size();
-            let blocks = bytes[start(segment)..start(segment + 1)].chunks(BLOCK_LEN * dtype.size());
-            // Block by block, which also loses fewer bits than one long chain of additions.
-            let total = blocks.fold(W::zeroed(), |total, block| {
-                let terms = W::widened(dtype, block, &mut buffer);
-                total.plus(terms.iter().copied().fold(W::zeroed(), W::plus))
-            });
-            W::narrow(&[total], dtype, sum);
+        let [mut totals, mut buffer] = [[W::zeroed(); BLOCK_LEN]; 2];
+        for (segments, sums) in blocks(sums, dtype) {
+            let totals = &mut totals[..segments.len()];
+            let bounds = offsets[task * task_len + segments.start..].windows(2);
+            for (total, bounds) in totals.iter_mut().zip(bounds) {
+                let [start, end] = [0, 1].map(|side| bounds[side] as usize * batch_size);
+                // Block by block, which also loses fewer bits than one long chain of additions.
+                *total = match typed {
+                    Some(values) if end - start <= BLOCK_LEN => sum(&values[start..end]),
+                    _ => (bytes[start * size..end * size].chunks(BLOCK_LEN * size))
+                        .map(|block| sum(W::widened(dtype, block, &mut buffer)))
+                        .fold(W::zeroed(), W::plus),
+                };
+            }
+            W::narrow(totals, dtype, sums);
         }
     });
+}
+
+fn sum<W: Wide>(terms: &[W]) -> W {
+    terms.iter().copied().fold(W::zeroed(), W::plus)
 }

@@ -12,9 +12,9 @@ use super::step::Step;
 use super::storage::{NUM_PARTS, Place, Storage, TableLayout};
 use super::{Backward, Update};
 use crate::embedding::format::{Format, ScaleAndBias};
-use crate::embedding::lookup::prefetch_line;
 use crate::error::Result;
 use crate::number::Wide;
+use crate::prefetch::prefetch_line;
 use crate::torch::{Tensor, parallel};
 
 /// How many entries ahead rows are requested from memory.

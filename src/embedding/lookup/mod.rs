@@ -7,7 +7,6 @@ mod ops;
 mod plan;
 mod tables;
 
-pub use cpu::prefetch_line;
 pub use module::FORWARD;
 pub use ops::OPS;
 pub use tables::{PLACED_ON_DEVICE, Storage, as_sums};

@@ -3,6 +3,7 @@ use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
 use super::{Batch, Buckets, Sharding};
 use crate::check::{self, Item};
 use crate::error::{Result, ensure};
+use crate::number::Wide;
 use crate::torch::{DType, Device, Tensor, parallel};
 
 #[repr(C)]
@@ -91,19 +92,20 @@ pub fn bucketize(batch: &Batch, sharding: &Sharding, buckets: &mut Buckets) -> R
     let routes = cast_slice_mut(routes.bytes_mut());
     route(batch, sharding, routes)?;
 
-    let slots = routes.iter().map(|route| route.rank as usize * num_bags + route.bag as usize);
     buckets.lengths.bytes_mut().fill(0);
-    match buckets.lengths.dtype() {
-        DType::I32 => count(buckets.lengths.elements_mut::<i32>(), slots),
-        _ => count(buckets.lengths.elements_mut::<i64>(), slots),
-    }
     if num_ids == 0 {
         return Ok(());
+    }
+    let mut cursors = Tensor::empty(&[sharding.num_ranks], DType::I32, Device::Cpu)?;
+    let cursors = cursors.elements_mut();
+    match buckets.lengths.dtype() {
+        DType::I32 => count(routes, buckets.lengths.elements_mut::<i32>(), cursors),
+        _ => count(routes, buckets.lengths.elements_mut::<i64>(), cursors),
     }
 
     let mut order = Tensor::empty(&[2 * num_ids], DType::I32, Device::Cpu)?;
     let (old_places, new_places) = order.elements_mut().split_at_mut(num_ids);
-    sort_by_rank(routes, sharding.num_ranks, old_places, new_places)?;
+    sort_by_rank(routes, cursors, old_places, new_places);
     let old = |place: usize| old_places[place] as usize;
     parallel::fill_indices(&mut buckets.ids, 24, |place| routes[old(place)].local_id as i64);
     if let Some(positions) = &mut buckets.positions {
@@ -153,28 +155,31 @@ fn route(batch: &Batch, sharding: &Sharding, routes: &mut [Route]) -> Result<()>
     Ok(())
 }
 
-fn count<T: From<i32> + std::ops::AddAssign>(counts: &mut [T], slots: impl Iterator<Item = usize>) {
-    slots.for_each(|slot| counts[slot] += 1.into());
+/// Gives the length of each bag on each rank, and where each rank's ids begin.
+fn count<T: Wide + From<i32> + Into<i64>>(routes: &[Route], lengths: &mut [T], starts: &mut [i32]) {
+    let num_bags = lengths.len() / starts.len();
+    for route in routes {
+        let length = &mut lengths[route.rank as usize * num_bags + route.bag as usize];
+        *length = length.plus(1.into());
+    }
+    let mut total = T::zeroed();
+    for (start, lengths) in starts.iter_mut().zip(lengths.chunks(num_bags)) {
+        *start = total.into() as i32;
+        total = lengths.iter().copied().fold(total, T::plus);
+    }
 }
 
 fn sort_by_rank(
     routes: &[Route],
-    num_ranks: usize,
+    cursors: &mut [i32],
     old_places: &mut [i32],
     new_places: &mut [i32],
-) -> Result<()> {
-    let mut cursors = Tensor::zeros(&[num_ranks], DType::I32, Device::Cpu)?;
-    let (cursors, mut total) = (cursors.elements_mut::<i32>(), 0);
-    count(cursors, routes.iter().map(|route| route.rank as usize));
-    for cursor in cursors.iter_mut() {
-        total += std::mem::replace(cursor, total);
-    }
+) {
     for (old_place, (route, new_place)) in routes.iter().zip(new_places).enumerate() {
         *new_place = cursors[route.rank as usize];
         old_places[*new_place as usize] = old_place as i32;
         cursors[route.rank as usize] += 1;
     }
-    Ok(())
 }
 
 fn reorder<T: Pod + Send + Sync>(

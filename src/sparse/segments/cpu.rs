@@ -64,6 +64,11 @@ impl<'a> HostMoves<'a> {
         Ok(Self { picks: moves.picks.indices()?, source, output })
     }
 
+    /// From a segment's rows in the output to those in the source.
+    fn shift_of(&self, segment: usize) -> usize {
+        self.source.at(self.picks[segment] as usize).wrapping_sub(self.output.at(segment)) as usize
+    }
+
     /// Has threads fill each run of rows from the row of the source at which it begins.
     fn fill(&self, output: &mut Tensor, fill: impl Fn(usize, &mut [u8]) + Sync) {
         let num_rows = output.sizes()[0];
@@ -79,17 +84,18 @@ impl<'a> HostMoves<'a> {
             let first_segment = (num_started + self.output.omitted).saturating_sub(1);
             let mut filled = start_of(first_segment);
             rows[..filled * row_bytes].fill(0);
-            for (segment, &pick) in self.picks.iter().enumerate().skip(first_segment) {
-                if first + filled == end {
-                    break;
-                }
-                let skipped = first + filled - self.output.at(segment) as usize;
-                let run = filled * row_bytes..start_of(segment + 1) * row_bytes;
-                filled = start_of(segment + 1);
-                fill(
-                    (self.source.at(pick as usize) as usize).wrapping_add(skipped),
-                    &mut rows[run],
-                );
+            let mut segment = first_segment;
+            while segment < self.picks.len() && first + filled < end {
+                // Neighbours that move equally far make one run, as the bags of a feature do.
+                let shift = self.shift_of(segment);
+                segment = (segment + 1..self.picks.len())
+                    .find(|&next| {
+                        self.output.at(next) >= end as i64 || self.shift_of(next) != shift
+                    })
+                    .unwrap_or(self.picks.len());
+                let run = filled * row_bytes..start_of(segment) * row_bytes;
+                fill((first + filled).wrapping_add(shift), &mut rows[run]);
+                filled = start_of(segment);
             }
             rows[filled * row_bytes..].fill(0);
         });

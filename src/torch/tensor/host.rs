@@ -59,6 +59,9 @@ where
         device: Device::Cpu,
         bytes: len.saturating_mul(size_of::<i64>()),
     })?;
-    copy.extend((0..len).map(|index| elements[index * stride].into()));
+    match stride {
+        1 => copy.extend(elements.iter().map(|&element| element.into())),
+        _ => copy.extend((0..len).map(|index| elements[index * stride].into())),
+    }
     Ok(Cow::Owned(copy))
 }

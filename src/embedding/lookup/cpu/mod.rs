@@ -3,14 +3,13 @@
 mod pool;
 mod rows;
 
-pub use rows::prefetch_line;
-
 use self::rows::Source;
 use super::{Lookup, Pooling};
 use crate::embedding::bags::FeatureColumns;
 use crate::embedding::batch::Block;
 use crate::error::{Result, ensure};
 use crate::offsets::Place;
+use crate::prefetch::prefetch_line;
 use crate::torch::{Tensor, parallel};
 
 /// A feature's results are too far apart in the output for the CPU to foresee them.

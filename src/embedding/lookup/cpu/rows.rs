@@ -10,13 +10,13 @@ use crate::embedding::lookup::Lookup;
 use crate::embedding::lookup::tables::{CACHE_MISS, PLACED_BEHIND_CACHE, PLACED_ON_DEVICE, Tables};
 use crate::error::Result;
 use crate::number::Wide;
+use crate::prefetch::prefetch;
 use crate::torch::{DType, Tensor};
 
 /// How many ids ahead rows are requested from memory.
 pub const PREFETCH_DISTANCE: usize = 12;
 /// How many columns are decoded at a time, on the stack.
 pub const BLOCK: usize = 256;
-const CACHE_LINE_BYTES: usize = 64;
 
 pub struct Source<'a> {
     tables: &'a Tables<'a>,
@@ -155,22 +155,4 @@ fn widen_e4m3(byte: u8) -> f32 {
     let (sign, magnitude) = (u16::from(byte & 0x80), u16::from(byte & 0x7f));
     let scaled = f16::from_bits(sign << 8 | magnitude << 7).to_f32_const();
     if magnitude == 0x7f { f32::NAN } else { scaled * 256.0 }
-}
-
-#[inline(always)]
-pub fn prefetch<W>(values: &[W]) {
-    for line in values.chunks(CACHE_LINE_BYTES / size_of::<W>()) {
-        prefetch_line(line.as_ptr().cast());
-    }
-}
-
-/// Any address will do.
-#[inline(always)]
-pub fn prefetch_line(_address: *const u8) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: a prefetch accesses nothing, and every x86-64 has the instruction.
-    unsafe {
-        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-        _mm_prefetch::<_MM_HINT_T0>(_address.cast());
-    }
 }

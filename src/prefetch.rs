@@ -1,0 +1,21 @@
+//! Asks the CPU for memory that a kernel will soon need.
+
+const CACHE_LINE_BYTES: usize = 64;
+
+#[inline(always)]
+pub fn prefetch<W>(values: &[W]) {
+    for line in values.chunks(CACHE_LINE_BYTES / size_of::<W>()) {
+        prefetch_line(line.as_ptr().cast());
+    }
+}
+
+/// Any address will do.
+#[inline(always)]
+pub fn prefetch_line(_address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch accesses nothing, and every x86-64 has the instruction.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T0>(_address.cast());
+    }
+}
