@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_flatten
 import serrate  # noqa: F401
 
 ROOT = Path(__file__).parents[1]
+HAS_TORCHSCRIPT = hasattr(torch.jit, "script")  # The newest torch has dropped it.
 REFERENCE_PAGES = (
     "ops.md",
     "jagged.md",

@@ -11,11 +11,10 @@ import torch
 
 import serrate
 from serrate import embedding
-from tests.support import assert_same_bits, raises
+from tests.support import HAS_TORCHSCRIPT, assert_same_bits, raises
 
 SPLIT = "SplitTableBatchedEmbeddingBagsCodegen"
 DENSE = "DenseTableBatchedEmbeddingBagsCodegen"
-HAS_TORCHSCRIPT = hasattr(torch.jit, "script")  # The newest torch has dropped it.
 
 
 def without_fbgemm():

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from serrate.sparse import PermutePooledEmbeddings, PermutePooledEmbeddingsSplit
 from tests import sparse_support as plain
 from tests.sparse_support import FLOATS, gradients_of, index_dtypes, ints, layouts, small, spoilt
-from tests.support import assert_same_bits, ops, raises
+from tests.support import HAS_TORCHSCRIPT, assert_same_bits, ops, raises
 
 floats = st.sampled_from(FLOATS)
 widths = st.sampled_from([0, 1, 3, 4, 8, 12, 128, 260]) | st.sampled_from([4, 8, 64])
@@ -139,13 +139,17 @@ class TestColumns:
         assert list(ours) == list(expected)
         assert_same_bits(dict(ours), dict(expected))
 
+    def test_the_module_traces(self):
+        module, embs = PermutePooledEmbeddingsSplit([1, 2], [1, 0]), torch.tensor([[1.0, 2, 3]])
+        for each in (module, torch.fx.symbolic_trace(module)):
+            assert each(embs).tolist() == [[2, 3, 1]]
+
+    @pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="this torch has no TorchScript")
     @pytest.mark.filterwarnings("ignore:.*torch.jit")
-    def test_the_module_traces_and_scripts(self):
+    def test_the_module_scripts(self):
         module, embs = PermutePooledEmbeddingsSplit([1, 2], [1, 0]), torch.tensor([[1.0, 2, 3]])
         torch.jit.save(torch.jit.script(module), saved := io.BytesIO())
-        loaded = torch.jit.load(io.BytesIO(saved.getvalue()))
-        for each in (module, torch.fx.symbolic_trace(module), loaded):
-            assert each(embs).tolist() == [[2, 3, 1]]
+        assert torch.jit.load(io.BytesIO(saved.getvalue()))(embs).tolist() == [[2, 3, 1]]
 
     def test_errors(self, device):
         embs, lists = torch.zeros(2, 3, device=device), lists_of([1, 2], [1, 0], device)
