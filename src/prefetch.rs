@@ -9,6 +9,14 @@ pub fn prefetch<W>(values: &[W]) {
     }
 }
 
+/// At most `max_len` of them, since the CPU foresees the rest of a long run by itself.
+#[inline(always)]
+pub fn prefetch_front(bytes: *const [u8], max_len: usize) {
+    for byte in (0..bytes.len().min(max_len)).step_by(CACHE_LINE_BYTES) {
+        prefetch_line(bytes.cast::<u8>().wrapping_add(byte));
+    }
+}
+
 /// Any address will do.
 #[inline(always)]
 pub fn prefetch_line(_address: *const u8) {

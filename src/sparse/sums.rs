@@ -85,9 +85,9 @@ fn add_up<W: Wide>(offsets: &[i64], batch_size: usize, values: &Tensor, sums: &m
             let bounds = offsets[task * task_len + segments.start..].windows(2);
             for (total, bounds) in totals.iter_mut().zip(bounds) {
                 let [start, end] = [0, 1].map(|side| bounds[side] as usize * batch_size);
-                // Block by block, which also loses fewer bits than one long chain of additions.
                 *total = match typed {
                     Some(values) if end - start <= BLOCK_LEN => sum(&values[start..end]),
+                    // Block by block, which also loses fewer bits than one long chain of additions.
                     _ => (bytes[start * size..end * size].chunks(BLOCK_LEN * size))
                         .map(|block| sum(W::widened(dtype, block, &mut buffer)))
                         .fold(W::zeroed(), W::plus),

@@ -14,7 +14,7 @@ use super::{Backward, Update};
 use crate::embedding::format::{Format, ScaleAndBias};
 use crate::error::Result;
 use crate::number::Wide;
-use crate::prefetch::prefetch_line;
+use crate::prefetch::prefetch_front;
 use crate::torch::{Tensor, parallel};
 
 /// How many entries ahead rows are requested from memory.
@@ -133,9 +133,7 @@ fn update_runs(
         for upcoming in
             target.locate(reader, end + PREFETCH_DISTANCE).iter().flat_map(|(_, parts)| parts)
         {
-            (0..upcoming.len().min(1024))
-                .step_by(64)
-                .for_each(|byte| prefetch_line(upcoming.cast::<u8>().wrapping_add(byte)));
+            prefetch_front(*upcoming, 1024);
         }
         let Some((dim, parts)) = target.locate(reader, run.start) else { continue };
         let [gradient, weights, buffer] = buffers.each_mut().map(|buffer| &mut buffer[..dim]);

@@ -2,7 +2,7 @@ use super::{Bands, ROW_LEN};
 use crate::check::{self, Item};
 use crate::error::{Result, ensure};
 use crate::number::{BLOCK_LEN, Wide, blocks, with_wide};
-use crate::prefetch::prefetch;
+use crate::prefetch::prefetch_front;
 use crate::torch::{DType, MaybeCopied, Tensor, parallel};
 
 const PREFETCHED_BYTES: usize = 256;
@@ -98,7 +98,7 @@ fn fill<W: Wide>(target: &mut Tensor, bands: &[Band], sources: &[MaybeCopied]) {
                 let sums = &mut row[band.target.column * size..][..band.width * size];
                 // The hardware cannot foresee a jump from one narrow band to another.
                 let next_row = terms.get(stride..).unwrap_or_default();
-                prefetch(&next_row[..next_row.len().min(sums.len()).min(PREFETCHED_BYTES)]);
+                prefetch_front(next_row, sums.len().min(PREFETCHED_BYTES));
                 match overlaps {
                     true => add(sums, terms, dtype, &mut buffers),
                     false => sums.copy_from_slice(&terms[..sums.len()]),

@@ -10,7 +10,7 @@ use crate::embedding::lookup::Lookup;
 use crate::embedding::lookup::tables::{CACHE_MISS, PLACED_BEHIND_CACHE, PLACED_ON_DEVICE, Tables};
 use crate::error::Result;
 use crate::number::Wide;
-use crate::prefetch::prefetch;
+use crate::prefetch::prefetch_front;
 use crate::torch::{DType, Tensor};
 
 /// How many ids ahead rows are requested from memory.
@@ -98,7 +98,7 @@ impl Table<'_> {
     #[inline(always)]
     pub fn row_with_prefetch(&self, position: usize) -> Option<Row<'_>> {
         if let Some(upcoming) = self.row(position + PREFETCH_DISTANCE) {
-            prefetch(&upcoming.bytes[..upcoming.bytes.len().min(4 * BLOCK)]);
+            prefetch_front(upcoming.bytes, 4 * BLOCK);
         }
         self.row(position)
     }
