@@ -151,7 +151,7 @@ class Trainer:
 
     def profile(self) -> Profile:
         activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * self.is_gpu]
-        # A first session may miss its earliest kernels.
+        # The first time it runs, the profiler may miss the earliest kernels.
         for num_steps in (1, NUM_BATCHES):
             with profile(activities=activities, acc_events=True) as profiler:
                 self.time(num_steps)
