@@ -7,12 +7,14 @@ Without that line, `python -m serrate run` does the same. FBGEMM need not be ins
 """
 
 import argparse
+import gc
 import os
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.distributed.optim  # Imported after the process group is made, it would hold on to it.
 from torch import Tensor
 
 import serrate
@@ -92,6 +94,29 @@ def report(message: str) -> None:
         print(message, flush=True)
 
 
+def train(device: torch.device, num_steps: int) -> None:
+    torch.manual_seed(0)
+    model = build_model(device)
+    report(f"world size {dist.get_world_size()}, on {device.type}")
+    for tables in model.plan.plan.values():
+        for name, table in tables.items():
+            report(f"{name}: {table.sharding_type}, {table.compute_kernel}, on ranks {table.ranks}")
+
+    dense = dict(in_backward_optimizer_filter(model.named_parameters()))
+    adam = KeyedOptimizerWrapper(dense, lambda parameters: torch.optim.Adam(parameters, 0.003))
+    optimizer = CombinedOptimizer([model.fused_optimizer, adam])
+    pipeline = TrainPipelineSparseDist(model, optimizer, device)
+    batches, losses, hits = generate_batches(dist.get_rank()), [], []
+    for step in range(1, num_steps + 1):
+        loss, logits, clicks = pipeline.progress(batches)
+        losses.append(loss)
+        hits.append(((logits > 0) == clicks).float().mean())
+        if step % max(num_steps // NUM_REPORTS, 1) == 0 or step == num_steps:
+            loss, accuracy = mean_over_ranks(losses), mean_over_ranks(hits)
+            report(f"step {step:4}: loss {loss:.4f}, accuracy {accuracy:.1%}")
+            losses, hits = [], []
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -103,27 +128,9 @@ def main() -> None:
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("PyTorch sees no GPU")
 
-    device = join_ranks(options.device)
-    torch.manual_seed(0)
-    model = build_model(device)
-    report(f"world size {dist.get_world_size()}, on {options.device}")
-    for tables in model.plan.plan.values():
-        for name, table in tables.items():
-            report(f"{name}: {table.sharding_type}, {table.compute_kernel}, on ranks {table.ranks}")
-
-    dense = dict(in_backward_optimizer_filter(model.named_parameters()))
-    adam = KeyedOptimizerWrapper(dense, lambda parameters: torch.optim.Adam(parameters, 0.003))
-    optimizer = CombinedOptimizer([model.fused_optimizer, adam])
-    pipeline = TrainPipelineSparseDist(model, optimizer, device)
-    batches, losses, hits = generate_batches(dist.get_rank()), [], []
-    for step in range(1, options.steps + 1):
-        loss, logits, clicks = pipeline.progress(batches)
-        losses.append(loss)
-        hits.append(((logits > 0) == clicks).float().mean())
-        if step % max(options.steps // NUM_REPORTS, 1) == 0 or step == options.steps:
-            loss, accuracy = mean_over_ranks(losses), mean_over_ranks(hits)
-            report(f"step {step:4}: loss {loss:.4f}, accuracy {accuracy:.1%}")
-            losses, hits = [], []
+    train(join_ranks(options.device), options.steps)
+    # Gloo's threads last while anything holds their group, and can abort a Python that is exiting.
+    gc.collect()
     dist.destroy_process_group()
 
 

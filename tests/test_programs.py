@@ -113,7 +113,8 @@ def progress_in(output):
 def test_the_torchrec_example_learns(device, world_size):
     torchrun = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
     launcher = (*torchrun, f"--nproc-per-node={world_size}") if world_size else ()
-    output = run_training(*launcher, "examples/torchrec_dlrm.py", "--device", device, "--steps", 80)
+    program = "tests/clean_exit.py", "examples/torchrec_dlrm.py"
+    output = run_training(*launcher, *program, "--device", device, "--steps", 80)
     assert f"world size {world_size or 1}, on {device}" in output
     losses, accuracies = progress_in(output)
     # Without the ids, a loss of log 2 is about the best.

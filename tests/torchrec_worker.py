@@ -4,6 +4,7 @@ It knows nothing of serrate: whoever starts it has switched by then, or has not.
 """
 
 import argparse
+import gc
 import traceback
 from dataclasses import replace
 from datetime import timedelta
@@ -12,9 +13,15 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+import torch.distributed.optim  # Imported after the process group is made, it would hold on to it.
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from torch.distributed._shard.sharded_tensor import ShardedTensor
-from torchrec.distributed import DistributedModelParallel, TrainPipelineSparseDist, sharding_plan
+from torchrec.distributed import (
+    DistributedModelParallel,
+    TrainPipelineSparseDist,
+    comm,
+    sharding_plan,
+)
 from torchrec.distributed.embedding import EmbeddingCollectionSharder
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.fbgemm_qcomm_codec import (
@@ -28,6 +35,7 @@ from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backwa
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 
 from tests import torchrec_scenarios as scenarios
+from tests.clean_exit import assert_gloo_has_stopped
 from tests.torchrec_model import TABLES, build_batch, build_model, expanded
 from tests.torchrec_scenarios import NUM_STEPS, SAVED_STEPS, SCENARIOS
 
@@ -260,4 +268,7 @@ def main():
                 raise
             outcome = {"error": traceback.format_exc()}
         torch.save(outcome, options.folder / f"{task}.{options.rank}.pt")
+    comm._INTRA_PG = comm._CROSS_PG = None  # TorchRec never lets go of the groups that it makes.
+    gc.collect()
     dist.destroy_process_group()
+    assert_gloo_has_stopped()
