@@ -1,5 +1,6 @@
 //! The backward pass on the CPU. A task is a stretch of whole runs of the sorted entries.
 
+use std::collections::VecDeque;
 use std::ops::Range;
 
 use bytemuck::{Zeroable, cast_slice, cast_slice_mut};
@@ -17,8 +18,10 @@ use crate::number::Wide;
 use crate::prefetch::prefetch_front;
 use crate::torch::{Tensor, parallel};
 
-/// How many entries ahead rows are requested from memory.
-const PREFETCH_DISTANCE: usize = 6;
+/// How far ahead rows and gradients are requested from memory, and how much of each.
+const RUNS_AHEAD: usize = 8;
+const ENTRIES_AHEAD: usize = 12;
+const PREFETCH_BYTES: usize = 1024;
 /// A longer run is summed in parts, or a hot row's sum would swallow its later terms.
 const CHUNK: usize = 256;
 
@@ -46,12 +49,17 @@ impl<'a> Reader<'a> {
         Some((table, (key - table.first_row) as usize))
     }
 
+    #[inline(always)]
+    fn stored_gradient(&self, source: Source, dim: usize) -> Option<&[u8]> {
+        let size = self.call.gradient.dtype().size();
+        self.gradient.get(source.piece as usize * self.call.piece_width * size..)?.get(..dim * size)
+    }
+
     /// Clipped, and as long as `buffer`.
     #[inline(always)]
     fn gradient<'b>(&'b self, source: Source, buffer: &'b mut [f32]) -> &'b [f32] {
         let (dtype, limit) = (self.call.gradient.dtype(), self.step.max_gradient);
-        let start = source.piece as usize * self.call.piece_width * dtype.size();
-        let bytes = &self.gradient[start..][..buffer.len() * dtype.size()];
+        let bytes = self.stored_gradient(source, buffer.len()).expect("entries point into it");
         if limit == f32::INFINITY {
             return f32::widened(dtype, bytes, buffer);
         }
@@ -125,20 +133,30 @@ fn update_runs(
     optimizer: Optimizer,
     target: Target,
 ) {
-    let mut buffers: [_; 3] = std::array::from_fn(|_| vec![0.0; reader.call.batch.shape.max_dim]);
-    let mut end = positions.start;
-    for keys in reader.keys[positions].chunk_by(|left, right| left == right) {
-        let run = end..end + keys.len();
-        end = run.end;
-        for upcoming in
-            target.locate(reader, end + PREFETCH_DISTANCE).iter().flat_map(|(_, parts)| parts)
-        {
-            prefetch_front(*upcoming, 1024);
+    let [mut sums, mut row, mut scratch] =
+        [(); 3].map(|_| vec![0.0; reader.call.batch.shape.max_dim]);
+    let (last, mut end) = (positions.end.saturating_sub(1), positions.start);
+    let mut runs =
+        reader.keys[positions].chunk_by(|left, right| left == right).filter_map(|keys| {
+            let run = end..end + keys.len();
+            end = run.end;
+            let (dim, parts) = target.locate(reader, run.start)?;
+            parts.iter().for_each(|&part| prefetch_front(part, PREFETCH_BYTES));
+            Some((run, dim, parts))
+        });
+    let mut requested: VecDeque<_> = runs.by_ref().take(RUNS_AHEAD).collect();
+    while let Some((run, dim, [stored, momentum1, momentum2])) = requested.pop_front() {
+        if let Some(upcoming) = runs.next() {
+            requested.push_back(upcoming);
         }
-        let Some((dim, parts)) = target.locate(reader, run.start) else { continue };
-        let [gradient, weights, buffer] = buffers.each_mut().map(|buffer| &mut buffer[..dim]);
+        let (gradient, weights, buffer) = (&mut sums[..dim], &mut row[..dim], &mut scratch[..dim]);
 
-        let chunk_from = |first: usize| (first..run.end.min(first + CHUNK)).map(sources);
+        let source_at = |position: usize| {
+            let upcoming = sources(last.min(position + ENTRIES_AHEAD));
+            prefetch_front(reader.stored_gradient(upcoming, dim).unwrap_or(&[]), PREFETCH_BYTES);
+            sources(position)
+        };
+        let chunk_from = |first: usize| (first..run.end.min(first + CHUNK)).map(source_at);
         reader.sum(chunk_from(run.start), gradient, buffer);
         for first in run.clone().step_by(CHUNK).skip(1) {
             reader.sum(chunk_from(first), weights, buffer);
@@ -147,12 +165,13 @@ fn update_runs(
 
         // SAFETY: these lie inside the module's buffers, which are no other argument. Only this run
         // has this row.
-        let [stored, momentum1, momentum2] = parts.map(|part| unsafe { &mut *part });
+        let (stored, momentum1, momentum2) =
+            unsafe { (&mut *stored, &mut *momentum1, &mut *momentum2) };
         let (momentum1, momentum2) = (cast_slice_mut(momentum1), cast_slice_mut(momentum2));
         let format = target.parts[0].format;
         decode(format, stored, weights);
         optimizer.update(Row { gradient, weights, momentum1, momentum2 }, &reader.step);
-        let noise = target.seed.map(|seed| Noise::of(seed, keys[0].cast_unsigned()));
+        let noise = target.seed.map(|seed| Noise::of(seed, reader.keys[run.start].cast_unsigned()));
         rounding::store(weights, format, noise, stored);
     }
 }
