@@ -55,6 +55,7 @@ sanitize: .venv/.serrate .venv/.fbgemm .venv/.torchrec .venv/.group-test
 bench: .venv/.serrate .venv/.fbgemm .venv/.torchrec
 	$(BIN)/python -m benches --require $(REQUIRE)
 	$(BIN)/python -m benches.dlrm --require $(REQUIRE)
+	$(BIN)/python -m benches.cache --require $(REQUIRE)
 
 # With doc-only, clippy does not compile tch's C++.
 lint: .venv/.group-demo .venv/.group-lint .venv/.group-nvcc

@@ -27,6 +27,7 @@ class Shape:
     spread: Callable[[Tensor], Tensor] = torch.ones_like
     is_weighted: bool = False
     is_pooled: bool = True
+    num_batches: int = NUM_BATCHES
 
 
 # The tables and bag lengths of MLPerf's DLRM-DCNv2, with at most 5,000,000 rows each.
@@ -74,7 +75,7 @@ def sweep(dims: Sequence[int] = (4, 20, 64, 128, 256, 1024)) -> dict[str, Shape]
 
 
 class Batches:
-    """`NUM_BATCHES` sets of ids for one set of offsets."""
+    """Several sets of ids for one set of offsets."""
 
     def __init__(self, shape: Shape, device: torch.device) -> None:
         self.rows = [shrunk(count, device) for count in shape.rows]
@@ -85,17 +86,17 @@ class Batches:
         self.offsets = _reference.complete_cumsum(lengths.flatten())
         counts = lengths.sum(1)
         tables = zip(self.rows, counts.tolist(), strict=True)
-        self.ids = torch.cat([_draw_ids(*table, shape.exponent, device) for table in tables], 1)
+        self.ids = torch.cat([_draw_ids(*table, shape, device) for table in tables], 1)
         #: Numbered through all tables.
         self.linear_ids = self.ids + self.first_rows[:-1].repeat_interleave(counts)
 
     def distinct_rows(self) -> int:
-        return sum(len(ids.unique()) for ids in self.linear_ids) // NUM_BATCHES
+        return sum(len(ids.unique()) for ids in self.linear_ids) // len(self.ids)
 
 
-def _draw_ids(num_rows: int, count: int, exponent: float, device: torch.device) -> Tensor:
+def _draw_ids(num_rows: int, count: int, shape: Shape, device: torch.device) -> Tensor:
     """The row of popularity rank k comes up in proportion to k^-exponent."""
-    shares = torch.arange(1, num_rows + 1, dtype=torch.float64, device=device).pow(-exponent)
-    draws = torch.rand(NUM_BATCHES, count, dtype=torch.float64, device=device) * shares.sum()
+    shares = torch.arange(1, num_rows + 1, dtype=torch.float64, device=device).pow(-shape.exponent)
+    draws = torch.rand(shape.num_batches, count, dtype=torch.float64, device=device) * shares.sum()
     ranks = torch.searchsorted(shares.cumsum(0), draws).clamp(max=num_rows - 1)
     return torch.randperm(num_rows, device=device)[ranks]

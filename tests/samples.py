@@ -185,6 +185,15 @@ def _find_uncached(size, device):
     return rows, length.to(device), 63, state, 7, torch.full_like(state, 7)
 
 
+def _linearize(size, device):
+    first_rows, ids = torch.tensor([0, -1, 50, 90]), torch.randint(-1, 40, (9 * size,))
+    return first_rows.to(device), ids.to(device), _offsets(3 * size, device)
+
+
+def _cache_lookup(size, device):
+    return torch.randint(64, (size,), device=device), torch.randint(64, (3, 32), device=device), 63
+
+
 _LOOKUPS = {
     f"{kind}_embedding_{form}_cuda": partial(_lookup, is_split=kind == "split", **options)
     for kind in ("dense", "split")
@@ -242,7 +251,9 @@ SAMPLES = {
     "jagged_to_padded_dense": _to_dense,
     "jagged_to_padded_dense_backward": _to_jagged,
     "jagged_to_padded_dense_forward": _to_dense,
+    "linearize_cache_indices": _linearize,
     "lru_cache_find_uncached": _find_uncached,
+    "lxu_cache_lookup": _cache_lookup,
     "offsets_range": _offsets_range,
     "radix_sort_pairs": _radix_sort,
     "transpose_embedding_input": _transpose,
@@ -256,6 +267,11 @@ WITHOUT_SAMPLE = [
     "bounds_check_indices",
     "get_infos_metadata",
     "is_uvm_tensor",
+    "lfu_cache_populate",
+    "lru_cache_populate",
+    "lxu_cache_flush",
+    "lxu_cache_locking_counter_decrement",
+    "lxu_cache_slot",
     "new_host_mapped_tensor",
     "new_managed_tensor",
     "new_unified_tensor",

@@ -19,6 +19,7 @@ REFERENCE_PAGES = (
     "jagged.md",
     "embedding.md",
     "training.md",
+    "cache.md",
     "indices.md",
     "features.md",
     "sparse.md",

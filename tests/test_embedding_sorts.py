@@ -268,18 +268,12 @@ def test_infos_metadata():
         ops.get_infos_metadata(unused, 1, 0)
 
 
-def set_of(row, num_sets):
-    for factor in (0xFF51AFD7ED558CCD, 0xC4CEB9FE1A85EC53):
-        row = (row ^ row >> 33) * factor % 2**64
-    return (row ^ row >> 33) % num_sets
-
-
 @index_dtypes
 @pytest.mark.parametrize(("num_sets", "size"), [(1, 0), (1, 70), (7, 301), (64, 5000)])
 def test_find_uncached(num_sets, size, dtype, device):
     state, ways = torch.full((num_sets, 32), -1), {}
     for row in range(0, 2 * size, 3):
-        way = set_of(row, num_sets), row % 32
+        way = ops.lxu_cache_slot(row, num_sets), row % 32
         state[way] = row
     ways = {int(state[way]): way for way in map(tuple, (state >= 0).nonzero().tolist())}
     rows, count, invalid = torch.randperm(2 * size)[:size].to(dtype), size * 3 // 4, 2 * size
@@ -290,7 +284,7 @@ def test_find_uncached(num_sets, size, dtype, device):
         if row in ways:
             expected_stamps[ways[row]] = 9
         elif row not in (invalid, -1):
-            sets[index] = set_of(row, num_sets)
+            sets[index] = ops.lxu_cache_slot(row, num_sets)
     order, length = (
         sets.argsort(stable=True),
         torch.tensor([count], dtype=torch.int32, device=device),

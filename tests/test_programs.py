@@ -142,6 +142,15 @@ def test_the_dlrm_benchmark_times_each_library_that_is_installed():
     assert ("fbgemm::split_embedding_backward" in output) == has_fbgemm
 
 
+def test_the_cache_benchmarks(device):
+    output = run_training("-m", "benches.cache", "--tiny", "--device", device)
+    hit_rates = re.findall(r"\| serrate +\| +[\d.]+ \| +(\S+)% \|", output)
+    assert len(hit_rates) == 3
+    assert all(20 < float(rate) < 100 for rate in hit_rates)
+    output = run_training("-m", "benches.cache", "--tiny", "--large", "--device", device)
+    assert "the rows that changed are those that were looked up" in output
+
+
 def test_a_dlrm_that_trains_differently_is_not_timed():
     with pytest.raises(SystemExit, match="serrate and FBGEMM disagree"):
         dlrm.check({"serrate": [0.7, 5.0], "FBGEMM": [0.7, 5.1]})

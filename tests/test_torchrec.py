@@ -2,6 +2,7 @@
 
 On the CPU a job is two processes over gloo. On a GPU it is one over NCCL. All scenarios share one
 job for each state of the libraries: FBGEMM alone, serrate switched on over it, and FBGEMM absent.
+One more job has a row cache of one set in front of every fused table.
 """
 
 import fcntl
@@ -33,6 +34,10 @@ def has_twin(scenario, device):
     return scenario.has_twin
 
 
+def can_be_cached(scenario, device):
+    return scenario.sharding != "unsharded" and set(scenario.shardings) != {DP}
+
+
 def names_on(device, is_chosen=lambda scenario, device: True):
     return [n for n, each in SCENARIOS.items() if runs(each, device) and is_chosen(each, device)]
 
@@ -48,7 +53,7 @@ def for_each_scenario(*is_chosen):
 
 def plan_jobs(folder, device):
     names, twins = names_on(device), [name + TWIN for name in names_on(device, has_twin)]
-    tasks = {"absent": names + twins}
+    tasks = {"absent": names + twins, "cached": names_on(device, can_be_cached)}
     if peers.is_installed("fbgemm"):
         tasks |= {"switched": names, "FBGEMM": names_on(device, runs_on_fbgemm)}
     return {
@@ -125,6 +130,13 @@ def test_losses_and_weights_are_those_of_pytorchs_unsharded_tables(jobs, name):
             for (key, corner), shard in outcome["end"].items()
         }
     assert_agree(ours, twins, tolerance_of(SCENARIOS[name]))
+
+
+@for_each_scenario(can_be_cached)
+def test_a_row_cache_changes_no_bit(jobs, name):
+    cached = jobs["cached"].outcomes(name)
+    assert any("serrate::_embedding_forward__populate" in outcome["ops"] for outcome in cached)
+    assert_agree(cached, jobs["absent"].outcomes(name), tolerance=0)
 
 
 @pytest.mark.parametrize("library", LIBRARIES)

@@ -6,7 +6,14 @@ import pytest
 import torch
 
 from serrate import embedding
-from serrate.embedding import EmbeddingLocation, OptimType, PoolingMode, SparseType, WeightDecayMode
+from serrate.embedding import (
+    CacheAlgorithm,
+    EmbeddingLocation,
+    OptimType,
+    PoolingMode,
+    SparseType,
+    WeightDecayMode,
+)
 from tests.support import assert_same_bits
 from tests.training_support import (
     FUSED,
@@ -43,8 +50,10 @@ def pair(tbe, device, optimizer, dims=DIMS, locations=None, **options):
         for rows, dim, location, compute in specs(dims, device, locations=locations)
     ]
     theirs = tbe.SplitTableBatchedEmbeddingBagsCodegen(
-        tables, optimizer=optimizer, uvm_host_mapped=True, **HYPER | options
+        tables, device=device, optimizer=optimizer, uvm_host_mapped=True, **HYPER | options
     )
+    descriptions = {name: t for name, t in theirs.state_dict().items() if name.startswith("cache_")}
+    assert_same_bits(descriptions, {name: ours.state_dict()[name] for name in descriptions})
     theirs.load_state_dict(ours.state_dict())
     return ours, theirs
 
@@ -83,6 +92,49 @@ def test_training_and_checkpoints_on_the_cpu(tbe, optimizer):
 def test_training_and_checkpoints_on_the_gpu(tbe, optimizer, location):
     locations = [location, EmbeddingLocation.DEVICE, location]
     assert_checkpoints_pass_both_ways(tbe, "cuda", optimizer, locations=locations)
+
+
+CACHED = [
+    EmbeddingLocation.MANAGED_CACHING,
+    EmbeddingLocation.DEVICE,
+    EmbeddingLocation.MANAGED_CACHING,
+]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"prefetch_pipeline": True, "gather_uvm_cache_stats": True},
+        {"cache_algorithm": CacheAlgorithm.LFU, "cache_precision": SparseType.FP16},
+    ],
+    ids=["LRU", "LFU"],
+)
+def test_a_cache_has_fbgemms_buffers(tbe, options, device):
+    """Its cache cannot run on the CPU, but can be built there."""
+    from fbgemm_gpu.split_table_batched_embeddings_ops_common import RecordCacheMetrics
+
+    options = options | {"feature_table_map": [2, 0, 1, 2], "cache_sets": 2, "enforce_hbm": True}
+    options |= {"record_cache_metrics": RecordCacheMetrics(True, True)}
+    ours, theirs = pair(tbe, device, OptimType.ADAM, locations=CACHED, **options)
+    assert outline(ours) == outline(theirs)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("algorithm", CacheAlgorithm, ids=lambda each: each.name)
+@pytest.mark.parametrize("optimizer", [OptimType.EXACT_ROWWISE_ADAGRAD, OptimType.ADAM], ids=str)
+def test_training_and_unflushed_checkpoints_with_a_cache(tbe, optimizer, algorithm):
+    options = {"locations": CACHED, "cache_algorithm": algorithm, "cache_sets": 1}
+    (ours, theirs), (new_ours, new_theirs) = (pair(tbe, "cuda", optimizer, **options) for _ in "ab")
+    for modules in ((ours, theirs), (new_ours, new_theirs)):
+        for _ in range(3):
+            batch = Batch.random(ours)
+            assert_close(*(step(module, batch) for module in modules), 2e-5)
+        if modules[0] is ours:
+            new_ours.load_state_dict(theirs.state_dict())
+            new_theirs.load_state_dict(ours.state_dict())
+    new_theirs.flush()
+    assert_close(new_ours.split_embedding_weights(), new_theirs.split_embedding_weights(), 2e-5)
+    assert_close(new_ours.split_optimizer_states(), new_theirs.split_optimizer_states(), 2e-5)
 
 
 @pytest.mark.cuda

@@ -281,8 +281,6 @@ class Extras:
         ("ensemble_mode", object()),
         ("emainplace_mode", object()),
         ("global_weight_decay", object()),
-        ("gather_uvm_cache_stats", True),
-        ("record_cache_metrics", (False, True)),
         ("enable_raw_embedding_streaming", True),
         ("optimizer", OptimType.ENSEMBLE_ROWWISE_ADAGRAD),
         ("optimizer_state_dtypes", {"momentum1": SparseType.BF16}),
@@ -300,8 +298,8 @@ def test_errors_of_the_constructor():
     host = EmbeddingLocation.HOST, ComputeDevice.CPU
     with raises("does not offer use_rowwise_bias_correction", NotImplementedError):
         Split([(1, 4, *host)], extra_optimizer_config=Extras())
-    with raises("does not offer EmbeddingLocation MANAGED_CACHING", NotImplementedError):
-        Split([(1, 4, EmbeddingLocation.MANAGED_CACHING, ComputeDevice.CUDA)])
+    with raises("does not offer EmbeddingLocation MTIA", NotImplementedError):
+        Split([(1, 4, EmbeddingLocation.MTIA, ComputeDevice.CUDA)])
     for tables, options, message in [
         ([], {}, "at least one table"),
         ([(1, 8193, *host)], {}, "a width from 1 to 8192, got 1 and 8193"),

@@ -32,8 +32,25 @@ sys.modules["fbgemm_gpu"] = None
 {_ON_SERRATE}
 assert "fbgemm_gpu" not in open("/proc/self/maps").read()
 """
+# TorchRec asks for a cache on a GPU only, so this puts one in front of every fused table.
+_BEHIND_A_CACHE = f"""
+from serrate.embedding import ComputeDevice, EmbeddingLocation
+from serrate.embedding import SplitTableBatchedEmbeddingBagsCodegen as Split
+import sys
+sys.modules["fbgemm_gpu"] = None
+def with_cache(self, embedding_specs, *, build=Split.__init__, **options):
+    place = EmbeddingLocation.MANAGED_CACHING, ComputeDevice.CUDA
+    build(self, [(*spec[:2], *place) for spec in embedding_specs], **options | {{"cache_sets": 1}})
+Split.__init__ = with_cache
+{_ON_SERRATE}
+"""
 #: What a rank runs, for each state of the libraries.
-SCRIPTS = {"FBGEMM": _ON_FBGEMM, "switched": _ON_SERRATE, "absent": _WITHOUT_FBGEMM}
+SCRIPTS = {
+    "FBGEMM": _ON_FBGEMM,
+    "switched": _ON_SERRATE,
+    "absent": _WITHOUT_FBGEMM,
+    "cached": _BEHIND_A_CACHE,
+}
 ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
 

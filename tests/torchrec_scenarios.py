@@ -12,6 +12,7 @@ DP, TW, RW, CW = "data_parallel", "table_wise", "row_wise", "column_wise"
 TWRW, TWCW, GRID = "table_row_wise", "table_column_wise", "grid_shard"
 MIXED = TW, RW, DP, CW
 SGD, ADAGRAD, ROWWISE, ADAM = "EXACT_SGD", "EXACT_ADAGRAD", "EXACT_ROWWISE_ADAGRAD", "ADAM"
+IN_HOST_MEMORY, CACHING = "fused_uvm", "fused_uvm_caching"
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,12 @@ class Scenario:
     is_built_on_meta: bool = True
     is_pipelined: bool = False
     is_saved: bool = False
+    #: Of the fused tables. TorchRec tells them apart on a GPU only.
+    kernel: str = "fused"
+
+    @property
+    def prefetches(self):
+        return self.is_pipelined and self.kernel == CACHING
 
     @property
     def shardings(self):
@@ -60,6 +67,7 @@ class Scenario:
     def runs_on_fbgemms_cpu(self):
         return not (
             self.optimizer == ADAM
+            or self.prefetches
             # It has no CPU kernel for jagged_unique_indices, or for reset_weight_momentum.
             or self.is_deduplicated
             or (self.module.startswith("managed") and self.optimizer == ROWWISE)
@@ -111,6 +119,11 @@ SCENARIOS = {
     "managed collisions, state": Scenario(RW, ROWWISE, "managed bags"),
     "float16 messages": Scenario(MIXED, SGD, message_type="FP16"),
     "bfloat16 messages": Scenario(MIXED, SGD, message_type="BF16"),
+    "host memory": Scenario(MIXED, has_fused_params=True, kernel=IN_HOST_MEMORY),
+    "cached": Scenario(MIXED, ADAGRAD, has_fused_params=True, is_saved=True, kernel=CACHING),
+    "cached, Adam": Scenario(MIXED, ADAM, has_fused_params=True, kernel=CACHING),
+    "cached and prefetched": Scenario(TW, has_fused_params=True, is_pipelined=True, kernel=CACHING),
+    "cached sequences": Scenario(RW, SGD, "sequences", has_fused_params=True, kernel=CACHING),
     "unsharded": Scenario("unsharded"),
     "unsharded, variable batches": Scenario("unsharded", is_variable=True),
     "unsharded fused": Scenario("unsharded", SGD, "fused bags"),

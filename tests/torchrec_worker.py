@@ -29,6 +29,7 @@ from torchrec.distributed.fbgemm_qcomm_codec import (
     QCommsConfig,
     get_qcomm_codecs_registry,
 )
+from torchrec.distributed.train_pipeline import PrefetchTrainPipelineSparseDist
 from torchrec.distributed.types import ShardingPlan
 from torchrec.optim import CombinedOptimizer, KeyedOptimizerWrapper, RowWiseAdagrad
 from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward
@@ -70,6 +71,8 @@ def sharders_of(scenario):
             "learning_rate": OPTIMIZERS[scenario.optimizer][1]["lr"],
             "eps": EPS,
             "stochastic_rounding": False,  # The two libraries draw different noise.
+            "uvm_host_mapped": True,
+            "prefetch_pipeline": scenario.prefetches,
         }
     if scenario.message_type != "FP32":
         codecs = get_qcomm_codecs_registry(QCommsConfig(*[CommType[scenario.message_type]] * 2))
@@ -109,7 +112,7 @@ def placer(scenario, table):
         scenarios.TWCW: columns,
         scenarios.GRID: sharding_plan.grid_shard(host_indexes=[0]),
     }[kind]
-    kernel = "dense" if kind == scenarios.DP else "fused"
+    kernel = "dense" if kind == scenarios.DP else scenario.kernel
     return lambda *args: replace(place(*args), sharding_type=kind, compute_kernel=kernel)
 
 
@@ -134,7 +137,12 @@ class Sharded:
     def losses(self, steps):
         batches = (build_batch(self.scenario, step, dist.get_rank()) for step in steps)
         if self.scenario.is_pipelined:
-            pipeline = TrainPipelineSparseDist(self.model, self.optimizer, self.device)
+            kind = (
+                PrefetchTrainPipelineSparseDist
+                if self.scenario.prefetches
+                else TrainPipelineSparseDist
+            )
+            pipeline = kind(self.model, self.optimizer, self.device)
             for _ in steps:
                 yield pipeline.progress(batches)[0]
                 assert pipeline._pipelined_modules, "the pipeline found no lookup to start early"
@@ -233,11 +241,13 @@ def run_task(task, options):
             losses += train(trainer, range(SAVED_STEPS, NUM_STEPS))
         else:
             losses = train(trainer, range(NUM_STEPS))
+    # Alone, since the model's state_dict would flush a cache for it.
+    of_optimizer = copy_of({"optimizer": trainer.optimizer.state_dict()})
     names = {event.name() for event in profile.kineto_results.events()}
     return {
         "losses": torch.stack(losses).cpu(),
         "start": start,
-        "end": copy_of(state_of(trainer)),
+        "end": copy_of(state_of(trainer)) | of_optimizer,
         "ops": sorted(name for name in names if name.startswith(("fbgemm::", "serrate::"))),
     }
 
@@ -251,6 +261,9 @@ def main():
     parser.add_argument("tasks", nargs="+")
     parser.add_argument("--resume", type=Path, help="the folder of an earlier job")
     options = parser.parse_args()
+    if options.device.type == "cpu":
+        # The prefetching pipeline calls it on any device.
+        torch.Tensor.record_stream = lambda tensor, stream: None
     dist.init_process_group(
         "nccl" if options.device.type == "cuda" else "gloo",
         f"file://{options.folder / 'store'}",

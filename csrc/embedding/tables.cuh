@@ -7,7 +7,7 @@
 #pragma once
 
 #include "common/indices.cuh"
-#include "embedding/cache.cuh"
+#include "embedding/cache/tags.cuh"
 #include "embedding/faults.cuh"
 #include "embedding/rows.cuh"
 

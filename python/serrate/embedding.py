@@ -17,7 +17,9 @@ from serrate._tbe.enums import (
     EmbOptimType,
     OptimType,
     PoolingMode,
+    RecordCacheMetrics,
     SparseType,
+    UVMCacheStatsIndex,
     WeightDecayMode,
 )
 from serrate._tbe.split import DoesNotHavePrefix, SplitTableBatchedEmbeddingBagsCodegen
@@ -32,8 +34,10 @@ __all__ = [
     "EmbeddingLocation",
     "OptimType",
     "PoolingMode",
+    "RecordCacheMetrics",
     "SparseType",
     "SplitTableBatchedEmbeddingBagsCodegen",
+    "UVMCacheStatsIndex",
     "WeightDecayMode",
     "dense_embedding_codegen_forward_unweighted_cuda",
     "dense_embedding_codegen_forward_weighted_cuda",

@@ -5,6 +5,7 @@ use std::mem::ManuallyDrop;
 use std::{process, ptr};
 
 use memmap2::{Advice, MmapMut};
+use sysinfo::System;
 
 use super::{Status, check};
 use crate::error::{Error, Result};
@@ -37,6 +38,16 @@ fn check_and_clear(status: Status, gpu: i32) -> Result<()> {
     check(status, gpu).inspect_err(|_| _ = cudaGetLastError())
 }
 
+/// What the machine and the container can still give without swapping, if they say.
+fn available_bytes() -> Option<u64> {
+    let mut system = System::new();
+    system.refresh_memory();
+    let of_machine = Some(system.available_memory()).filter(|&bytes| bytes > 0)?;
+    let of_container =
+        system.cgroup_limits().map(|group| group.total_memory.saturating_sub(group.rss));
+    Some(of_machine.min(of_container.unwrap_or(u64::MAX)))
+}
+
 pub struct MappedMemory {
     pages: ManuallyDrop<MmapMut>,
     gpu: i32,
@@ -47,6 +58,10 @@ impl MappedMemory {
     /// Returns the address that kernels use, and the memory's owner.
     pub fn new(bytes: usize, gpu: i32) -> Result<(*mut u8, Self)> {
         let out_of_memory = || Error::OutOfMemory { device: Device::Cpu, bytes };
+        // Linux would promise the pages, and then kill the process that touches them.
+        if available_bytes().is_some_and(|available| bytes as u64 > available) {
+            return Err(out_of_memory());
+        }
         let mut pages = MmapMut::map_anon(bytes).map_err(|_| out_of_memory())?;
         // Both are only advice. Without the first, each data loader's fork would copy the tables.
         _ = pages.advise(Advice::DontFork);
@@ -98,4 +113,19 @@ fn attributes(address: *const u8, gpu: i32) -> Result<PointerAttributes> {
 pub fn is_shared_with_host(address: *const u8, gpu: i32) -> Result<bool> {
     let _guard = CudaGuard::new(gpu)?;
     Ok(attributes(address, gpu)?.host_address == address.addr())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Linux itself grants a mapping of all its memory.
+    #[test]
+    fn memory_that_is_in_use_is_refused_before_it_is_touched() {
+        let mut system = System::new();
+        system.refresh_memory();
+        assert!((1 << 20..system.total_memory()).contains(&available_bytes().expect("Linux says")));
+        let refusal = MappedMemory::new(system.total_memory() as usize, 0).err();
+        assert!(refusal.is_some_and(|error| error.is_out_of_memory()));
+    }
 }

@@ -51,19 +51,29 @@ pub unsafe fn launch<Args>(
 /// # Safety
 /// They are on `gpu`, and may be written.
 pub unsafe fn clear(gpu: i32, data: *mut u8, len: usize) -> Result<()> {
+    // SAFETY: the caller vouches for the bytes.
+    unsafe { set_bytes(gpu, data, len, 0) }
+}
+
+/// The same for a tensor that an op has allocated.
+pub fn zero(gpu: i32, tensor: &mut Tensor) -> Result<()> {
+    fill(gpu, tensor, 0)
+}
+
+/// Sets every byte of such a tensor.
+pub fn fill(gpu: i32, tensor: &mut Tensor, byte: u8) -> Result<()> {
+    assert!(tensor.device() == Device::Cuda(gpu) && tensor.is_contiguous());
+    // SAFETY: these are all of its bytes, and nobody else sees it.
+    unsafe { set_bytes(gpu, tensor.as_mut_ptr(), tensor.numel() * tensor.dtype().size(), byte) }
+}
+
+unsafe fn set_bytes(gpu: i32, data: *mut u8, len: usize, byte: u8) -> Result<()> {
     unsafe extern "C" {
         fn cudaMemsetAsync(data: *mut u8, value: i32, len: usize, stream: Stream) -> Status;
     }
     let guard = CudaGuard::new(gpu)?;
     // SAFETY: the caller vouches for the bytes.
-    check(unsafe { cudaMemsetAsync(data, 0, len, guard.current_stream()?) }, gpu)
-}
-
-/// The same for a tensor that an op has allocated.
-pub fn zero(gpu: i32, tensor: &mut Tensor) -> Result<()> {
-    assert!(tensor.device() == Device::Cuda(gpu) && tensor.is_contiguous());
-    // SAFETY: these are all of its bytes, and nobody else sees it.
-    unsafe { clear(gpu, tensor.as_mut_ptr(), tensor.numel() * tensor.dtype().size()) }
+    check(unsafe { cudaMemsetAsync(data, byte.into(), len, guard.current_stream()?) }, gpu)
 }
 
 fn check(status: Status, gpu: i32) -> Result<()> {

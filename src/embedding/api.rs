@@ -4,9 +4,9 @@
 
 use tch::Tensor;
 
-use super::index::{bounds, cache, sorts, transpose, unique};
+use super::index::{bounds, sorts, transpose, unique};
 use super::lookup::{Request, Storage};
-use super::{host_memory, int8};
+use super::{cache, host_memory, int8};
 use crate::torch::tch::expose;
 
 expose! {

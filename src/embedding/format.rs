@@ -2,6 +2,7 @@
 
 use crate::check;
 use crate::error::{Result, invalid};
+use crate::number::Wide;
 use crate::torch::{DType, InPlace, Tensor};
 
 /// An INT8 row is one code for each column, and then its scale and its bias as float32.
@@ -27,6 +28,8 @@ impl Format {
         &[DType::F32, DType::F16, DType::BF16, DType::F64, DType::F8E4M3, DType::U8];
     /// Those that float32 is rounded to.
     pub const FLOATS: &[DType] = Self::DTYPES.split_at(3).0;
+    /// Those of tables that can be written.
+    pub const TRAINABLE: &[DType] = &[DType::F32, DType::F16, DType::BF16, DType::U8];
 
     pub fn dtype(self) -> DType {
         Self::DTYPES[self as usize]
@@ -63,6 +66,15 @@ impl Format {
     /// What rows of this format are added in.
     pub fn of_sums(self) -> Self {
         if self == Self::F64 { Self::F64 } else { Self::F32 }
+    }
+
+    /// A whole row, of one of the trainable formats.
+    #[inline(always)]
+    pub fn decode(self, row: &[u8], values: &mut [f32]) {
+        match self {
+            Self::Int8 => ScaleAndBias::read(&row[values.len()..]).decode(row, values),
+            _ => f32::widen(self.dtype(), row, values),
+        }
     }
 
     pub fn row_bytes(self, dim: usize) -> usize {

@@ -6,6 +6,7 @@ mod api;
 mod backward;
 mod bags;
 mod batch;
+mod cache;
 mod faults;
 mod format;
 mod host_memory;
@@ -21,7 +22,7 @@ use crate::torch::Op;
 
 pub(crate) fn ops() -> impl Iterator<Item = &'static Op> {
     const OF_MODULES: &[Op] = &[lookup::FORWARD, segments::LAY_OUT];
-    [lookup::OPS, OF_MODULES, backward::OPS, int8::OPS, index::OPS, host_memory::OPS]
+    [lookup::OPS, OF_MODULES, backward::OPS, int8::OPS, index::OPS, cache::OPS, host_memory::OPS]
         .into_iter()
         .flatten()
 }

@@ -58,6 +58,30 @@ struct Storage {
   }
 };
 
+// The row cache. What it holds of a row overrides the table's, and is changed in its place.
+struct CachedRows {
+  const int32_t* locations;  // per entry, from `locations.cu`; null without a cache
+  Storage parts[kNumParts];  // with no extent where a part is not cached
+  uint64_t width;
+
+  __device__ int32_t location_at(uint32_t position) const {
+    return locations ? __ldg(locations + position) : kCacheMiss;
+  }
+
+  __device__ bool holds(int part, int32_t location) const {
+    return location != kCacheMiss && parts[part].extent != Extent::kNone;
+  }
+
+  __device__ uint8_t* locate(int part, int32_t location, uint32_t dim) const {
+    return parts[part].locate({kDevice, location * width}, 0, dim);
+  }
+
+  bool differ_from(const Storage& weights) const {
+    return locations && parts[kWeights].format != weights.format;
+  }
+};
+
 static_assert(sizeof(TableLayout) == 64 && sizeof(Layout) == 24 && sizeof(Storage) == 40);
+static_assert(sizeof(CachedRows) == 136);
 
 }  // namespace serrate::embedding

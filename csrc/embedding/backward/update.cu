@@ -6,6 +6,8 @@
 // rows, one run per thread, into shared memory. Then its teams, sized to the widest of those rows,
 // take a run each. So a row has one writer, and is read and written once.
 //
+// Teams need one format to keep in step, so a cache unlike its tables gets a launch of its own.
+//
 // Where most ids differ, the rows' bytes limit the speed. Where few do, instructions and the L2
 // cache's rate do, because every entry reads its bag's gradient. Results repeat bit for bit.
 
@@ -20,6 +22,7 @@ struct UpdateArgs {
   Summer summer;
   Layout layout;
   Storage parts[kNumParts];
+  CachedRows cache;
   Indices run_starts;    // or none; with these, the weights' buffer has a row for each run in turn
   int64_t* alarm;        // or null; set if a row finds no room in its buffer
   const uint64_t* seed;  // or null, to round to the nearest
@@ -30,7 +33,7 @@ struct UpdateArgs {
   bool prefetches;
 };
 
-static_assert(sizeof(UpdateArgs) == 304);
+static_assert(sizeof(UpdateArgs) == 440);
 
 namespace {
 
@@ -116,10 +119,12 @@ struct Tile {
     if (lane == 0) starts[count] = last_end, dims[count] = 0, num_runs = count, max_dim = 0;
   }
 
-  __device__ void locate(const UpdateArgs& args, uint32_t run) {
+  // A row of another format is left to another launch.
+  __device__ void locate(const UpdateArgs& args, Format format, uint32_t run) {
     dims[run] = 0;
     const int64_t key = args.summer.entries.keys[starts[run]];
     if (key == args.layout.num_rows) return;
+    const int32_t location = args.cache.location_at(starts[run]);
     TableLayout table = args.layout.table_of(key);
     uint64_t row = key - table.first_row;
     if (args.run_starts.size > 0) {
@@ -131,23 +136,25 @@ struct Tile {
     for (int part = 0; part < kNumParts; ++part) {
       const Storage& storage = args.parts[part];
       if (storage.extent == Extent::kNone) continue;
-      uint8_t* address = addresses[run][part] = storage.locate(table.places[part], row, table.dim);
+      uint8_t* address = addresses[run][part] =
+          args.cache.holds(part, location) ? args.cache.locate(part, location, table.dim)
+                                           : storage.locate(table.places[part], row, table.dim);
       has_room &= address != nullptr;
       if (storage.extent == Extent::kPerRow && args.prefetches && address) prefetch(address);
     }
     if (args.seed) noises[run] = Noise::for_row(__ldg(args.seed), key);
-    if (has_room) dims[run] = table.dim;
+    const Format stored = (location == kCacheMiss ? args.parts : args.cache.parts)[kWeights].format;
+    if (has_room && stored == format) dims[run] = table.dim;
     if (!has_room && args.alarm) *args.alarm = 1;
   }
 };
 
 // The whole block calls this. A team without a row only keeps the others company.
 template <int N, class Optimizer>
-__device__ void update_row(const UpdateArgs& args, const Tile& tile, Team team, uint32_t run,
-                           float limit) {
+__device__ void update_row(const UpdateArgs& args, const Tile& tile, Format format, Team team,
+                           uint32_t run, float limit) {
   constexpr int kRowsInFlight = N == 1 ? 1 : 3;  // More would spill.
   const Slice<N> slice = {team, tile.dims[run]};
-  const Format format = args.parts[kWeights].format;
   uint8_t* const* addresses = tile.addresses[run];
   // The weights travel to the L2 cache during the sum, and hold no registers meanwhile.
   if (const uint32_t column = team.member() * kColumnsPerMember;
@@ -176,7 +183,7 @@ __device__ void update_row(const UpdateArgs& args, const Tile& tile, Team team, 
 
 template <int N, class Optimizer>
 __global__ __launch_bounds__(kMaxTeamSize) void update_kernel(
-    const __grid_constant__ UpdateArgs args) {
+    const __grid_constant__ UpdateArgs args, const Format format) {
   __shared__ Tile tile;
   const Gradient& gradient = args.summer.gradient;
   if (threadIdx.x == blockDim.x - 1 && gradient.step) tile.step = *gradient.step;
@@ -185,7 +192,7 @@ __global__ __launch_bounds__(kMaxTeamSize) void update_kernel(
   uint32_t max_dim = 0;
 #pragma unroll 1
   for (uint32_t run = threadIdx.x; run < tile.num_runs; run += blockDim.x) {
-    tile.locate(args, run);
+    tile.locate(args, format, run);
     max_dim = max(max_dim, uint32_t{tile.dims[run]});
   }
   if (max_dim > 0) atomicMax(&tile.max_dim, max_dim);
@@ -198,7 +205,7 @@ __global__ __launch_bounds__(kMaxTeamSize) void update_kernel(
   const float limit = gradient.limit();
 #pragma unroll 1
   for (uint32_t first = 0; first < num_runs; first += num_teams) {
-    update_row<N, Optimizer>(args, tile, team, min(first + number, num_runs), limit);
+    update_row<N, Optimizer>(args, tile, format, team, min(first + number, num_runs), limit);
   }
 }
 
@@ -227,7 +234,12 @@ cudaError_t update(const UpdateArgs& args, cudaStream_t stream) {
     const bool has_its_states = args.parts[kMomentum1].extent == optimizer.kExtent1 &&
                                 args.parts[kMomentum2].extent == optimizer.kExtent2;
     if (!has_its_states) return cudaErrorInvalidValue;
-    return launch(update_kernel<N, decltype(optimizer)>, tiles, stream, args);
+    const auto update_rows_of = [&](const Storage& weights) {
+      return launch(update_kernel<N, decltype(optimizer)>, tiles, stream, args, weights.format);
+    };
+    const auto status = update_rows_of(args.parts[kWeights]);
+    if (status || !args.cache.differ_from(args.parts[kWeights])) return status;
+    return update_rows_of(args.cache.parts[kWeights]);
   });
 }
 

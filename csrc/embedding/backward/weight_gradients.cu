@@ -15,11 +15,12 @@ struct WeightGradientsArgs {
   Gradient gradient;
   Layout layout;
   Storage weights;
+  CachedRows cache;
   float* results;
   uint32_t piece_width;
 };
 
-static_assert(sizeof(WeightGradientsArgs) == 152);
+static_assert(sizeof(WeightGradientsArgs) == 288);
 
 namespace {
 
@@ -28,8 +29,9 @@ constexpr int kRowsInFlight = 4;
 
 struct Pair {
   const uint8_t* row;
-  uint32_t dim;  // zero for an id without a row
   uint32_t piece;
+  uint16_t dim;  // zero for an id without a row
+  Format format;
 };
 
 __device__ Pair pair_at(const WeightGradientsArgs& args, int64_t position) {
@@ -37,9 +39,13 @@ __device__ Pair pair_at(const WeightGradientsArgs& args, int64_t position) {
   const int64_t key = args.entries.keys[position];
   if (key == args.layout.num_rows) return {};
   const TableLayout& table = args.layout.table_of(key);
+  const int32_t location = args.cache.location_at(position);
+  const bool is_cached = location != kCacheMiss;
   const uint8_t* row =
-      args.weights.locate(table.places[kWeights], key - table.first_row, table.dim);
-  return {row, row ? uint32_t(table.dim) : 0, args.entries.source(position).piece};
+      is_cached ? args.cache.locate(kWeights, location, table.dim)
+                : args.weights.locate(table.places[kWeights], key - table.first_row, table.dim);
+  return {row, args.entries.source(position).piece, uint16_t(row ? table.dim : 0),
+          (is_cached ? args.cache.parts[kWeights] : args.weights).format};
 }
 
 // Adds N columns of several pairs' products to `dots`.
@@ -55,7 +61,7 @@ __device__ void multiply(const WeightGradientsArgs& args, const Pair* pairs, uin
     const bool is_inside = column < pairs[i].dim;
     const uint8_t* gradient = static_cast<const uint8_t*>(args.gradient.data) +
                               (uint64_t{pairs[i].piece} * N << size_shift(format));
-    rows[i] = Row::at(is_inside ? pairs[i].row : nullptr, args.weights.format, pairs[i].dim);
+    rows[i] = Row::at(is_inside ? pairs[i].row : nullptr, pairs[i].format, pairs[i].dim);
     row_bits[i] = rows[i].template load<N>(column);
     gradient_bits[i] = AnyRow{{is_inside ? gradient : nullptr}, format}.load<N>(column);
   }
@@ -112,6 +118,7 @@ extern "C" cudaError_t serrate_weight_gradients(const WeightGradientsArgs& args,
         args.piece_width == 4 ? weight_gradients_kernel<4, Row> : weight_gradients_kernel<1, Row>;
     return launch(kernel, Grid::of_threads(args.entries.keys.size, kThreads), stream, args);
   };
+  if (args.cache.differ_from(args.weights)) return launch_for(AnyRow{});
   if (args.weights.format == Format::kInt8) return launch_for(Int8Row{});
   return with_float(args.weights.format,
                     [&](auto scalar) { return launch_for(FloatRow<decltype(scalar)>{}); });

@@ -7,7 +7,12 @@ from typing import Any, NamedTuple
 
 from serrate._switch import fbgemm_codec as codec
 from serrate._switch.unoffered import placeholders, refuse
-from serrate._tbe.enums import EmbeddingLocation, PoolingMode
+from serrate._tbe.enums import (
+    EmbeddingLocation,
+    PoolingMode,
+    RecordCacheMetrics,
+    UVMCacheStatsIndex,
+)
 
 
 @dataclass
@@ -65,7 +70,7 @@ MODULES: Mapping[str, Mapping[str, object]] = {
     },
     "fbgemm_gpu.runtime_monitor": _by_name(TBEStatsReporterConfig),
     "fbgemm_gpu.split_table_batched_embeddings_ops_common": {
-        **_by_name(MultiPassPrefetchConfig),
+        **_by_name(MultiPassPrefetchConfig, RecordCacheMetrics),
         **_SSD_CONFIGS,
     },
     "fbgemm_gpu.split_table_batched_embeddings_ops_inference": {
@@ -74,7 +79,9 @@ MODULES: Mapping[str, Mapping[str, object]] = {
             _INFERENCE, "IntNBitTableBatchedEmbeddingBagsCodegen", "rounded_row_size_in_bytes"
         ),
     },
-    "fbgemm_gpu.split_table_batched_embeddings_ops_training": _by_name(RESParams),
+    "fbgemm_gpu.split_table_batched_embeddings_ops_training": _by_name(
+        RecordCacheMetrics, RESParams, UVMCacheStatsIndex
+    ),
     "fbgemm_gpu.tbe.cache.kv_embedding_ops_inference": placeholders(
         _INFERENCE, "KVEmbeddingInference"
     ),

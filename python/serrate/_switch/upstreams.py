@@ -71,6 +71,15 @@ _EMBEDDING_OPS = (
     "split_embedding_nobag_codegen_forward_unweighted_cuda",
     "transpose_embedding_input",
 )
+_CACHE_OPS = (
+    "lfu_cache_populate",
+    "linearize_cache_indices",
+    "lru_cache_populate",
+    "lxu_cache_flush",
+    "lxu_cache_locking_counter_decrement",
+    "lxu_cache_lookup",
+    "lxu_cache_slot",
+)
 _HOST_MEMORY_OPS = (
     "is_uvm_tensor",
     "new_host_mapped_tensor",
@@ -113,6 +122,7 @@ UPSTREAMS = (
             "jagged_to_padded_dense_forward",
             "offsets_range",
             *_EMBEDDING_OPS,
+            *_CACHE_OPS,
             *_HOST_MEMORY_OPS,
             *fbgemm_sparse.OPS,
         ),

@@ -8,30 +8,17 @@ import torch
 from torch import Tensor, nn
 
 from serrate._tbe import storage
+from serrate._tbe.cache import Cache
 from serrate._tbe.enums import BoundsCheckMode, SparseType
 from serrate._tbe.layout import Layout, Part, require
 from serrate._tbe.lookup import Lookup
-
-FLOATS = SparseType.FP32, SparseType.FP16, SparseType.BF16
+from serrate._tbe.offered import FLOATS, refuse_unless
 
 
 def default_device(use_cpu: bool) -> torch.device:
     if torch.get_default_device().type == "meta":
         return torch.device("meta")
     return torch.device("cpu" if use_cpu else "cuda")
-
-
-def refuse(**options: object) -> None:
-    """Raises for the first of these FBGEMM options that is in use."""
-    for name, value in options.items():
-        if value is not None and value is not False:
-            raise NotImplementedError(f"serrate does not offer {name}, got {value!r}")
-
-
-def refuse_unless(name: str, value: Any, offered: Sequence[Any]) -> None:
-    if value not in offered:
-        names = ", ".join(member.name for member in offered)
-        raise NotImplementedError(f"serrate does not offer {name} {value.name}, only {names}")
 
 
 class EmbeddingModule(nn.Module):
@@ -42,6 +29,7 @@ class EmbeddingModule(nn.Module):
     feature_dims: Tensor
     hash_size_cumsum: Tensor
     weights_offsets: Tensor
+    _cache: Cache | None = None
 
     def __init__(
         self,
@@ -89,6 +77,12 @@ class EmbeddingModule(nn.Module):
         """A buffer or parameter, in a tenth of the time that a module's `getattr` takes."""
         tensor = self._buffers.get(name, self._parameters.get(name))
         return getattr(self, name) if tensor is None else tensor
+
+    def _add_zeros(
+        self, name: str, *sizes: int, dtype: torch.dtype = torch.int64, is_saved: bool = True
+    ) -> None:
+        zeros = torch.zeros(sizes, dtype=dtype, device=self.current_device)
+        self.register_buffer(name, zeros, is_saved)
 
     def _describe(self, name: str, values: list[int], dtype: torch.dtype = torch.int64) -> None:
         self._descriptions[name] = values

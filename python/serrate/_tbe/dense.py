@@ -6,10 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from serrate._tbe import storage
-from serrate._tbe.base import FLOATS, EmbeddingModule, default_device, refuse, refuse_unless
+from serrate._tbe.base import EmbeddingModule, default_device
 from serrate._tbe.enums import BoundsCheckMode, EmbeddingLocation, PoolingMode, SparseType
 from serrate._tbe.layout import Layout, Part
 from serrate._tbe.lookup import Request, look_up
+from serrate._tbe.offered import FLOATS, refuse, refuse_unless
 
 
 class DenseTableBatchedEmbeddingBagsCodegen(EmbeddingModule):
@@ -79,6 +80,7 @@ class DenseTableBatchedEmbeddingBagsCodegen(EmbeddingModule):
         request: Request,
         sample_weights: Tensor | None,
         buffers: list[Tensor],
+        cache: list[Tensor],
         num_distinct: int | None,
     ) -> Tensor:
         op = torch.ops.serrate._embedding_backward__dense.default

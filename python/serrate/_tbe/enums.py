@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -63,6 +63,20 @@ class _Twin(Enum):
 class CacheAlgorithm(_Twin):
     LRU = 0
     LFU = 1
+
+
+class UVMCacheStatsIndex(IntEnum):
+    num_calls = 0
+    num_requested_indices = 1
+    num_unique_indices = 2
+    num_unique_misses = 3
+    num_conflict_unique_misses = 4
+    num_conflict_misses = 5
+
+
+class RecordCacheMetrics(NamedTuple):
+    record_cache_miss_counter: bool
+    record_tablewise_cache_miss: bool
 
 
 class EmbOptimType(_Twin):

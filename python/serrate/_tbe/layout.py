@@ -17,6 +17,7 @@ _BUFFER_NAMES = {
     EmbeddingLocation.DEVICE: "dev",
     EmbeddingLocation.HOST: "host",
     EmbeddingLocation.MANAGED: "uvm",
+    EmbeddingLocation.MANAGED_CACHING: "uvm",
 }
 
 
@@ -64,15 +65,15 @@ class Layout:
     def per_feature(self, per_table: Sequence[int]) -> list[int]:
         return [int(per_table[table]) for table in self.table_of]
 
-    def shape(self, is_in_fours: bool = True) -> list[int]:
+    def shape(self, is_in_fours: bool = True, num_rows: int | None = None) -> list[int]:
         """The fields of `Shape` in `src/embedding/batch.rs`."""
         is_in_fours &= all(dim % 4 == 0 for dim in self.dims)
-        sizes = self.dim_offsets[-1], max(self.dims), self.first_rows[-1]
+        sizes = self.dim_offsets[-1], max(self.dims), num_rows or self.first_rows[-1]
         return [*sizes, int(is_in_fours), int(self.pooling_mode)]
 
-    def features(self, weights: "Part") -> list[list[int]]:
+    def features(self, weights: "Part", first_rows: Sequence[int] = ()) -> list[list[int]]:
         """The rows of `Field` in `src/embedding/batch.rs`."""
-        fields = weights.placements, weights.offsets, self.rows, self.first_rows
+        fields = weights.placements, weights.offsets, self.rows, first_rows or self.first_rows
         return [self.dim_offsets, *([*self.per_feature(field), 0] for field in fields)]
 
     def tables(self, parts: Sequence["Part"]) -> list[list[int]]:
@@ -108,11 +109,11 @@ class Part:
         padding = RANGE_BYTES if dtype == torch.uint8 else 0
         tables = zip(layout.rows, layout.dims, strict=True)
         shapes = [(rows,) if is_per_row else (rows, dim + padding) for rows, dim in tables]
-        sizes, offsets = dict.fromkeys(_BUFFER_NAMES, 0), []
+        sizes, offsets = dict.fromkeys(_BUFFER_NAMES.values(), 0), []
         for placement, shape in zip(placements, shapes, strict=True):
-            offsets.append(sizes[placement])
-            sizes[placement] += torch.Size(shape).numel()
-        by_name = {f"{name}_{_BUFFER_NAMES[place]}": size for place, size in sizes.items()}
+            offsets.append(sizes[_BUFFER_NAMES[placement]])
+            sizes[_BUFFER_NAMES[placement]] += torch.Size(shape).numel()
+        by_name = {f"{name}_{buffer}": size for buffer, size in sizes.items()}
         return cls(name, dtype, list(shapes), list(placements), offsets, by_name)
 
     def buffer_of(self, table: int) -> str:

@@ -10,6 +10,7 @@ from torch._C import _are_functorch_transforms_active, is_grad_enabled
 from torch.autograd.function import once_differentiable
 
 from serrate._tbe.alarm import Alarm
+from serrate._tbe.cache import Cache, Claim, uncompiled
 from serrate._tbe.enums import BoundsCheckMode, PoolingMode, SparseType
 from serrate._tbe.layout import Layout, Part, require
 
@@ -23,6 +24,7 @@ Request = tuple[Any, ...]
 class Tables(Protocol):
     """What a lookup asks of its module."""
 
+    _cache: Cache | None
     _lookup: "Lookup"
     output_dtype: int
 
@@ -35,6 +37,7 @@ class Tables(Protocol):
         request: Request,
         sample_weights: Tensor | None,
         buffers: list[Tensor],
+        cache: list[Tensor],
         num_distinct: int | None,
     ) -> Tensor | None:
         """Updates the tables, or returns their gradient."""
@@ -140,7 +143,7 @@ def look_up(
         )
     )
     if not needs_backward:
-        result = _forward(module, *batch, sample_weights, output)
+        result, _ = _forward(module, *batch, sample_weights, output)
         module._begin_step(False)
         return result
     call = module, batch, feature_requires_grad, num_distinct
@@ -166,15 +169,20 @@ def _forward(
     size: int,
     sample_weights: Tensor | None,
     output: Tensor | None,
-) -> Tensor:
+) -> tuple[Tensor, Claim | None]:
     lookup = module._lookup
     reporting = module._tensor("bounds_check_warning"), lookup.faults.word if lookup.warns else None
-    result = _ops._embedding_forward.default(
+    arguments = (
         *buffers[:2],
         *(lookup.features, lookup.shape, ids, offsets, segments, sample_weights),
         *(module.output_dtype, size, output, lookup.is_fatal, *reporting),
     )
-    return result if output is None else output
+    if module._cache is None:
+        result, claim = _ops._embedding_forward.default(*arguments, []), None
+    else:
+        with module._cache.for_forward((ids, offsets, segments, size)) as (cache, claim):
+            result = _ops._embedding_forward.default(*arguments, cache)
+    return result if output is None else output, claim
 
 
 class _Trained(torch.autograd.Function):
@@ -184,7 +192,9 @@ class _Trained(torch.autograd.Function):
     ) -> Tensor:
         module, batch, ctx.feature_requires_grad, ctx.num_distinct = call
         buffers, ids, offsets, segments, size = batch
-        result = _forward(module, buffers, ids, offsets, segments, size, sample_weights, output)
+        result, ctx.claim = _forward(
+            module, buffers, ids, offsets, segments, size, sample_weights, output
+        )
         # Not among the saved tensors, which hooks may copy, and checkpointing makes again later.
         ctx.module, ctx.buffers, ctx.step = module, buffers, module._begin_step(True)
         ctx.is_placed = output is not None
@@ -202,15 +212,33 @@ class _Trained(torch.autograd.Function):
         lookup, (ids, offsets, sample_weights, _, *segments) = module._lookup, ctx.saved_tensors
         shape = lookup.shape_if_placed if ctx.is_placed else lookup.shape
         request = gradient, ctx.step, lookup.tables, lookup.features, shape, ids, offsets, segments
-        of_tables = of_sample_weights = None
-        if ctx.needs_input_grad[2]:
-            of_sample_weights = _ops._embedding_backward__sample_weights.default(
-                *request, ctx.buffers[:2], ctx.feature_requires_grad
-            )
-        if ctx.needs_input_grad[1]:
-            of_tables = module._train(request, sample_weights, ctx.buffers, ctx.num_distinct)
+        if module._cache is None:
+            gradients = _backward(ctx, request, sample_weights, [])
+        else:
+            gradients = uncompiled(_backward_through)(module._cache, ctx, request, sample_weights)
         # Other modules have written the rest of a shared output, and each reads only its own part.
-        return None, of_tables, of_sample_weights, gradient if ctx.is_placed else None
+        return None, *gradients, gradient if ctx.is_placed else None
+
+
+def _backward(
+    ctx: Any, request: Request, sample_weights: Tensor | None, cache: list[Tensor]
+) -> tuple[Tensor | None, Tensor | None]:
+    """The gradients of the tables and of the per-sample weights."""
+    of_tables = of_sample_weights = None
+    if ctx.needs_input_grad[2]:
+        of_sample_weights = _ops._embedding_backward__sample_weights.default(
+            *request, ctx.buffers[:2], cache, ctx.feature_requires_grad
+        )
+    if ctx.needs_input_grad[1]:
+        of_tables = ctx.module._train(request, sample_weights, ctx.buffers, cache, ctx.num_distinct)
+    return of_tables, of_sample_weights
+
+
+def _backward_through(
+    cache: Cache, ctx: Any, request: Request, sample_weights: Tensor | None
+) -> tuple[Tensor | None, Tensor | None]:
+    with cache.for_backward(ctx.claim) as tensors:
+        return _backward(ctx, request, sample_weights, tensors)
 
 
 # The Python half of `apply` only serves torch.func, which it refuses.

@@ -10,36 +10,33 @@ from torch import Tensor, nn
 from serrate._ops.embedding.int8 import RANGE_BYTES
 from serrate._tbe import storage
 from serrate._tbe.alarm import Alarm
-from serrate._tbe.base import FLOATS, EmbeddingModule, default_device, refuse, refuse_unless
+from serrate._tbe.base import default_device
+from serrate._tbe.cache import uncompiled
+from serrate._tbe.cache_plan import CacheOptions
+from serrate._tbe.caching import CachingModule
 from serrate._tbe.enums import (
     BoundsCheckMode,
     CacheAlgorithm,
-    ComputeDevice,
     EmbeddingLocation,
     EmbOptimType,
     PoolingMode,
     SparseType,
     WeightDecayMode,
 )
-from serrate._tbe.layout import Layout, Part, require
+from serrate._tbe.layout import Layout, Part
 from serrate._tbe.lookup import Request, look_up
+from serrate._tbe.offered import refuse, refuse_unless
 from serrate._tbe.optimizers import OPTIMIZERS, OptimizerArgs, Settings
+from serrate._tbe.placement import Spec, locations_of, parts_of
 
 _ops = torch.ops.serrate
-_DEVICE, _MANAGED, _HOST = (
-    EmbeddingLocation.DEVICE,
-    EmbeddingLocation.MANAGED,
-    EmbeddingLocation.HOST,
-)
-
-Spec = tuple[int, int, EmbeddingLocation, ComputeDevice]
 
 
 class DoesNotHavePrefix(Exception):
     """The module's optimizer lacks the state that was asked for."""
 
 
-class SplitTableBatchedEmbeddingBagsCodegen(EmbeddingModule):
+class SplitTableBatchedEmbeddingBagsCodegen(CachingModule):
     """Many embedding tables with a fused optimizer: `backward` updates them, and leaves no `.grad`.
 
     `embedding_specs` has the `(rows, dim, EmbeddingLocation, ComputeDevice)` of each table. Weights
@@ -105,8 +102,6 @@ class SplitTableBatchedEmbeddingBagsCodegen(EmbeddingModule):
         res_params: object = None,
     ) -> None:
         refuse(
-            record_cache_metrics=any(record_cache_metrics or ()) and record_cache_metrics,
-            gather_uvm_cache_stats=gather_uvm_cache_stats,
             ensemble_mode=ensemble_mode,
             emainplace_mode=emainplace_mode,
             counter_based_regularization=counter_based_regularization,
@@ -126,10 +121,10 @@ class SplitTableBatchedEmbeddingBagsCodegen(EmbeddingModule):
         _check_index_type("embedding_table_offset_type", embedding_table_offset_type)
 
         layout = Layout([spec[:2] for spec in embedding_specs], feature_table_map, pooling_mode)
-        locations = _locations_of(embedding_specs)
+        locations = locations_of(embedding_specs)
         precision, optimizer = SparseType(weights_precision), EmbOptimType(optimizer)
-        parts = _parts_of(layout, locations, precision, optimizer, uvm_non_rowwise_momentum)
-        use_cpu = locations[0] == _HOST
+        parts = parts_of(layout, locations, precision, optimizer, uvm_non_rowwise_momentum)
+        use_cpu = locations[0] == EmbeddingLocation.HOST
         mode = BoundsCheckMode(
             int(os.environ.get("FBGEMM_TBE_BOUNDS_CHECK_MODE", bounds_check_mode))
         )
@@ -139,8 +134,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(EmbeddingModule):
         self.embedding_specs, self.table_names, self.use_cpu = embedding_specs, table_names, use_cpu
         self.weights_precision, self.int8_emb_row_dim_offset = precision, RANGE_BYTES
         self.optimizer, self.weight_decay_mode = optimizer, decay_mode
-        self.stochastic_rounding, self.prefetch_pipeline = stochastic_rounding, prefetch_pipeline
-        self.step = 0
+        self.stochastic_rounding, self.step = stochastic_rounding, 0
         args = OptimizerArgs(
             *(stochastic_rounding, gradient_clipping, max_gradient, max_norm, eps, beta1, beta2),
             *(weight_decay, int(decay_mode), eta, momentum),
@@ -151,16 +145,16 @@ class SplitTableBatchedEmbeddingBagsCodegen(EmbeddingModule):
         places = "dev", "host" if use_cpu else "uvm"
         self._buffer_names = [f"{part.name}_{place}" for part in parts for place in places]
         self._register_state(enforce_hbm)
+        cache = CacheOptions(
+            *(cache_algorithm, cache_load_factor, cache_sets, cache_reserved_memory),
+            *(cache_precision, prefetch_pipeline),
+        )
+        self._register_cache(cache, record_cache_metrics, gather_uvm_cache_stats)
+        self._register_placeholders()
 
     def _register_state(self, enforce_hbm: bool) -> None:
         """In the order of FBGEMM's `state_dict`."""
-        layout, device, dtype = self._layout, self.current_device, self._parts[0].dtype
-
-        def add_zeros(
-            name: str, *sizes: int, dtype: torch.dtype = torch.int64, persistent: bool = True
-        ) -> None:
-            self.register_buffer(name, torch.zeros(sizes, dtype=dtype, device=device), persistent)
-
+        layout, device = self._layout, self.current_device
         self.placeholder_autograd_tensor = nn.Parameter(
             torch.zeros(0, dtype=torch.float32, device=device)
         )
@@ -169,21 +163,20 @@ class SplitTableBatchedEmbeddingBagsCodegen(EmbeddingModule):
             "hash_size_cumsum", [*layout.per_feature(layout.first_rows), self.total_hash_size]
         )
         self._describe("rows_per_table", layout.per_feature(layout.rows))
-        add_zeros("bounds_check_warning", 1)
+        self._add_zeros("bounds_check_warning", 1)
         self._describe("feature_dims", layout.feature_dims)
         for part in self._parts:
             self._register_part(part, enforce_hbm and part.name != "momentum2")
-        add_zeros("iter", 1, persistent=self._optimizer.counts_steps)
+        self._add_zeros("iter", 1, is_saved=self._optimizer.counts_steps)
 
-        # These belong to features that we lack, and are empty in FBGEMM's modules too.
-        add_zeros("table_wise_cache_miss", 0)
-        add_zeros("lxu_cache_weights", 0, 0, dtype=dtype)
-        add_zeros("res_indices", 0)
-        add_zeros("res_weights", 0, 0, dtype=dtype)
-        add_zeros("res_identities", 0, 1)
-        add_zeros("res_runtime_meta", 0, 1)
-        add_zeros("res_count", 1, dtype=torch.int32)
-        add_zeros("res_copy_done", 1, dtype=torch.int32)
+    def _register_placeholders(self) -> None:
+        """These belong to streaming, which we lack, and are empty in FBGEMM's modules too."""
+        self._add_zeros("res_indices", 0)
+        self._add_zeros("res_weights", 0, 0, dtype=self._tensor("lxu_cache_weights").dtype)
+        self._add_zeros("res_identities", 0, 1)
+        self._add_zeros("res_runtime_meta", 0, 1)
+        self._add_zeros("res_count", 1, dtype=torch.int32)
+        self._add_zeros("res_copy_done", 1, dtype=torch.int32)
 
     def _register_part(self, part: Part, enforce_hbm: bool) -> None:
         setattr(self, f"{part.name}_physical_placements", part.placements)
@@ -235,14 +228,17 @@ class SplitTableBatchedEmbeddingBagsCodegen(EmbeddingModule):
                 )
         batch = indices, offsets, per_sample_weights, feature_requires_grad
         sizes = batch_size_per_feature_per_rank, total_unique_indices
-        return look_up(self, source, buffers, *batch, *sizes, vbe_output, vbe_output_offsets)
+        call = look_up if self._cache is None else uncompiled(look_up)
+        return call(self, source, buffers, *batch, *sizes, vbe_output, vbe_output_offsets)
 
     def split_embedding_weights(self) -> list[Tensor]:
+        self.flush()
         return storage.split(self._parts[0], self._tensor)
 
     def split_optimizer_states(self) -> list[list[Tensor]]:
         """For each table, views of its momentum1 and momentum2, if the optimizer has them."""
         self._require_optimizer("optimizer states")
+        self.flush()
         states = [storage.split(part, self._tensor) for part in self._parts[1:]]
         return [list(of_table) for of_table in zip(*states, strict=True)]
 
@@ -257,12 +253,14 @@ class SplitTableBatchedEmbeddingBagsCodegen(EmbeddingModule):
 
     def get_optimizer_buffer(self, state: str) -> Tensor:
         self._require_optimizer("optimizer buffer")
+        self.flush()
         if (buffer := self._buffers.get(state)) is None:
             raise ValueError(f"Optimizer buffer {state} not found")
         return buffer
 
     def get_states(self, prefix: str) -> tuple[Tensor, ...]:
         """The dev, host and uvm buffers of `weights` or a momentum, and the tables' places."""
+        self.flush()
         for part in self._parts:
             if part.name == prefix:
                 placements = torch.tensor(part.placements, dtype=torch.int32, device="cpu")
@@ -272,9 +270,6 @@ class SplitTableBatchedEmbeddingBagsCodegen(EmbeddingModule):
 
     def get_all_states(self) -> list[tuple[Tensor, ...]]:
         return [self.get_states(part.name) for part in self._parts]
-
-    def get_table_wise_cache_miss(self) -> Tensor:
-        return self.get_buffer("table_wise_cache_miss")
 
     @property
     def learning_rate_tensor(self) -> Tensor:
@@ -337,12 +332,14 @@ class SplitTableBatchedEmbeddingBagsCodegen(EmbeddingModule):
                     f"pruned_indices must be below table {table}'s {num_rows} rows, "
                     f"got {int(bad[0])}"
                 )
+        self.flush()
         for part in self._parts:
             tables = storage.split(part, self._tensor)
             for table, rows in pruned:
                 tables[table].index_fill_(0, rows.to(self.current_device), 0)
 
     def reset_parameters(self) -> None:
+        self._clear_cache()
         for name in (
             *(name for part in self._parts for name in part.sizes),
             "iter",
@@ -351,21 +348,6 @@ class SplitTableBatchedEmbeddingBagsCodegen(EmbeddingModule):
             "res_copy_done",
         ):
             getattr(self, name).detach().zero_()
-
-    def prefetch(
-        self,
-        indices: Tensor,
-        offsets: Tensor,
-        forward_stream: object = None,
-        batch_size_per_feature_per_rank: object = None,
-    ) -> None:
-        """No table has a cache, so there is nothing to fetch."""
-
-    def flush(self) -> None:
-        """No table has a cache, so there is nothing to write back."""
-
-    def reset_cache_states(self) -> None:
-        """No table has a cache, so there is nothing to empty."""
 
     def _require_optimizer(self, what: str) -> None:
         if self.optimizer == EmbOptimType.NONE:
@@ -383,6 +365,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(EmbeddingModule):
         request: Request,
         sample_weights: Tensor | None,
         buffers: list[Tensor],
+        cache: list[Tensor],
         num_distinct: int | None,
     ) -> Tensor | None:
         weights, momentum1, momentum2 = buffers[:2], buffers[2:4], buffers[4:]
@@ -398,7 +381,16 @@ class SplitTableBatchedEmbeddingBagsCodegen(EmbeddingModule):
         if self.stochastic_rounding and weights[0].dtype != torch.float32:
             seed = torch.randint(2**62, (1,), device=weights[0].device)
         op = _ops._embedding_backward__update.default
-        op(*request, sample_weights, self._optimizer.code, weights, momentum1, momentum2, seed)
+        op(
+            *request,
+            sample_weights,
+            self._optimizer.code,
+            weights,
+            momentum1,
+            momentum2,
+            cache,
+            seed,
+        )
         return None
 
     def _move_to(self, device: torch.device) -> None:
@@ -422,50 +414,3 @@ class SplitTableBatchedEmbeddingBagsCodegen(EmbeddingModule):
 def _check_index_type(name: str, dtype: torch.dtype) -> None:
     if dtype not in (torch.int32, torch.int64):
         raise ValueError(f"{name} must be torch.int32 or torch.int64, but got {dtype}")
-
-
-def _locations_of(specs: Sequence[Spec]) -> list[EmbeddingLocation]:
-    locations = [EmbeddingLocation(location) for _, _, location, _ in specs]
-    devices = {ComputeDevice(device) for *_, device in specs}
-    require(len(devices) == 1, "Heterogenous compute_devices are NOT supported!")
-    (device,) = devices
-    refuse_unless("ComputeDevice", device, [ComputeDevice.CPU, ComputeDevice.CUDA])
-    for location in locations:
-        if device == ComputeDevice.CPU:
-            require(location == _HOST, "ComputeDevice.CPU is only for EmbeddingLocation.HOST!")
-        else:
-            require(location != _HOST, "EmbeddingLocation.HOST doesn't work for CUDA device!")
-            refuse_unless("EmbeddingLocation", location, [_DEVICE, _MANAGED])
-    return locations
-
-
-def _parts_of(
-    layout: Layout,
-    locations: list[EmbeddingLocation],
-    precision: SparseType,
-    optimizer: EmbOptimType,
-    uvm_non_rowwise_momentum: bool,
-) -> list[Part]:
-    require(
-        optimizer not in (EmbOptimType.SGD, EmbOptimType.ROWWISE_ADAGRAD),
-        f"Optimizer {optimizer} is deprecated in the CPU + GPU modes.",
-    )
-    refuse_unless("optimizer", optimizer, list(OPTIMIZERS))
-    refuse_unless("weights_precision", precision, (*FLOATS, SparseType.INT8))
-    if optimizer == EmbOptimType.NONE:
-        require(_MANAGED not in locations, "OptimType.NONE supports only EmbeddingLocation.DEVICE")
-        require(
-            len(set(layout.dims)) == 1, "OptimType.NONE does not support mixed embedding dimension"
-        )
-        require(precision in FLOATS, "OptimType.NONE does not support INT8 tables")
-
-    def place(location: EmbeddingLocation, is_per_row: bool) -> EmbeddingLocation:
-        if location == _HOST:
-            return _HOST
-        return _DEVICE if is_per_row else _MANAGED if uvm_non_rowwise_momentum else location
-
-    parts = [Part.of("weights", precision.as_dtype(), layout, locations)]
-    for number, is_per_row in enumerate(OPTIMIZERS[optimizer].states, 1):
-        placements = [place(location, is_per_row) for location in locations]
-        parts.append(Part.of(f"momentum{number}", torch.float32, layout, placements, is_per_row))
-    return parts

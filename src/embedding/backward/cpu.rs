@@ -3,16 +3,17 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use bytemuck::{Zeroable, cast_slice, cast_slice_mut};
+use bytemuck::{cast_slice, cast_slice_mut};
 use multiversion::multiversion;
 
+use super::cached::CachedRows;
 use super::entries::{Entries, Source};
 use super::optimizers::{Optimizer, Row, dot};
 use super::rounding::{self, Noise};
 use super::step::Step;
-use super::storage::{NUM_PARTS, Place, Storage, TableLayout};
+use super::storage::{Extent, NUM_PARTS, Place, Storage, TableLayout};
 use super::{Backward, Update};
-use crate::embedding::format::{Format, ScaleAndBias};
+use crate::embedding::format::Format;
 use crate::error::Result;
 use crate::number::Wide;
 use crate::prefetch::prefetch_front;
@@ -25,6 +26,14 @@ const PREFETCH_BYTES: usize = 1024;
 /// A longer run is summed in parts, or a hot row's sum would swallow its later terms.
 const CHUNK: usize = 256;
 
+/// One part of a row, in its table.
+struct Home<'a> {
+    storage: &'a Storage<'a>,
+    place: Place,
+    row: usize,
+    dim: usize,
+}
+
 /// What every task reads.
 struct Reader<'a> {
     call: &'a Backward<'a>,
@@ -32,12 +41,16 @@ struct Reader<'a> {
     tables: &'a [TableLayout],
     gradient: &'a [u8],
     step: Step,
+    cached: &'a CachedRows<'a>,
+    /// Of each entry in the cache, if there is one.
+    locations: &'a [i32],
 }
 
 impl<'a> Reader<'a> {
-    fn new(call: &'a Backward, keys: &'a [i64]) -> Self {
+    fn new(call: &'a Backward, keys: &'a [i64], cached: &'a CachedRows) -> Self {
         let (tables, gradient) = (cast_slice(call.tables.bytes()), call.gradient.bytes());
-        Self { call, keys, tables, gradient, step: Step::read(call.step) }
+        let locations = cached.locations.as_ref().map_or(&[][..], Tensor::elements);
+        Self { call, keys, tables, gradient, step: Step::read(call.step), cached, locations }
     }
 
     /// With the row's number in it.
@@ -45,14 +58,29 @@ impl<'a> Reader<'a> {
     fn table_at(&self, position: usize) -> Option<(&TableLayout, usize)> {
         let key =
             *self.keys.get(position).filter(|&&key| key < self.call.batch.shape.num_rows as i64)?;
-        let table = TableLayout::of_key(self.tables, key);
+        let table = &self.tables[TableLayout::number_of(self.tables, key)];
         Some((table, (key - table.first_row) as usize))
+    }
+
+    /// One part of an entry's row: from the cache if that holds it, and else from its table.
+    #[inline(always)]
+    fn locate(&self, position: usize, part: usize, home: Home) -> Option<(*mut [u8], Format)> {
+        let cached = &self.cached.parts[part];
+        let (storage, place, row) = match self.locations.get(position) {
+            Some(&location @ 0..) if cached.extent != Extent::None => {
+                (cached, Place::at(location as usize * self.cached.width), 0)
+            }
+            _ => (home.storage, home.place, home.row),
+        };
+        Some((storage.locate(place, row, home.dim)?, storage.format))
     }
 
     #[inline(always)]
     fn stored_gradient(&self, source: Source, dim: usize) -> Option<&[u8]> {
         let size = self.call.gradient.dtype().size();
-        self.gradient.get(source.piece as usize * self.call.piece_width * size..)?.get(..dim * size)
+        self.gradient
+            .get(source.piece as usize * self.call.pieces.width * size..)?
+            .get(..dim * size)
     }
 
     /// Clipped, and as long as `buffer`.
@@ -78,19 +106,16 @@ impl<'a> Reader<'a> {
     }
 }
 
-#[inline(always)]
-fn decode(format: Format, row: &[u8], values: &mut [f32]) {
-    match format {
-        Format::Int8 => ScaleAndBias::read(&row[values.len()..]).decode(row, values),
-        _ => f32::widen(format.dtype(), row, values),
-    }
-}
-
-pub fn update(call: &Backward, entries: &Entries, update: &Update) -> Result<()> {
+pub fn update(
+    call: &Backward,
+    entries: &Entries,
+    update: &Update,
+    cached: &CachedRows,
+) -> Result<()> {
     let keys = entries.keys.indices()?;
     let run_starts = update.run_starts.map(Tensor::indices).transpose()?;
     let seed = update.seed.map(|seed| seed.elements::<i64>()[0].cast_unsigned());
-    let (reader, sources) = (Reader::new(call, &keys), entries.sources());
+    let (reader, sources) = (Reader::new(call, &keys, cached), entries.sources());
 
     let task_len = parallel::task_len(keys.len(), 8 * call.batch.shape.max_dim);
     let start_of_task = |task: usize| match keys.get(task * task_len) {
@@ -112,16 +137,22 @@ struct Target<'a> {
 }
 
 impl Target<'_> {
-    /// The width and the parts of the row at which a run starts.
+    /// The width, the format and the parts of the row at which a run starts.
     #[inline(always)]
-    fn locate(&self, reader: &Reader, position: usize) -> Option<(usize, [*mut [u8]; NUM_PARTS])> {
+    fn locate(
+        &self,
+        reader: &Reader,
+        position: usize,
+    ) -> Option<(usize, Format, [*mut [u8]; NUM_PARTS])> {
         let (&TableLayout { dim, mut places, .. }, mut row) = reader.table_at(position)?;
         if let Some(starts) = self.run_starts {
             (row, places[0]) =
-                (starts.partition_point(|&start| start <= position as i64) - 1, Place::zeroed());
+                (starts.partition_point(|&start| start <= position as i64) - 1, Place::at(0));
         }
-        let part = |part: usize| self.parts[part].locate(places[part], row, dim);
-        Some((dim, [part(0)?, part(1)?, part(2)?]))
+        let home = |part: usize| Home { storage: &self.parts[part], place: places[part], row, dim };
+        let (weights, format) = reader.locate(position, 0, home(0))?;
+        let state = |part| reader.locate(position, part, home(part)).map(|(bytes, _)| bytes);
+        Some((dim, format, [weights, state(1)?, state(2)?]))
     }
 }
 
@@ -140,12 +171,12 @@ fn update_runs(
         reader.keys[positions].chunk_by(|left, right| left == right).filter_map(|keys| {
             let run = end..end + keys.len();
             end = run.end;
-            let (dim, parts) = target.locate(reader, run.start)?;
+            let (dim, format, parts) = target.locate(reader, run.start)?;
             parts.iter().for_each(|&part| prefetch_front(part, PREFETCH_BYTES));
-            Some((run, dim, parts))
+            Some((run, dim, format, parts))
         });
     let mut requested: VecDeque<_> = runs.by_ref().take(RUNS_AHEAD).collect();
-    while let Some((run, dim, [stored, momentum1, momentum2])) = requested.pop_front() {
+    while let Some((run, dim, format, [stored, momentum1, momentum2])) = requested.pop_front() {
         if let Some(upcoming) = runs.next() {
             requested.push_back(upcoming);
         }
@@ -168,8 +199,7 @@ fn update_runs(
         let (stored, momentum1, momentum2) =
             unsafe { (&mut *stored, &mut *momentum1, &mut *momentum2) };
         let (momentum1, momentum2) = (cast_slice_mut(momentum1), cast_slice_mut(momentum2));
-        let format = target.parts[0].format;
-        decode(format, stored, weights);
+        format.decode(stored, weights);
         optimizer.update(Row { gradient, weights, momentum1, momentum2 }, &reader.step);
         let noise = target.seed.map(|seed| Noise::of(seed, reader.keys[run.start].cast_unsigned()));
         rounding::store(weights, format, noise, stored);
@@ -180,10 +210,11 @@ pub fn weight_gradients(
     call: &Backward,
     entries: &Entries,
     weights: Storage,
+    cached: &CachedRows,
     results: &mut Tensor,
 ) -> Result<()> {
     let keys = entries.keys.indices()?;
-    let (reader, sources) = (Reader::new(call, &keys), entries.sources());
+    let (reader, sources) = (Reader::new(call, &keys, cached), entries.sources());
     let task_len = parallel::task_len(keys.len(), 8 * call.batch.shape.max_dim);
     parallel::for_each(
         results.elements_mut().chunks_mut(task_len).enumerate(),
@@ -206,10 +237,11 @@ fn multiply(
     results.fill(0.0);
     for (position, result) in (first..).zip(results) {
         let Some((table, row)) = reader.table_at(position) else { continue };
-        let Some(stored) = weights.locate(table.places[0], row, table.dim) else { continue };
+        let home = Home { storage: weights, place: table.places[0], row, dim: table.dim };
+        let Some((stored, format)) = reader.locate(position, 0, home) else { continue };
         let [values, buffer] = buffers.each_mut().map(|buffer| &mut buffer[..table.dim]);
         // SAFETY: the row lies inside its buffer, and this op writes to neither.
-        decode(weights.format, unsafe { &*stored }, values);
+        format.decode(unsafe { &*stored }, values);
         let source = sources(position);
         *result = dot(values, reader.gradient(source, buffer)) * source.factor;
     }

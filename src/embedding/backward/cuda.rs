@@ -2,6 +2,7 @@
 
 use std::ptr;
 
+use super::cached::CachedRows;
 use super::entries::{DeviceEntries, Entries};
 use super::optimizers::Optimizer;
 use super::plan::Plan;
@@ -20,10 +21,17 @@ struct Gradient {
 }
 
 #[repr(C)]
-struct Layout {
+pub struct Layout {
     tables: *const u8,
     num_tables: usize,
     num_rows: usize,
+}
+
+#[repr(C)]
+struct DeviceCachedRows<'a> {
+    locations: *const u8,
+    parts: [Storage<'a>; NUM_PARTS],
+    width: usize,
 }
 
 #[repr(C)]
@@ -41,6 +49,7 @@ struct UpdateArgs<'a> {
     summer: Summer,
     layout: Layout,
     parts: [Storage<'a>; NUM_PARTS],
+    cache: DeviceCachedRows<'a>,
     run_starts: Indices,
     alarm: *mut u8,
     seed: *const u8,
@@ -57,18 +66,25 @@ struct WeightGradientsArgs<'a> {
     gradient: Gradient,
     layout: Layout,
     weights: Storage<'a>,
+    cache: DeviceCachedRows<'a>,
     results: *mut u8,
     piece_width: u32,
 }
 
-const _: () = assert!(size_of::<UpdateArgs>() == 304 && size_of::<WeightGradientsArgs>() == 152);
+const _: () = assert!(size_of::<UpdateArgs>() == 440 && size_of::<WeightGradientsArgs>() == 288);
 
 unsafe extern "C" {
     fn serrate_update(args: &UpdateArgs, stream: Stream) -> Status;
     fn serrate_weight_gradients(args: &WeightGradientsArgs, stream: Stream) -> Status;
 }
 
-pub fn update(gpu: i32, call: &Backward, entries: &Entries, update: &Update) -> Result<()> {
+pub fn update(
+    gpu: i32,
+    call: &Backward,
+    entries: &Entries,
+    update: &Update,
+    cached: &CachedRows,
+) -> Result<()> {
     let stride = call.batch.shape.max_dim;
     let plan = Plan::new(entries.keys.numel(), stride);
     let num_chunks = entries.keys.numel() >> plan.chunk_shift;
@@ -84,12 +100,13 @@ pub fn update(gpu: i32, call: &Backward, entries: &Entries, update: &Update) -> 
         },
         layout: Layout::of(call),
         parts: update.parts,
+        cache: DeviceCachedRows::of(cached),
         run_starts: update.run_starts.map(Indices::of).unwrap_or_default(),
         alarm: update.alarm.map_or(ptr::null_mut(), InPlace::as_target),
         seed: update.seed.map_or(ptr::null(), Tensor::as_ptr),
         tile_size: plan.tile_size as u32,
         num_threads: plan.num_threads as u32,
-        piece_width: call.piece_width as u32,
+        piece_width: call.pieces.width as u32,
         optimizer: update.optimizer,
         prefetches: plan.prefetches
             && update.optimizer != Optimizer::None
@@ -105,6 +122,7 @@ pub fn weight_gradients(
     call: &Backward,
     entries: &Entries,
     weights: Storage,
+    cached: &CachedRows,
     results: &mut Tensor,
 ) -> Result<()> {
     let args = WeightGradientsArgs {
@@ -112,8 +130,9 @@ pub fn weight_gradients(
         gradient: Gradient::of(call),
         layout: Layout::of(call),
         weights,
+        cache: DeviceCachedRows::of(cached),
         results: results.as_mut_ptr(),
-        piece_width: call.piece_width as u32,
+        piece_width: call.pieces.width as u32,
     };
     // SAFETY: as above, and there is a result for each entry.
     unsafe { cuda::launch(gpu, serrate_weight_gradients, &args) }
@@ -126,8 +145,15 @@ impl Gradient {
     }
 }
 
+impl<'a> DeviceCachedRows<'a> {
+    fn of(cached: &CachedRows<'a>) -> Self {
+        let locations = cached.locations.as_ref().map_or(ptr::null(), Tensor::as_ptr);
+        Self { locations, parts: cached.parts, width: cached.width }
+    }
+}
+
 impl Layout {
-    fn of(call: &Backward) -> Self {
+    pub fn of(call: &Backward) -> Self {
         let (tables, num_rows) = (call.tables, call.batch.shape.num_rows);
         Self { tables: tables.as_ptr(), num_tables: tables.sizes()[0], num_rows }
     }

@@ -4,10 +4,10 @@ use std::ptr;
 
 use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
 
-use super::Backward;
+use crate::check;
 use crate::cuda::{self, Indices, MutableIndices, Status, Stream};
 use crate::divisor::Divisor;
-use crate::embedding::batch::{Block, Field, Pooling};
+use crate::embedding::batch::{Batch, Block, Field, Pooling};
 use crate::embedding::faults::{PADDING, Repaired};
 use crate::embedding::segments::DeviceSegments;
 use crate::error::Result;
@@ -19,6 +19,15 @@ use crate::torch::{DType, Device, Tensor};
 pub struct Source {
     pub piece: u32,
     pub factor: f32,
+}
+
+/// How the gradient is read.
+#[derive(Clone, Copy)]
+pub struct Pieces {
+    /// Between its rows, in elements.
+    pub stride: usize,
+    /// How many elements of any tensor may be loaded at once.
+    pub width: usize,
 }
 
 pub struct Entries {
@@ -37,11 +46,16 @@ pub struct DeviceEntries {
 impl Entries {
     /// In the order of the ids. The ids of a feature that is not `wanted` get no row.
     pub fn of(
-        call: &Backward,
+        batch: &Batch,
+        pieces: Pieces,
         sample_weights: Option<&Tensor>,
         wanted: Option<&Tensor>,
     ) -> Result<Self> {
-        let batch = &call.batch;
+        check::countable("indices", batch.bags.ids)?;
+        if let Some(wanted) = wanted {
+            check::indices("feature_requires_grad", wanted, batch.device)?;
+            check::sizes("feature_requires_grad", wanted, &[batch.num_features])?;
+        }
         let new = |is_wide| {
             let dtype = if is_wide { DType::I64 } else { DType::I32 };
             Tensor::empty(batch.bags.ids.sizes(), dtype, batch.device)
@@ -52,8 +66,8 @@ impl Entries {
         };
         match batch.device {
             _ if entries.keys.is_empty() => {}
-            Device::Cpu => entries.fill_on_cpu(call, sample_weights, wanted)?,
-            Device::Cuda(gpu) => entries.fill_on_gpu(gpu, call, sample_weights, wanted)?,
+            Device::Cpu => entries.fill_on_cpu(batch, pieces, sample_weights, wanted)?,
+            Device::Cuda(gpu) => entries.fill_on_gpu(gpu, batch, pieces, sample_weights, wanted)?,
         }
         Ok(entries)
     }
@@ -86,11 +100,12 @@ impl Entries {
 
     fn fill_on_cpu(
         &mut self,
-        call: &Backward,
+        batch: &Batch,
+        pieces: Pieces,
         sample_weights: Option<&Tensor>,
         wanted: Option<&Tensor>,
     ) -> Result<()> {
-        let (batch, shape) = (&call.batch, call.batch.shape);
+        let shape = batch.shape;
         let Repaired { ids, offsets, blocks, .. } = Repaired::of(batch)?;
         let (first_rows, wanted) =
             (batch.field_on_host(Field::FirstRows)?, wanted.map(Tensor::indices).transpose()?);
@@ -113,7 +128,7 @@ impl Entries {
         for Block { feature, bags, dim, start } in blocks {
             let is_wanted = wanted.as_ref().is_none_or(|wanted| wanted[feature] != 0);
             let Some(start) = start.filter(|_| is_wanted) else { continue };
-            let stride = if batch.segments.is_some() { dim } else { call.gradient_stride };
+            let stride = if batch.segments.is_some() { dim } else { pieces.stride };
             for (sample, bag) in bags.enumerate() {
                 let positions = offsets[bag] as usize..offsets[bag + 1] as usize;
                 let share =
@@ -123,7 +138,7 @@ impl Entries {
                         Pooling::None => position * stride,
                         _ => start + sample * stride,
                     };
-                    let piece = (element >> call.piece_width.ilog2()) as u32;
+                    let piece = (element >> pieces.width.ilog2()) as u32;
                     let factor = weights.map_or(1.0, |weights| weights[position]) * share;
                     set(position, first_rows[feature] + ids[position], Source { piece, factor });
                 }
@@ -135,11 +150,11 @@ impl Entries {
     fn fill_on_gpu(
         &mut self,
         gpu: i32,
-        call: &Backward,
+        batch: &Batch,
+        pieces: Pieces,
         sample_weights: Option<&Tensor>,
         wanted: Option<&Tensor>,
     ) -> Result<()> {
-        let batch = &call.batch;
         let field = |field| batch.field(field).map(|row| Indices::of(&row));
         let segments = batch.segments.map(|segments| segments.on_device(batch.num_features));
         let args = EntriesArgs {
@@ -156,8 +171,8 @@ impl Entries {
             keys: MutableIndices::of(&mut self.keys),
             sources: self.sources.as_mut_ptr(),
             num_rows: batch.shape.num_rows,
-            gradient_stride: call.gradient_stride,
-            piece_shift: call.piece_width.ilog2(),
+            gradient_stride: pieces.stride,
+            piece_shift: pieces.width.ilog2(),
             pooling: batch.shape.pooling,
         };
         // SAFETY: all are on `gpu`, with an entry for each id or feature. The kernel checks contents.

@@ -1,6 +1,7 @@
 //! The modules' backward pass: make an entry for each id, sort the entries by row, and give each
 //! row the sum of its gradients, to update it or to return it.
 
+mod cached;
 mod cpu;
 mod cuda;
 mod entries;
@@ -12,12 +13,15 @@ mod step;
 mod storage;
 
 pub use ops::OPS;
+pub use plan::MAX_DIM;
+pub use rounding::{Noise, store as store_row};
+pub use storage::{NUM_PARTS, Place, Storage};
 
-use self::entries::Entries;
+use self::cached::{Cache, Purpose};
+use self::entries::{Entries, Pieces};
 use self::optimizers::Optimizer;
-use self::plan::MAX_DIM;
 use self::step::Step;
-use self::storage::{NUM_PARTS, Storage, TableLayout};
+use self::storage::TableLayout;
 use super::batch::Batch;
 use super::format::Format;
 use super::index::{Runs, Wanted};
@@ -25,7 +29,12 @@ use super::lookup::as_sums;
 use super::segments::Segments;
 use crate::check;
 use crate::error::{Result, ensure};
-use crate::torch::{DType, Device, InPlace, MaybeCopied, Tensor};
+use crate::torch::{DType, Device, InPlace, MaybeCopied, Tensor, Undeclared};
+
+/// The key of each id, or the number of rows if it has none or its feature is not `wanted`.
+pub fn keys_of(batch: &Batch, wanted: &Tensor) -> Result<Tensor> {
+    Ok(Entries::of(batch, Pieces { stride: 0, width: 1 }, None, Some(wanted))?.keys)
+}
 
 /// What every op of the backward pass is given, as it arrives.
 struct Request<'a> {
@@ -47,9 +56,8 @@ struct Backward<'a> {
     /// Each of its rows is contiguous.
     gradient: MaybeCopied<'a>,
     gradient_format: Format,
-    gradient_stride: usize,
-    /// How many elements of any tensor may be loaded at once.
-    piece_width: usize,
+    pieces: Pieces,
+    cache: Option<Cache<'a>>,
 }
 
 /// Where the sums go.
@@ -71,12 +79,12 @@ impl<'a> Update<'a> {
 }
 
 impl<'a> Request<'a> {
-    fn checked(self, parts: &[Storage]) -> Result<Backward<'a>> {
+    fn checked(self, parts: &[Storage], cache: &'a [Undeclared]) -> Result<Backward<'a>> {
         let Self { gradient, step, tables, .. } = self;
         let segments = Segments::of(self.segments, gradient.numel())?;
         let batch = Batch::new((self.features, self.shape), (self.ids, self.offsets), segments)?;
-        check::countable("indices", self.ids)?;
         TableLayout::check(tables, batch.device)?;
+        let cache = Cache::of(cache, tables.sizes()[0], batch.device)?;
         step.map_or(Ok(()), |step| Step::check(step, batch.device))?;
         let max_dim = batch.shape.max_dim;
         ensure!(max_dim <= MAX_DIM, "a table must have at most {MAX_DIM} columns, got {max_dim}");
@@ -84,8 +92,9 @@ impl<'a> Request<'a> {
         check::sizes("grad_output", gradient, &batch.output_sizes())?;
         let gradient_format = Format::of("grad_output", gradient, Format::FLOATS)?;
 
-        let is_in_fours =
-            batch.shape.is_in_fours && parts.iter().all(|part| part.is_aligned_for(4));
+        let is_in_fours = batch.shape.is_in_fours
+            && parts.iter().all(|part| part.is_aligned_for(4))
+            && cache.as_ref().is_none_or(|cache| cache.is_aligned_for(4));
         let piece_width = if is_in_fours { 4 } else { 1 };
         let max_span = piece_width << u32::BITS;
         let count = gradient.numel();
@@ -97,16 +106,8 @@ impl<'a> Request<'a> {
             && stride_of(gradient).is_multiple_of(piece_width)
             && stride_of(gradient).saturating_mul(gradient.sizes()[0]) <= max_span;
         let gradient = gradient.copy_unless(is_usable)?;
-        let gradient_stride = stride_of(&gradient);
-        Ok(Backward {
-            batch,
-            tables,
-            step,
-            gradient,
-            gradient_format,
-            gradient_stride,
-            piece_width,
-        })
+        let pieces = Pieces { stride: stride_of(&gradient), width: piece_width };
+        Ok(Backward { batch, tables, step, gradient, gradient_format, pieces, cache })
     }
 }
 
@@ -175,18 +176,17 @@ impl Backward<'_> {
     }
 
     fn sample_weight_gradients(&self, weights: Storage, wanted: Option<&Tensor>) -> Result<Tensor> {
-        let Batch { device, num_features, bags, .. } = self.batch;
-        if let Some(wanted) = wanted {
-            check::indices("feature_requires_grad", wanted, device)?;
-            check::sizes("feature_requires_grad", wanted, &[num_features])?;
-        }
-        let entries = Entries::of(self, None, wanted)?;
+        let Batch { device, bags, .. } = self.batch;
+        let entries = Entries::of(&self.batch, self.pieces, None, wanted)?;
         let mut results = Tensor::empty(bags.ids.sizes(), DType::F32, device)?;
+        if results.is_empty() {
+            return Ok(results);
+        }
+        let cached = &Cache::rows_of(self, &entries.keys, Purpose::Reading)?;
         match device {
-            _ if results.is_empty() => {}
-            Device::Cpu => cpu::weight_gradients(self, &entries, weights, &mut results)?,
+            Device::Cpu => cpu::weight_gradients(self, &entries, weights, cached, &mut results)?,
             Device::Cuda(gpu) => {
-                cuda::weight_gradients(gpu, self, &entries, weights, &mut results)?
+                cuda::weight_gradients(gpu, self, &entries, weights, cached, &mut results)?
             }
         }
         Ok(results)
@@ -195,14 +195,18 @@ impl Backward<'_> {
     fn sorted_entries(&self, sample_weights: Option<&Tensor>) -> Result<Entries> {
         let weights =
             sample_weights.map(|w| as_sums(w, Format::F32, self.batch.bags.ids)).transpose()?;
-        Entries::of(self, weights.as_deref(), None)?.sorted(self.batch.shape.num_rows)
+        Entries::of(&self.batch, self.pieces, weights.as_deref(), None)?
+            .sorted(self.batch.shape.num_rows)
     }
 
     fn apply(&self, entries: &Entries, update: &Update) -> Result<()> {
+        if entries.keys.is_empty() {
+            return Ok(());
+        }
+        let cached = &Cache::rows_of(self, &entries.keys, Purpose::Updating)?;
         match self.batch.device {
-            _ if entries.keys.is_empty() => Ok(()),
-            Device::Cpu => cpu::update(self, entries, update),
-            Device::Cuda(gpu) => cuda::update(gpu, self, entries, update),
+            Device::Cpu => cpu::update(self, entries, update, cached),
+            Device::Cuda(gpu) => cuda::update(gpu, self, entries, update, cached),
         }
     }
 }

@@ -15,7 +15,7 @@ pub const OPS: &[Op] = &[
         "_embedding_backward__update(Tensor grad_output, Tensor? step, Tensor tables, \
          Tensor features, int[] shape, Tensor indices, Tensor offsets, Tensor[] segments, \
          Tensor? per_sample_weights, int optimizer, Tensor[] weights, Tensor[] momentum1, \
-         Tensor[] momentum2, Tensor? seed) -> ()",
+         Tensor[] momentum2, Tensor[] cache, Tensor? seed) -> ()",
         update,
     ),
     op!(
@@ -34,7 +34,7 @@ pub const OPS: &[Op] = &[
     op!(
         "_embedding_backward__sample_weights(Tensor grad_output, Tensor? step, Tensor tables, \
          Tensor features, int[] shape, Tensor indices, Tensor offsets, Tensor[] segments, \
-         Tensor[] weights, Tensor? feature_requires_grad) -> Tensor",
+         Tensor[] weights, Tensor[] cache, Tensor? feature_requires_grad) -> Tensor",
         sample_weight_gradients,
     ),
 ];
@@ -53,6 +53,7 @@ fn update(
     weights: &[Undeclared],
     momentum1: &[Undeclared],
     momentum2: &[Undeclared],
+    cache: &[Undeclared],
     seed: Option<&Tensor>,
 ) -> Result<()> {
     let (optimizer, device) = (Optimizer::fused(optimizer)?, features.device());
@@ -63,7 +64,7 @@ fn update(
         Storage::of_state(momentum2, extent2, device)?,
     ];
     let request = Request { gradient, step, tables, features, shape, ids, offsets, segments };
-    request.checked(&parts)?.update(sample_weights, optimizer, parts, seed)
+    request.checked(&parts, cache)?.update(sample_weights, optimizer, parts, seed)
 }
 
 fn dense_gradient(
@@ -79,7 +80,7 @@ fn dense_gradient(
     weights: &Tensor,
 ) -> Result<Tensor> {
     let request = Request { gradient, step, tables, features, shape, ids, offsets, segments };
-    request.checked(&[])?.dense_gradient(sample_weights, weights)
+    request.checked(&[], &[])?.dense_gradient(sample_weights, weights)
 }
 
 fn sparse_gradient(
@@ -97,7 +98,7 @@ fn sparse_gradient(
     alarm: &Undeclared,
 ) -> Result<(Tensor, Tensor)> {
     let request = Request { gradient, step, tables, features, shape, ids, offsets, segments };
-    request.checked(&[])?.sparse_gradient(sample_weights, weights.dtype(), num_distinct, alarm)
+    request.checked(&[], &[])?.sparse_gradient(sample_weights, weights.dtype(), num_distinct, alarm)
 }
 
 fn sample_weight_gradients(
@@ -110,9 +111,10 @@ fn sample_weight_gradients(
     offsets: &Tensor,
     segments: &[Tensor],
     weights: &[Undeclared],
+    cache: &[Undeclared],
     wanted: Option<&Tensor>,
 ) -> Result<Tensor> {
     let weights = Storage::of_weights(weights, features.device())?;
     let request = Request { gradient, step, tables, features, shape, ids, offsets, segments };
-    request.checked(&[weights])?.sample_weight_gradients(weights, wanted)
+    request.checked(&[weights], cache)?.sample_weight_gradients(weights, wanted)
 }

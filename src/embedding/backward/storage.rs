@@ -9,7 +9,7 @@ use crate::check;
 use crate::embedding::format::Format;
 use crate::embedding::lookup::PLACED_ON_DEVICE;
 use crate::error::{Result, ensure};
-use crate::torch::{DType, Device, Tensor, Undeclared};
+use crate::torch::{DType, Device, InPlace, Tensor, Undeclared};
 
 /// The weights, and the two states.
 pub const NUM_PARTS: usize = 3;
@@ -19,6 +19,13 @@ pub const NUM_PARTS: usize = 3;
 pub struct Place {
     placement: i64,
     start: usize,
+}
+
+impl Place {
+    /// In a storage of one buffer.
+    pub fn at(start: usize) -> Self {
+        Self { placement: PLACED_ON_DEVICE, start }
+    }
 }
 
 #[repr(C)]
@@ -41,9 +48,9 @@ impl TableLayout {
         check::contiguous("tables", tables)
     }
 
-    /// For a key that has a row.
-    pub fn of_key(tables: &[Self], key: i64) -> &Self {
-        &tables[tables.partition_point(|table| table.first_row <= key) - 1]
+    /// The number of the table of a key that has a row.
+    pub fn number_of(tables: &[Self], key: i64) -> usize {
+        tables.partition_point(|table| table.first_row <= key) - 1
     }
 }
 
@@ -77,11 +84,9 @@ pub struct Storage<'a> {
 unsafe impl Sync for Storage<'_> {}
 
 impl<'a> Storage<'a> {
-    const TABLE_DTYPES: &'static [DType] = &[DType::F32, DType::F16, DType::BF16, DType::U8];
-
     /// Of the device's buffer and the host's.
     pub fn of_weights(pair: &'a [Undeclared], on: Device) -> Result<Self> {
-        Self::new("the weights", pair, Self::TABLE_DTYPES, Extent::PerColumn, on)
+        Self::new("the weights", pair, Format::TRAINABLE, Extent::PerColumn, on)
     }
 
     pub fn of_state(pair: &'a [Undeclared], extent: Extent, on: Device) -> Result<Self> {
@@ -95,6 +100,15 @@ impl<'a> Storage<'a> {
     pub fn of_output(rows: &'a mut Tensor) -> Result<Self> {
         let format = Format::of("the weights", rows, Format::FLOATS)?;
         let buffer = Buffer { data: rows.as_mut_ptr(), size: rows.numel() };
+        Ok(Self { buffers: [buffer; 2], format, extent: Extent::PerColumn, tensors: PhantomData })
+    }
+
+    /// Of one buffer, whatever a table's placement.
+    pub fn of_rows(name: &str, rows: &'a InPlace, allowed: &[DType], on: Device) -> Result<Self> {
+        check::device(name, rows, on)?;
+        let format = Format::of(name, rows, allowed)?;
+        rows.check_is_plain(name)?;
+        let buffer = Buffer { data: rows.as_target(), size: rows.numel() };
         Ok(Self { buffers: [buffer; 2], format, extent: Extent::PerColumn, tensors: PhantomData })
     }
 
@@ -117,6 +131,11 @@ impl<'a> Storage<'a> {
             *buffer = Buffer { data: tensor.as_target(), size: tensor.numel() };
         }
         Ok(storage)
+    }
+
+    /// The elements of its first buffer.
+    pub fn len(&self) -> usize {
+        self.buffers[0].size
     }
 
     pub fn is_aligned_for(&self, width: usize) -> bool {

@@ -1,7 +1,6 @@
-//! Ops on ids alone: they sort, deduplicate and check them, and look them up in the row cache.
+//! Ops on ids alone: they sort, deduplicate and check them.
 
 pub mod bounds;
-pub mod cache;
 mod runs;
 pub mod sorts;
 pub mod transpose;
@@ -13,7 +12,6 @@ use crate::torch::Op;
 
 pub const OPS: &[Op] = &[
     bounds::CHECK,
-    cache::FIND_UNCACHED,
     sorts::RADIX_SORT,
     sorts::WARP_SORT,
     transpose::TRANSPOSE,

@@ -20,7 +20,7 @@ pub const FORWARD: Op = op!(
     "_embedding_forward(Tensor dev_weights, Tensor uvm_weights, Tensor features, int[] shape, \
      Tensor indices, Tensor offsets, Tensor[] segments, Tensor? per_sample_weights, \
      int output_dtype, SymInt vbe_output_size, Tensor(a!)? vbe_output, bool is_fatal, \
-     Tensor(b!) warning, Tensor? alarm) -> Tensor",
+     Tensor(b!) warning, Tensor? alarm, Tensor[] cache) -> Tensor",
     forward,
 );
 
@@ -44,6 +44,7 @@ fn forward(
     is_fatal: bool,
     warning: &InPlace,
     alarm: Option<&Undeclared>,
+    cache: &[Tensor],
 ) -> Result<Tensor> {
     let segments = Segments::of(segments, check::size("vbe_output_size", vbe_output_size)?)?;
     let batch = Batch::new((features, shape), (ids, offsets), segments)?;
@@ -51,7 +52,7 @@ fn forward(
     check::device("the weights", dev_weights, device)?;
     let (placements, starts) =
         (batch.field(Field::Placements)?, batch.field(Field::WeightsOffsets)?);
-    let storage = Storage::uncached(dev_weights, uvm_weights, &placements);
+    let storage = Storage::of_module([dev_weights, uvm_weights], &placements, cache)?;
     let tables = Tables::new(storage, &starts, &batch.bags, sample_weights)?;
     ensure!(tables.format != Format::F64, "the weights must not be float64");
     let output_format = match segments {

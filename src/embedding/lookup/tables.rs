@@ -38,12 +38,19 @@ impl<'a> Storage<'a> {
         Self { dev_weights, split: Some(Split { uvm_weights, placements, cache }) }
     }
 
-    pub fn uncached(
-        dev_weights: &'a Tensor,
-        uvm_weights: &'a Tensor,
+    /// `cache` is its rows and the location of each id, or nothing.
+    pub fn of_module(
+        [dev_weights, uvm_weights]: [&'a Tensor; 2],
         placements: &'a Tensor,
-    ) -> Self {
-        Self { dev_weights, split: Some(Split { uvm_weights, placements, cache: None }) }
+        cache: &'a [Tensor],
+    ) -> Result<Self> {
+        ensure!(
+            matches!(cache.len(), 0 | 2),
+            "cache must be two tensors or none, got {}",
+            cache.len()
+        );
+        let cache = cache.first().zip(cache.last());
+        Ok(Self { dev_weights, split: Some(Split { uvm_weights, placements, cache }) })
     }
 }
 

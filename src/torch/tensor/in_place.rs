@@ -37,6 +37,11 @@ impl InPlace {
         self.target.data
     }
 
+    /// The first element's address, however it is aligned, and the strides that go with it.
+    pub fn as_strided_target(&self) -> (*mut u8, &[usize]) {
+        (self.target.data, self.target.strides())
+    }
+
     /// Overwrites a part of a plain CPU tensor.
     ///
     /// # Safety

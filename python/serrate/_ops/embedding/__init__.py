@@ -1,3 +1,3 @@
-from serrate._ops.embedding import host_memory, index, int8, lookup, training
+from serrate._ops.embedding import cache, host_memory, index, int8, lookup, training
 
-__all__ = ["host_memory", "index", "int8", "lookup", "training"]
+__all__ = ["cache", "host_memory", "index", "int8", "lookup", "training"]

@@ -1,0 +1,154 @@
+"""Tables in host memory behind the row cache: wall times and hit rates beside FBGEMM's."""
+
+import argparse
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from itertools import cycle
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from benches import peers, timing
+from benches.case import OURS
+from benches.embedding_shapes import Batches, Shape
+from benches.training import ROWWISE
+from serrate import embedding
+
+E7 = Shape([2 * 10**6] * 4, [20] * 4, 128, 4096, num_batches=64)
+#: 40 GB of tables, for which PyTorch gets `LARGE_GPU_BYTES`.
+LARGE = replace(E7, rows=[19_531_250] * 4, batch_size=16384)
+LARGE_GPU_BYTES = 8 * 10**9
+TINY = replace(E7, rows=[20_000] * 4, batch_size=256, num_batches=8)
+LOAD_FACTOR = 0.1
+
+#: The optimizer, and whether it runs.
+CASES = {"forward": (ROWWISE, False), "step": (ROWWISE, True), "step with Adam": ("ADAM", True)}
+
+
+def build(tbe: ModuleType, bags: Batches, dim: int, optimizer: str, **options: bool) -> Any:
+    place = tbe.EmbeddingLocation.MANAGED_CACHING, tbe.ComputeDevice.CUDA
+    return tbe.SplitTableBatchedEmbeddingBagsCodegen(
+        [(count, dim, *place) for count in bags.rows],
+        device=bags.ids.device,
+        cache_load_factor=LOAD_FACTOR,
+        optimizer=tbe.OptimType[optimizer],
+        eps=0.1,  # So that no update hangs on the sign of a sum near zero.
+        uvm_host_mapped=True,
+        **options,
+    )
+
+
+def caller(module: Any, bags: Batches, gradient: Tensor | None) -> Callable[[], Tensor]:
+    """It takes the batches in its own turn, since what the cache holds depends on their order."""
+    batches = cycle(bags.ids)
+
+    def call() -> Tensor:
+        with torch.set_grad_enabled(gradient is not None):
+            output = module(next(batches), bags.offsets)
+        if gradient is not None:
+            output.backward(gradient)
+        return output.detach()
+
+    return call
+
+
+def gradient_for(bags: Batches, dim: int) -> Tensor:
+    return torch.randn(bags.batch_size, len(bags.rows) * dim, device=bags.ids.device) / 16
+
+
+def hit_rate(module: Any, call: Callable[[], Tensor], num_batches: int) -> float:
+    """Of each batch's distinct rows."""
+    module.gather_uvm_cache_stats = True
+    module.reset_uvm_cache_stats()
+    for _ in range(num_batches):
+        call()
+    _, _, num_distinct, num_misses, *_ = module.get_uvm_cache_stats().tolist()
+    return 1 - num_misses / num_distinct
+
+
+def compare(name: str, shape: Shape, device: torch.device) -> None:
+    (optimizer, trains), bags = CASES[name], Batches(shape, device)
+    built = partial(
+        build, bags=bags, dim=shape.dim, optimizer=optimizer, gather_uvm_cache_stats=True
+    )
+    modules = {OURS: built(embedding)}
+    if device.type == "cuda" and peers.is_available("fbgemm"):
+        from fbgemm_gpu import split_table_batched_embeddings_ops_training as fbgemm
+
+        modules["FBGEMM"] = built(fbgemm)
+        modules["FBGEMM v2"] = built(fbgemm, use_experimental_tbe=True)
+    for module in modules.values():
+        torch.manual_seed(0)
+        module.init_embedding_weights_uniform(-1, 1)
+        module.gather_uvm_cache_stats = False  # Counting takes time, so it gets a round of its own.
+
+    gradient = gradient_for(bags, shape.dim) if trains else None
+    calls = {library: caller(module, bags, gradient) for library, module in modules.items()}
+    for _ in range(2 * shape.num_batches):
+        ours, *others = (call() for call in calls.values())
+        for theirs in others:
+            torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-3)
+    times = timing.wall_times(calls, [()] * shape.num_batches)
+    for library, (median, *_) in times.items():
+        hits = hit_rate(modules[library], calls[library], shape.num_batches)
+        relative = median / times[OURS].median
+        print(f"| {name:14} | {library:9} | {median:8.0f} | {hits:8.2%} | {relative:7.2f}x |")
+
+
+def train_large(shape: Shape, device: torch.device) -> None:
+    def now() -> float:
+        if device.type == "cuda":
+            torch.cuda.synchronize()
+        return time.perf_counter()
+
+    if device.type == "cuda":
+        total = torch.cuda.get_device_properties(device).total_memory
+        torch.cuda.set_per_process_memory_fraction(min(LARGE_GPU_BYTES / total, 1.0))
+    bags = Batches(shape, device)
+    start = now()
+    module = build(embedding, bags, shape.dim, ROWWISE)
+    print(f"{module.weights_uvm.nbytes / 1e9:.1f} GB of tables set up in {now() - start:.1f} s")
+
+    call = caller(module, bags, gradient_for(bags, shape.dim))
+    for state in ("first", "second"):
+        start = now()
+        for _ in range(shape.num_batches):
+            call()
+        print(
+            f"{bags.ids.numel() / (now() - start) / 1e6:.1f} million rows a second in the {state} pass"
+        )
+    if device.type == "cuda":
+        print(f"at most {torch.cuda.max_memory_reserved() / 1e9:.1f} GB of the GPU's memory")
+
+    has_changed = torch.cat([table[:, 0] != 0 for table in module.split_embedding_weights()])
+    was_used = torch.zeros_like(has_changed).index_fill_(0, bags.linear_ids.flatten(), True)
+    if not torch.equal(has_changed, was_used):
+        raise SystemExit("an update was lost, or reached another row")
+    print("the rows that changed are those that were looked up")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benches.cache", description=__doc__)
+    default_device = "cuda" if torch.cuda.is_available() else "cpu"
+    parser.add_argument("--device", choices=("cpu", "cuda"), default=default_device)
+    parser.add_argument("--require", type=peers.required, help="peers that must be there")
+    parser.add_argument("--large", action="store_true", help="train 40 GB of tables in 8 of a GPU")
+    parser.add_argument("--tiny", action="store_true", help="small tables, to try the program")
+    options = parser.parse_args()
+    device = torch.device(options.device)
+    torch.manual_seed(0)
+    if options.large:
+        return train_large(TINY if options.tiny else LARGE, device)
+    print("| Case           | Library   |  Wall us | Hit rate | Relative |")
+    print("| --- | --- | ---: | ---: | ---: |")
+    for name in CASES:
+        compare(name, TINY if options.tiny else E7, device)
+    return None
+
+
+if __name__ == "__main__":
+    main()

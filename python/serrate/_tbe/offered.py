@@ -1,0 +1,21 @@
+"""Refuses, by name, the options of FBGEMM's modules that ours lack."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from serrate._tbe.enums import SparseType
+
+FLOATS = SparseType.FP32, SparseType.FP16, SparseType.BF16
+
+
+def refuse(**options: object) -> None:
+    """Raises for the first of these that is in use."""
+    for name, value in options.items():
+        if value is not None and value is not False:
+            raise NotImplementedError(f"serrate does not offer {name}, got {value!r}")
+
+
+def refuse_unless(name: str, value: Any, offered: Sequence[Any]) -> None:
+    if value not in offered:
+        names = ", ".join(member.name for member in offered)
+        raise NotImplementedError(f"serrate does not offer {name} {value.name}, only {names}")

@@ -1,0 +1,35 @@
+"""Makes work on several streams run in the order of the host's calls."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+
+class Turns:
+    """Each turn begins when the one before it has ended. Only the streams wait, never the host."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        if device.type == "cuda":
+            self._stream, self._was_captured = torch.cuda.current_stream(device), False
+            self._end, self._has_ended = torch.cuda.Event(), False
+
+    @contextmanager
+    def take(self, is_open_ended: bool = False) -> Iterator[None]:
+        """An open-ended turn lasts for all that its stream is given until the next one."""
+        if self._device.type != "cuda":
+            yield
+            return
+        stream = torch.cuda.current_stream(self._device)
+        is_captured = torch.cuda.is_current_stream_capturing()
+        # No wait may cross the edge of a capture, and PyTorch synchronizes before one.
+        if stream != self._stream and is_captured == self._was_captured:
+            if not self._has_ended:
+                self._end.record(self._stream)
+            stream.wait_event(self._end)
+        self._stream, self._was_captured, self._has_ended = stream, is_captured, False
+        yield
+        if not is_open_ended:
+            self._end.record(stream)
+            self._has_ended = True

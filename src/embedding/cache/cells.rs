@@ -1,0 +1,88 @@
+//! The twin of `Cells` in `csrc/embedding/cache/tags.cuh`.
+
+use std::marker::PhantomData;
+use std::ptr;
+
+use super::tags::WAYS;
+use crate::check;
+use crate::error::Result;
+use crate::torch::{Device, Element, InPlace};
+
+/// What the cache writes in place, at any strides: a value for each location, or a vector.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Cells<'a, T> {
+    data: *mut T,
+    set_stride: usize,
+    way_stride: usize,
+    len: usize,
+    tensor: PhantomData<&'a InPlace>,
+}
+
+// SAFETY: every access is `unsafe`, and its caller keeps other threads away.
+unsafe impl<T> Sync for Cells<'_, T> {}
+
+impl<T> Default for Cells<'_, T> {
+    fn default() -> Self {
+        Self { data: ptr::null_mut(), set_stride: 0, way_stride: 0, len: 0, tensor: PhantomData }
+    }
+}
+
+impl<'a, T: Element> Cells<'a, T> {
+    pub fn of_vector(name: &str, tensor: &'a InPlace, len: usize, on: Device) -> Result<Self> {
+        Self::of(name, tensor, &[len], on)
+    }
+
+    pub fn of_ways(name: &str, tensor: &'a InPlace, num_sets: usize, on: Device) -> Result<Self> {
+        Self::of(name, tensor, &[num_sets, WAYS], on)
+    }
+
+    fn of(name: &str, tensor: &'a InPlace, sizes: &[usize], on: Device) -> Result<Self> {
+        check::device(name, tensor, on)?;
+        check::dtype(name, tensor, &[T::DTYPE])?;
+        check::sizes(name, tensor, sizes)?;
+        check::writable(name, tensor)?;
+        let (data, strides) = tensor.as_strided_target();
+        let way_stride = strides[sizes.len() - 1];
+        let set_stride = if sizes.len() == 2 { strides[0] } else { way_stride.wrapping_mul(WAYS) };
+        Ok(Self {
+            data: data.cast(),
+            set_stride,
+            way_stride,
+            len: tensor.numel(),
+            tensor: PhantomData,
+        })
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn exist(&self) -> bool {
+        self.len > 0
+    }
+
+    /// # Safety
+    /// They are on the CPU, and no other thread writes this one.
+    pub unsafe fn get(&self, index: usize) -> Option<T> {
+        // SAFETY: the cell is the tensor's.
+        self.address(index).map(|cell| unsafe { cell.read_unaligned() })
+    }
+
+    /// Does nothing if there is no such cell.
+    ///
+    /// # Safety
+    /// They are on the CPU, no other thread uses this one, and no slice of the op's arguments that
+    /// is in use could overlap it.
+    pub unsafe fn update(&self, index: usize, change: impl FnOnce(T) -> T) {
+        if let Some(cell) = self.address(index) {
+            // SAFETY: the cell is the tensor's, and the caller vouches that nothing borrows it.
+            unsafe { cell.write_unaligned(change(cell.read_unaligned())) }
+        }
+    }
+
+    fn address(&self, index: usize) -> Option<*mut T> {
+        let offset = || index / WAYS * self.set_stride + index % WAYS * self.way_stride;
+        (index < self.len).then(|| self.data.wrapping_add(offset()))
+    }
+}

@@ -1,0 +1,117 @@
+//! The moves on the CPU. A task is a stretch of them, for one part.
+
+use multiversion::multiversion;
+
+use super::{Moves, Part, Store};
+use crate::embedding::backward::{Noise, Place, Storage, store_row};
+use crate::embedding::cache::tags::{MISS, NO_ROW};
+use crate::error::Result;
+use crate::torch::parallel;
+
+struct Move {
+    location: usize,
+    /// A negative number is no row.
+    leaving: i64,
+    arriving: i64,
+}
+
+/// A row in its table, which is inside its buffer and fits the cache.
+#[derive(Clone, Copy)]
+struct Home {
+    table: Place,
+    index: usize,
+    dim: usize,
+}
+
+pub fn apply(store: &Store, moves: Moves) -> Result<()> {
+    let moves = listed(moves)?;
+    let seed = store.seed.map(|seed| seed.elements::<i64>()[0].cast_unsigned());
+    for part in &store.parts {
+        let homes = homes(store, part, &moves)?;
+        let task_len =
+            parallel::task_len(moves.len(), 2 * part.cache.format.row_bytes(store.width));
+        parallel::for_each(moves.chunks(task_len).zip(homes.chunks(task_len)), |(moves, homes)| {
+            exchange(
+                Stretch { tables: &part.tables, cache: &part.cache, moves, homes },
+                store.width,
+                seed,
+            );
+        });
+    }
+    Ok(())
+}
+
+fn listed(moves: Moves) -> Result<Vec<Move>> {
+    Ok(match moves {
+        Moves::Exchange { locations, evicted, rows, .. } => {
+            let (locations, evicted) = (locations.elements::<i32>(), evicted.elements::<i64>());
+            let placed = rows.indices()?;
+            let placed = placed.iter().enumerate().filter(|&(at, _)| locations[at] != MISS);
+            let of = |(at, &arriving): (usize, &i64)| Move {
+                location: locations[at] as usize,
+                leaving: evicted[at],
+                arriving,
+            };
+            placed.map(of).collect()
+        }
+        Moves::WriteBack(tags) => {
+            let held =
+                tags.rows().elements::<i64>().iter().enumerate().filter(|&(_, &row)| row >= 0);
+            held.map(|(location, &leaving)| Move { location, leaving, arriving: NO_ROW }).collect()
+        }
+    })
+}
+
+/// Of each move's two rows. They are found first, so that no argument is read while rows are written.
+fn homes(store: &Store, part: &Part, moves: &[Move]) -> Result<Vec<[Option<Home>; 2]>> {
+    let directory = &store.directory;
+    let (features, starts) = (directory.features.elements::<i32>(), part.starts.indices()?);
+    let (first_rows, dim_offsets) =
+        (directory.first_rows.indices()?, directory.dim_offsets.indices()?);
+    let home_of = |row: i64| {
+        let feature = *features.get(row as usize)? as usize;
+        let start = *starts.get(feature)? as usize;
+        let dim = dim_offsets[feature + 1].wrapping_sub(dim_offsets[feature]) as usize;
+        let index = row.wrapping_sub(first_rows[feature]) as usize;
+        let is_sane =
+            (1..=store.width).contains(&dim) && start <= part.tables.len() && index <= row as usize;
+        let home = is_sane.then_some(Home { table: Place::at(start), index, dim })?;
+        part.tables.locate(home.table, index, dim).and(Some(home))
+    };
+    Ok(moves.iter().map(|each| [home_of(each.leaving), home_of(each.arriving)]).collect())
+}
+
+struct Stretch<'a> {
+    tables: &'a Storage<'a>,
+    cache: &'a Storage<'a>,
+    moves: &'a [Move],
+    homes: &'a [[Option<Home>; 2]],
+}
+
+#[multiversion(targets("x86_64+avx2+f16c+fma"))]
+fn exchange(stretch: Stretch, width: usize, seed: Option<u64>) {
+    let Stretch { tables, cache, moves, homes } = stretch;
+    let mut buffer = vec![0.0; width];
+    for (each, &[leaving, arriving]) in moves.iter().zip(homes) {
+        let cached = |dim| cache.locate(Place::at(each.location * width), 0, dim).expect("it fits");
+        let stored = |home: Home| tables.locate(home.table, home.index, home.dim).expect("it fits");
+        // SAFETY: all rows are inside their buffers, and only this move has these. One is borrowed
+        // at a time.
+        unsafe {
+            if let Some(home) = leaving {
+                let values = &mut buffer[..home.dim];
+                let noise = seed.map(|seed| Noise::of(seed, each.leaving.cast_unsigned()));
+                cache.format.decode(&*cached(home.dim), values);
+                store_row(values, tables.format, noise, &mut *stored(home));
+            }
+            if let Some(home) = arriving {
+                let values = &mut buffer[..home.dim];
+                tables.format.decode(&*stored(home), values);
+                store_row(values, cache.format, None, &mut *cached(home.dim));
+            } else if each.arriving >= 0 {
+                // A row without a home is zeros, as it is to a lookup.
+                (*cached(width)).fill(0);
+            }
+        }
+    }
+}

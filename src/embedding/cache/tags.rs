@@ -1,0 +1,82 @@
+//! Which row each way holds, as `csrc/embedding/cache/tags.cuh` finds it.
+
+use crate::check;
+use crate::divisor::Divisor;
+use crate::error::{Result, ensure};
+use crate::torch::{DType, Device, MaybeCopied, Tensor};
+
+pub const WAYS: usize = 32;
+/// The location of a row that the cache lacks.
+pub const MISS: i32 = -1;
+pub const NO_ROW: i64 = -1;
+/// So that a location fits an int32.
+const MAX_SETS: usize = (1 << 31) / WAYS;
+
+/// As they are when an op begins.
+pub struct Tags<'a>(MaybeCopied<'a>);
+
+#[repr(C)]
+pub struct DeviceTags {
+    rows: *const u8,
+    num_sets: Divisor,
+}
+
+pub struct HostTags<'a> {
+    sets: &'a [[i64; WAYS]],
+    num_sets: Divisor,
+}
+
+impl<'a> Tags<'a> {
+    pub const NAME: &'static str = "lxu_cache_state";
+
+    pub fn new(state: &'a Tensor, on: Device) -> Result<Self> {
+        check::device(Self::NAME, state, on)?;
+        check::dtype(Self::NAME, state, &[DType::I64])?;
+        ensure!(
+            matches!(state.sizes(), [1..=MAX_SETS, WAYS]),
+            "{} must have shape [C, 32], with C from 1 to 2^26, got {:?}",
+            Self::NAME,
+            state.sizes()
+        );
+        let is_aligned = state.as_ptr().addr().is_multiple_of(size_of::<[i64; 2]>());
+        state.copy_unless(state.is_contiguous() && is_aligned).map(Self)
+    }
+
+    pub fn num_sets(&self) -> usize {
+        self.0.sizes()[0]
+    }
+
+    /// Contiguous, so by location.
+    pub fn rows(&self) -> &Tensor {
+        &self.0
+    }
+
+    pub fn on_device(&self) -> DeviceTags {
+        DeviceTags { rows: self.0.as_ptr(), num_sets: self.num_sets().into() }
+    }
+
+    pub fn on_host(&self) -> HostTags<'_> {
+        HostTags { sets: self.0.elements().as_chunks().0, num_sets: self.num_sets().into() }
+    }
+}
+
+impl HostTags<'_> {
+    /// What a search for one row reads.
+    pub const SEARCH_BYTES: usize = size_of::<[i64; WAYS]>();
+
+    /// The row's set, and a bit for each way there that holds it.
+    pub fn search(&self, row: i64) -> (usize, u32) {
+        let mix = |bits: u64| bits ^ bits >> 33;
+        let bits = mix(row as u64).wrapping_mul(0xff51afd7ed558ccd);
+        let set = self.num_sets.remainder(mix(mix(bits).wrapping_mul(0xc4ceb9fe1a85ec53))) as usize;
+        let add_way = |ways: u32, &resident| ways << 1 | u32::from(resident == row);
+        (set, self.sets[set].iter().rfold(0, add_way))
+    }
+
+    pub fn locate(&self, row: i64) -> i32 {
+        match self.search(row) {
+            (set, ways @ 1..) if row >= 0 => (set * WAYS) as i32 + ways.trailing_zeros() as i32,
+            _ => MISS,
+        }
+    }
+}
