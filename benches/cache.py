@@ -109,18 +109,19 @@ def train_large(shape: Shape, device: torch.device) -> None:
         total = torch.cuda.get_device_properties(device).total_memory
         torch.cuda.set_per_process_memory_fraction(min(LARGE_GPU_BYTES / total, 1.0))
     bags = Batches(shape, device)
+    torch.cuda.empty_cache()
     start = now()
     module = build(embedding, bags, shape.dim, ROWWISE)
     print(f"{module.weights_uvm.nbytes / 1e9:.1f} GB of tables set up in {now() - start:.1f} s")
+    print(f"the cache holds {len(module.lxu_cache_weights) / sum(bags.rows):.1%} of their rows")
 
     call = caller(module, bags, gradient_for(bags, shape.dim))
     for state in ("first", "second"):
         start = now()
         for _ in range(shape.num_batches):
             call()
-        print(
-            f"{bags.ids.numel() / (now() - start) / 1e6:.1f} million rows a second in the {state} pass"
-        )
+        rate = bags.ids.numel() / (now() - start)
+        print(f"{rate / 1e6:.1f} million rows a second in the {state} pass")
     if device.type == "cuda":
         print(f"at most {torch.cuda.max_memory_reserved() / 1e9:.1f} GB of the GPU's memory")
 

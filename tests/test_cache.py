@@ -1,7 +1,6 @@
-"""Tables behind the row cache train as they do without it. On the CPU the cache works alike."""
+"""Tables behind the row cache train as they do without it."""
 
 import copy
-import io
 import logging
 import random
 from contextlib import nullcontext
@@ -12,11 +11,25 @@ from torch.utils.checkpoint import checkpoint
 
 from serrate.embedding import (
     CacheAlgorithm,
-    EmbeddingLocation,
     OptimType,
     PoolingMode,
-    SparseType,
-    SplitTableBatchedEmbeddingBagsCodegen,
+)
+from tests.cache_support import (
+    BF16,
+    DIMS,
+    FP16,
+    FP32,
+    INT8,
+    MIXED,
+    ROWS,
+    bag,
+    cached,
+    every_algorithm,
+    held,
+    learned,
+    one_table,
+    pair,
+    saved,
 )
 from tests.support import assert_same_bits, forbidding_syncs, raises
 from tests.training_support import (
@@ -26,54 +39,9 @@ from tests.training_support import (
     assert_close,
     every_pooling,
     gradient_for,
-    specs,
-    split,
     step,
     values_of,
 )
-
-DEVICE, MANAGED, CACHED = list(EmbeddingLocation)[:3]
-MIXED, DIMS, ROWS = [CACHED, DEVICE, CACHED, MANAGED], [8, 16, 132, 4], 150
-FP32, FP16, BF16, INT8 = SparseType.FP32, SparseType.FP16, SparseType.BF16, SparseType.INT8
-every_algorithm = pytest.mark.parametrize("algorithm", CacheAlgorithm, ids=lambda each: each.name)
-
-
-def cached(device, optimizer=OptimType.ADAM, dims=DIMS, locations=MIXED, **options):
-    return split(dims, device, optimizer, ROWS, locations, **{"cache_sets": 1} | options)
-
-
-def pair(device, optimizer=OptimType.ADAM, dims=DIMS, **options):
-    """A module with a cache, and its twin with every table on the device."""
-    twin = cached(device, optimizer, dims, [DEVICE] * len(dims), **options)
-    return cached(device, optimizer, dims, **options), twin
-
-
-def one_table(device, **options):
-    return cached(device, dims=[4], locations=[CACHED], **options)
-
-
-def bag(module, ids):
-    ids = torch.tensor(ids, dtype=torch.int64)
-    return Batch(ids, torch.tensor([0, len(ids)])).to(module.current_device)
-
-
-def held(module):
-    return set(module.lxu_cache_state.flatten().tolist()) - {-1}
-
-
-def learned(module):
-    return [module.split_embedding_weights(), module.split_optimizer_states()]
-
-
-def train_alike(modules, num_steps=3, **options):
-    for _ in range(num_steps):
-        batch = Batch.random(modules[0], **options)
-        assert_same_bits(*(step(module, batch) for module in modules))
-
-
-def saved(thing):
-    torch.save(thing, file := io.BytesIO())
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 
 class User:
@@ -312,117 +280,18 @@ def test_statistics(device, caplog):
         one_table(device).get_uvm_cache_stats()
 
 
-@pytest.mark.parametrize(
-    "show",
-    [
-        lambda module: module.state_dict()["momentum1_uvm"],
-        lambda module: torch.nn.Sequential(module).state_dict()["0.momentum1_uvm"],
-        lambda module: module.get_optimizer_state()[0]["exp_avg"],
-        lambda module: module.get_optimizer_buffer("momentum1_uvm"),
-        lambda module: module.get_states("momentum1")[2],
-        lambda module: module.to("cpu").momentum1_uvm,
-        lambda module: module.half().momentum1_uvm,
-    ],
-)
-def test_whatever_shows_the_state_has_every_update(show, device):
-    module = one_table(device)
-    bag(module, [2]).through(module).sum().backward()
-    assert show(module).view(ROWS, 4)[2].tolist() == [0.25] * 4
-
-
-def test_pruned_rows_are_zero_in_the_cache_too(device):
-    module = one_table(device, optimizer=OptimType.EXACT_ROWWISE_ADAGRAD)
-    step(module, bag(module, [2, 3]))
-    module.reset_embedding_weight_momentum(*map(torch.tensor, ([2], [0, 1], [0], [0])))
-    assert not step(module, bag(module, [2])).any()
-
-
-def test_a_checkpoint_has_fbgemms_keys_and_an_empty_cache(device):
-    module = cached(device, feature_table_map=[2, 0, 1, 2, 3], prefetch_pipeline=True, cache_sets=2)
-    step(module, Batch.random(module))
-    state = module.state_dict()
-    names = list(state)[list(state).index("table_wise_cache_miss") + 1 : -6]
-    assert {name: (state[name].dtype, *state[name].shape) for name in names} == {
-        "cache_hash_size_cumsum": (torch.int64, 6),
-        "cache_index_table_map": (torch.int32, 300),
-        "lxu_cache_state": (torch.int64, 2, 32),
-        "lxu_cache_weights": (torch.float32, 64, 132),
-        "lxu_state": (torch.int64, 2, 32),
-        "cache_miss_counter": (torch.int64, 2),
-        "lxu_cache_locking_counter": (torch.int32, 2, 32),
-    }
-    assert state["cache_hash_size_cumsum"].tolist() == [150, 0, -1, 150, -1, 300]
-    assert state["cache_index_table_map"].tolist() == [1] * 150 + [3] * 150
-    assert state["weights_placements"].tolist() == [2, 2, 0, 2, 1]
-    assert state["momentum1_placements"].tolist() == [1, 1, 0, 1, 1]
-    assert state["lxu_cache_state"].unique().tolist() == [-1]
-
-
-@pytest.mark.parametrize("assign", [False, True])
-def test_the_cached_rows_of_a_checkpoint_override_its_tables(assign, device):
-    """FBGEMM saves without a flush. Its cache need not be like ours."""
-    state = saved(cached(device, cache_sets=3, cache_precision=FP16).state_dict())
-    state["lxu_cache_state"][2, 5], state["lxu_cache_weights"][69] = ROWS + 7, 3
-    module = cached(device)
-    expected = values_of(module)
-    expected[2][7] = 3
-    step(module, Batch.random(module))
-    module.load_state_dict(state, assign=assign)
-    assert_same_bits(values_of(module), expected)
-    assert not module.momentum1_uvm.any()
-
-
-def test_a_load_that_is_refused_or_partial_loses_nothing(device):
-    modules = pair(device)
-    train_alike(modules)
-    with raises("weights_offsets must be"):
-        modules[0].load_state_dict(modules[1].state_dict())
-    train_alike(modules)
-    modules[0].load_state_dict({}, strict=False)
-    assert_same_bits(*map(learned, modules))
-
-
-@every_algorithm
-@pytest.mark.parametrize("way", ["to_empty", "assign", "shallow copy"])
-def test_ways_to_make_a_module(way, algorithm, device):
-    source, twin = pair(device, cache_algorithm=algorithm)
-    train_alike([source, twin])
-    options = {"cache_algorithm": algorithm, "cache_sets": 1}
-    module = copy.copy(source) if way == "shallow copy" else cached("meta", **options)
-    if way != "shallow copy":
-        module = module.to_empty(device=device) if way == "to_empty" else module
-        module.load_state_dict(saved(source.state_dict()), assign=way == "assign")
-    train_alike([module, twin])
-    assert held(module)
-    assert_same_bits(learned(source if way == "shallow copy" else module), learned(twin))
-
-
-def test_a_replaced_table_is_refused(device):
-    module = one_table(device)
-    batch, others = bag(module, [1]), {"weights_uvm": torch.zeros_like(module.weights_uvm)}
-    with raises("weights_uvm has been replaced, but the row cache belongs to the old one"):
-        torch.func.functional_call(module, others, (batch.ids, batch.offsets))
-
-
-def test_its_size(device):
-    def num_sets(rows=1000, **options):
-        tables = specs([4, 8], device, [rows, 5000], MIXED[:2])
-        module = SplitTableBatchedEmbeddingBagsCodegen(tables, device=device, **options)
-        return len(module.lxu_cache_weights) / 32
-
-    assert [num_sets(), num_sets(cache_load_factor=0.5), num_sets(cache_sets=3)] == [7, 16, 3]
-    assert [num_sets(1), num_sets(0)] == [1, 0]
-    with raises("cache_load_factor must be positive, got 0", AssertionError):
-        num_sets(cache_load_factor=0)
-    with raises("cache_sets must be at most 2^26, got 67108865", AssertionError):
-        num_sets(cache_sets=2**26 + 1)
-    with raises("does not offer cache_precision INT4", NotImplementedError):
-        num_sets(cache_precision=SparseType.INT4)
-    if device == "cuda":
-        free = torch.cuda.get_device_properties(0).total_memory - torch.cuda.memory_reserved()
-        assert num_sets(10**7, cache_load_factor=1, cache_reserved_memory=free - 10**8) < 10**5
-        with raises("the cache needs at least", AssertionError):
-            num_sets(cache_reserved_memory=free)
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_activation_checkpointing_repeats_a_later_dropout(use_reentrant, device):
+    """The cache of an INT8 table draws from the same generator."""
+    module = cached(device, weights_precision=INT8)
+    batch, bias = Batch.random(module), torch.ones(9, sum(DIMS), device=device, requires_grad=True)
+    output = checkpoint(
+        lambda bias: torch.dropout(batch.through(module) + bias, 0.5, True),
+        bias,
+        use_reentrant=use_reentrant,
+    )
+    output.sum().backward()
+    assert_same_bits(bias.grad != 0, output != 0)
 
 
 @pytest.mark.parametrize("use_reentrant", [False, True])
@@ -484,6 +353,26 @@ def test_a_step_waits_for_nothing_and_replays_from_a_cuda_graph(algorithm):
         if number % 3 == 2:
             assert held(module)
             assert_same_bits(learned(module), learned(twin))
+
+
+@pytest.mark.cuda
+@pytest.mark.unsanitized
+def test_two_graphs_that_prefetch_on_a_side_stream():
+    module, twin = pair("cuda")
+    batches, side = [Batch.random(module) for _ in range(2)], torch.cuda.Stream()
+    graphs = [torch.cuda.CUDAGraph() for _ in batches]
+    for each in (module, twin):
+        batches[0].through(each).sum().backward()
+    for graph, batch in zip(graphs, batches, strict=True):
+        with torch.cuda.graph(graph):
+            side.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(side):
+                module.prefetch(batch.ids, batch.offsets)
+            batch.through(module).sum().backward()
+    for graph, batch in list(zip(graphs, batches, strict=True)) * 2:
+        graph.replay()
+        batch.through(twin).sum().backward()
+    assert_same_bits(learned(module), learned(twin))
 
 
 @pytest.mark.cuda

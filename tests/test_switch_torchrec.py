@@ -29,6 +29,10 @@ def test_a_late_switch_reaches_torchrec_and_leaves_quantised_inference_as_it_was
     probe("after_torchrec")
 
 
+def test_the_views_that_torchrec_keeps_are_never_behind_a_row_cache():
+    assert_succeeds(run_python("-m", "tests.torchrec_views_probe"))
+
+
 @pytest.mark.filterwarnings("error")
 def test_a_model_that_was_dropped_does_not_make_the_switch_late(monkeypatch):
     theirs, ours = type("Theirs", (), {}), type("Ours", (), {})

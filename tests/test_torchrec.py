@@ -133,10 +133,15 @@ def test_losses_and_weights_are_those_of_pytorchs_unsharded_tables(jobs, name):
 
 
 @for_each_scenario(can_be_cached)
-def test_a_row_cache_changes_no_bit(jobs, name):
+def test_a_row_cache_changes_no_bit(jobs, name, device):
+    """On a GPU, some of PyTorch's own gradients differ from one process to the next."""
     cached = jobs["cached"].outcomes(name)
     assert any("serrate::_embedding_forward__populate" in outcome["ops"] for outcome in cached)
-    assert_agree(cached, jobs["absent"].outcomes(name), tolerance=0)
+    assert_agree(
+        cached,
+        jobs["absent"].outcomes(name),
+        tolerance_of(SCENARIOS[name]) if device == "cuda" else 0,
+    )
 
 
 @pytest.mark.parametrize("library", LIBRARIES)

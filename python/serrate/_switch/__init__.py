@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from serrate import _native
-from serrate._switch import dependents, imports, ops, torchrec_optimizers
+from serrate._switch import dependents, imports, ops, torchrec_views
 from serrate._switch.upstreams import UPSTREAMS, Upstream
 
 _lock = threading.RLock()
@@ -32,7 +32,7 @@ def install() -> None:
     """
     with _lock:
         _tag_compile_cache()
-        torchrec_optimizers.make_them_flush()
+        torchrec_views.flush_before_use()
         for upstream in UPSTREAMS:
             if upstream.package not in _switched:
                 _switch(upstream)

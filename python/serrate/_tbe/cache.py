@@ -90,19 +90,20 @@ class Cache:
 
     def prefetch(self, bags: Bags) -> None:
         with self._turns.take():
-            self._prefetched.append(self._take_in(self._rows_of(bags), bags))
+            self._prefetched.append(self._take_in(self._rows_of(bags), bags, self._seed()))
 
     @contextmanager
     def for_forward(self, bags: Bags) -> Iterator[tuple[list[Tensor], Claim | None]]:
         """Gives the lookup its `cache`, and the batch its claim."""
         with self._turns.take():
-            rows = self._rows_of(bags)
+            # Every pass draws a seed, or a repeated one would change a later dropout's mask.
+            rows, seed = self._rows_of(bags), self._seed()
             if torch._C._current_graph_task_id() != -1:
                 claim = None  # Activation checkpointing repeats a batch.
+            elif self._prefetched:
+                claim = self._prefetched.popleft()
             else:
-                claim = (
-                    self._prefetched.popleft() if self._prefetched else self._take_in(rows, bags)
-                )
+                claim = self._take_in(rows, bags, seed)
             yield [self._rows, self._locations_of(rows)], claim
 
     @contextmanager
@@ -125,11 +126,18 @@ class Cache:
         ops.write_back(self._directory, self._parts, changed, self._seed())
         self.forget()
 
+    # Only this mode may write the buffers of a module that was made in it.
+    @torch.inference_mode()
     def forget(self) -> None:
         self._tags.fill_(-1)
         self._changed.zero_()
         # FBGEMM's clock starts anew, so it would take the stamps of a checkpoint for the latest.
         self._stamps.zero_()
+
+    @torch.inference_mode()
+    def forget_counts(self) -> None:
+        if self._counts is not None:
+            self._counts.zero_()
 
     def write_back_saved(self, tags: Tensor, rows: Tensor) -> None:
         """Those of FBGEMM's checkpoint, where they override the tables. They may be any number."""
@@ -155,12 +163,13 @@ class Cache:
     def _seed(self) -> Tensor | None:
         return ops.seed_for(self._parts[0], self._rows, self._owner.stochastic_rounding)
 
-    def _take_in(self, rows: Tensor, bags: Bags) -> Claim:
+    @torch.inference_mode()
+    def _take_in(self, rows: Tensor, bags: Bags, seed: Tensor | None) -> Claim:
         self._num_batches += 1
         self._clock.add_(1)
         ages = [self._num_batches - claim.batch_number for claim in self._claims]
         num_held = max((age for age in ages if age <= MAX_CLAIMS), default=0)
-        cache = self._directory, self._parts, self._tags, self._seed(), rows
+        cache = self._directory, self._parts, self._tags, seed, rows
         usage = self._changed, self._stamps, self._clock, num_held, self._counts
         if (statistics := self._owner._statistics()) is None:
             ops.populate(*cache, *usage, None)

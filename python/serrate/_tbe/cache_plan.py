@@ -13,6 +13,8 @@ from serrate._tbe.offered import FLOATS, refuse_unless
 WAYS = 32
 #: So that a location fits an int32.
 MAX_SETS = 2**31 // WAYS
+#: The rest is for the allocator's rounding, and for a step's own tensors.
+_MAX_SHARE_OF_MEMORY = 0.9
 
 
 class CacheOptions(NamedTuple):
@@ -87,14 +89,23 @@ class CachePlan:
         load_factor = options.load_factor
         require(load_factor > 0, f"cache_load_factor must be positive, got {load_factor}")
         wanted = min(max(-(-int(self.num_rows * load_factor) // WAYS), 1), MAX_SETS)
-        if device.type != "cuda":
+        if (left := _bytes_left(device)) is None:
             return wanted
-        share = torch.cuda.get_per_process_memory_fraction(device)
-        allowed = torch.cuda.get_device_properties(device).total_memory * share
-        free = int(allowed - torch.cuda.memory_reserved(device) - options.reserved_memory)
+        budget = int((left - options.reserved_memory) * _MAX_SHARE_OF_MEMORY)
+        fixed, least = self._bytes_for(0), self._bytes_for(1)
         require(
-            free >= self._bytes_for(1),
-            f"the cache needs at least {self._bytes_for(1)} bytes of {device}, which has {free} "
-            "left beside PyTorch's and cache_reserved_memory",
+            budget >= least,
+            f"the cache needs at least {least} bytes of {device}, but may take only {budget} "
+            "beside what is in use and cache_reserved_memory",
         )
-        return min(wanted, (free - self._bytes_for(0)) // (self._bytes_for(1) - self._bytes_for(0)))
+        return min(wanted, (budget - fixed) // (least - fixed))
+
+
+def _bytes_left(device: torch.device) -> int | None:
+    """What PyTorch may still allocate on a GPU."""
+    if device.type != "cuda":
+        return None
+    free, total = torch.cuda.mem_get_info(device)
+    allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
+    reachable = min(free + torch.cuda.memory_reserved(device), allowed)
+    return reachable - torch.cuda.memory_allocated(device)

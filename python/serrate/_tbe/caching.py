@@ -15,7 +15,7 @@ from serrate._tbe.cache_stats import Statistics
 from serrate._tbe.enums import EmbeddingLocation, RecordCacheMetrics, UVMCacheStatsIndex
 from serrate._tbe.layout import require
 
-_with_cached_states: "weakref.WeakSet[CachingModule]" = weakref.WeakSet()
+_with_caches: "weakref.WeakSet[CachingModule]" = weakref.WeakSet()
 
 #: What a checkpoint has of these is not loaded, so its cache may have another size or precision.
 _NOT_LOADED = (
@@ -26,9 +26,9 @@ _NOT_LOADED = (
 )
 
 
-def flush_optimizer_states() -> None:
-    """Of every module, for whoever is about to use views that were taken earlier."""
-    for module in list(_with_cached_states):
+def flush_every_cache() -> None:
+    """For whoever is about to use views that were taken earlier."""
+    for module in list(_with_caches):
         module.flush()
 
 
@@ -64,8 +64,8 @@ class CachingModule(EmbeddingModule):
     def reset_cache_states(self) -> None:
         """Flushes, and also forgets how often each row was used."""
         if self._cache is not None:
-            self.flush()
-            self._tensor("lxu_state").zero_()
+            self._cache.flush()
+            self._cache.forget_counts()
 
     def get_cache_miss_counter(self) -> Tensor:
         """The batches that had a miss, and their distinct misses."""
@@ -146,8 +146,7 @@ class CachingModule(EmbeddingModule):
         if self._cache is None or self._cache.replaced_buffer():
             self._cache = Cache(self, plan, self._layout, self._parts[0])
         self._cache.forget()
-        if plan.states:
-            _with_cached_states.add(self)
+        _with_caches.add(self)
 
     def _counts(self, name: str) -> Tensor:
         """A prefetch on another stream may be adding to them."""
@@ -195,9 +194,12 @@ class CachingModule(EmbeddingModule):
         self.flush()
         return {**super().__getstate__(), "_cache": None}
 
-    def _save_to_state_dict(self, *args: Any) -> None:
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, *args: Any) -> None:
         self.flush()
-        super()._save_to_state_dict(*args)
+        super()._save_to_state_dict(destination, prefix, *args)
+        if self._cache is not None:
+            # A checkpoint may be read into these tensors, and its tags must not go live.
+            destination[f"{prefix}lxu_cache_state"] = self._tensor("lxu_cache_state").clone()
 
     def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *args: Any) -> None:
         if self._cache_plan is None:

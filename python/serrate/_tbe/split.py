@@ -318,6 +318,8 @@ class SplitTableBatchedEmbeddingBagsCodegen(CachingModule):
         List `buffer_ids[i]` of `pruned_indices` has rows of feature `logical_table_ids[i]`.
         """
         self._require_optimizer("embedding weight momentum")
+        # With any optimizer, because TorchRec goes on to write those rows through an old view.
+        self.flush()
         if self.optimizer != EmbOptimType.EXACT_ROWWISE_ADAGRAD:
             return
         lists = pruned_indices.cpu().long().tensor_split(pruned_indices_offsets.tolist())[1:-1]
@@ -332,7 +334,6 @@ class SplitTableBatchedEmbeddingBagsCodegen(CachingModule):
                     f"pruned_indices must be below table {table}'s {num_rows} rows, "
                     f"got {int(bad[0])}"
                 )
-        self.flush()
         for part in self._parts:
             tables = storage.split(part, self._tensor)
             for table, rows in pruned:

@@ -6,13 +6,18 @@ from contextlib import contextmanager
 import torch
 
 
+def _is_capturing(stream: torch.cuda.Stream) -> bool:
+    with torch.cuda.stream(stream):
+        return torch.cuda.is_current_stream_capturing()
+
+
 class Turns:
     """Each turn begins when the one before it has ended. Only the streams wait, never the host."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         if device.type == "cuda":
-            self._stream, self._was_captured = torch.cuda.current_stream(device), False
+            self._stream = torch.cuda.current_stream(device)
             self._end, self._has_ended = torch.cuda.Event(), False
 
     @contextmanager
@@ -23,13 +28,13 @@ class Turns:
             return
         stream = torch.cuda.current_stream(self._device)
         is_captured = torch.cuda.is_current_stream_capturing()
-        # No wait may cross the edge of a capture, and PyTorch synchronizes before one.
-        if stream != self._stream and is_captured == self._was_captured:
-            if not self._has_ended:
+        # No event may cross the edge of a capture, and PyTorch synchronizes before one.
+        if stream != self._stream and is_captured == _is_capturing(self._stream):
+            if is_captured or not self._has_ended:
                 self._end.record(self._stream)
             stream.wait_event(self._end)
-        self._stream, self._was_captured, self._has_ended = stream, is_captured, False
+        self._stream, self._has_ended = stream, False
         yield
-        if not is_open_ended:
+        if not (is_open_ended or is_captured):
             self._end.record(stream)
             self._has_ended = True
