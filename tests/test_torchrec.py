@@ -22,7 +22,9 @@ LIBRARIES = [pytest.param("switched", marks=pytest.mark.peer("fbgemm")), "absent
 
 
 def runs(scenario, device):
-    """A single rank sends no messages."""
+    """TorchRec's prefetching pipeline needs streams, and a single rank sends no messages."""
+    if scenario.prefetches:
+        return device == "cuda"
     return scenario.message_type == "FP32" or WORLD_SIZES[device] > 1
 
 
@@ -172,7 +174,7 @@ def test_serrate_trains_every_table(jobs, name, library):
 
 @pytest.mark.parametrize("device", ["cpu"])
 def test_the_scenarios_reach_the_ops_that_torchrec_trains_with(jobs):
-    outcomes = [outcome for name in SCENARIOS for outcome in jobs["absent"].outcomes(name)]
+    outcomes = [outcome for name in names_on("cpu") for outcome in jobs["absent"].outcomes(name)]
     called = {op.partition("::")[2] for outcome in outcomes for op in outcome["ops"]}
     assert called >= {
         "asynchronous_complete_cumsum",

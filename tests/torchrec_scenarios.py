@@ -67,7 +67,6 @@ class Scenario:
     def runs_on_fbgemms_cpu(self):
         return not (
             self.optimizer == ADAM
-            or self.prefetches
             # It has no CPU kernel for jagged_unique_indices, or for reset_weight_momentum.
             or self.is_deduplicated
             or (self.module.startswith("managed") and self.optimizer == ROWWISE)

@@ -261,9 +261,6 @@ def main():
     parser.add_argument("tasks", nargs="+")
     parser.add_argument("--resume", type=Path, help="the folder of an earlier job")
     options = parser.parse_args()
-    if options.device.type == "cpu":
-        # The prefetching pipeline calls it on any device.
-        torch.Tensor.record_stream = lambda tensor, stream: None
     dist.init_process_group(
         "nccl" if options.device.type == "cuda" else "gloo",
         f"file://{options.folder / 'store'}",

@@ -129,7 +129,7 @@ class CachingModule(EmbeddingModule):
         return self._start_cache(plan)
 
     def _start_cache(self, plan: CachePlan) -> None:
-        """Empty, and whatever its buffers hold."""
+        """It starts empty, and trusts nothing that its buffers hold."""
         device = self.current_device
         for name, *_ in plan.buffers(plan.num_sets):
             if self._tensor(name).device != device:
@@ -155,21 +155,15 @@ class CachingModule(EmbeddingModule):
         return self._tensor(name)
 
     def _statistics(self) -> Statistics | None:
-        wanted = (
-            self.gather_uvm_cache_stats,
-            self.gather_uvm_cache_stats,
-            *self.record_cache_metrics,
-        )
-        names = (
-            "local_uvm_cache_stats",
-            "uvm_cache_stats",
-            "cache_miss_counter",
-            "table_wise_cache_miss",
-        )
-        if not any(wanted):
+        gathers = self.gather_uvm_cache_stats
+        counts_misses, by_feature = self.record_cache_metrics
+        if not (gathers or counts_misses or by_feature):
             return None
         return Statistics(
-            *(self._tensor(n) if w else None for n, w in zip(names, wanted, strict=True))
+            latest=self._tensor("local_uvm_cache_stats") if gathers else None,
+            totals=self._tensor("uvm_cache_stats") if gathers else None,
+            misses=self._tensor("cache_miss_counter") if counts_misses else None,
+            misses_by_feature=self._tensor("table_wise_cache_miss") if by_feature else None,
         )
 
     def _clear_cache(self) -> None:

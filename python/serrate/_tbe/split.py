@@ -382,16 +382,8 @@ class SplitTableBatchedEmbeddingBagsCodegen(CachingModule):
         if self.stochastic_rounding and weights[0].dtype != torch.float32:
             seed = torch.randint(2**62, (1,), device=weights[0].device)
         op = _ops._embedding_backward__update.default
-        op(
-            *request,
-            sample_weights,
-            self._optimizer.code,
-            weights,
-            momentum1,
-            momentum2,
-            cache,
-            seed,
-        )
+        parts = weights, momentum1, momentum2
+        op(*request, sample_weights, self._optimizer.code, *parts, cache, seed)
         return None
 
     def _move_to(self, device: torch.device) -> None:
