@@ -1,7 +1,6 @@
 """Tables in host memory behind the row cache: wall times and hit rates beside FBGEMM's."""
 
 import argparse
-import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -12,9 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benches import peers, timing
+from benches import peers
 from benches.case import OURS
 from benches.embedding_shapes import Batches, Shape
+from benches.timing import now, wall_times
 from benches.training import ROWWISE
 from serrate import embedding
 
@@ -92,7 +92,7 @@ def compare(name: str, shape: Shape, device: torch.device) -> None:
         ours, *others = (call() for call in calls.values())
         for theirs in others:
             torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-3)
-    times = timing.wall_times(calls, [()] * shape.num_batches)
+    times = wall_times(calls, [()] * shape.num_batches)
     for library, (median, *_) in times.items():
         hits = hit_rate(modules[library], calls[library], shape.num_batches)
         relative = median / times[OURS].median
@@ -100,11 +100,6 @@ def compare(name: str, shape: Shape, device: torch.device) -> None:
 
 
 def train_large(shape: Shape, device: torch.device) -> None:
-    def now() -> float:
-        if device.type == "cuda":
-            torch.cuda.synchronize()
-        return time.perf_counter()
-
     if device.type == "cuda":
         total = torch.cuda.get_device_properties(device).total_memory
         torch.cuda.set_per_process_memory_fraction(min(LARGE_GPU_BYTES / total, 1.0))

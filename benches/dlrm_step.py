@@ -1,7 +1,6 @@
 """The training that `dlrm.py` times. It runs on whichever library TorchRec finds."""
 
 import os
-import time
 from collections.abc import Iterator
 from itertools import cycle, islice
 from pathlib import Path
@@ -25,6 +24,7 @@ from torchrec.optim.optimizers import in_backward_optimizer_filter
 
 from benches.dlrm_profile import Profile
 from benches.embedding_shapes import NUM_BATCHES, Batches, Shape
+from benches.timing import now
 
 # MLPerf's DLRM, whose dense layers train with SGD.
 NUM_DENSE, BOTTOM_LAYERS, TOP_LAYERS = 13, [512, 256, 128], [1024, 1024, 512, 256, 1]
@@ -135,10 +135,10 @@ class Trainer:
 
     def time(self, num_steps: int) -> float:
         """Microseconds per step."""
-        start = self._now()
+        start = now()
         for _ in range(num_steps):
             next(self.losses)
-        return (self._now() - start) / num_steps * 1e6
+        return (now() - start) / num_steps * 1e6
 
     def time_with_free_lookups(self, num_steps: int) -> float:
         """The bound for any library: a lookup returns a stored answer, and updates nothing."""
@@ -159,8 +159,3 @@ class Trainer:
 
     def close(self) -> None:
         dist.destroy_process_group()
-
-    def _now(self) -> float:
-        if self.is_gpu:
-            torch.cuda.synchronize()
-        return time.perf_counter()

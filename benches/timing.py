@@ -27,12 +27,14 @@ class Timing(NamedTuple):
         return cls(statistics.median(samples), min(samples), max(samples))
 
 
-def _seconds(function: Callable[..., Any], batches: Iterator[tuple[Any, ...]], calls: int) -> float:
-    def now() -> float:
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
-        return time.perf_counter()
+def now() -> float:
+    """In seconds, once the GPU has done its work."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
 
+
+def _seconds(function: Callable[..., Any], batches: Iterator[tuple[Any, ...]], calls: int) -> float:
     start = now()
     for batch in islice(batches, calls):
         function(*batch)

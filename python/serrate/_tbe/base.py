@@ -1,7 +1,7 @@
 """What both modules do when they are moved, copied, pickled or loaded."""
 
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -94,11 +94,15 @@ class EmbeddingModule(nn.Module):
         device = next(self.parameters()).device
         for name in self._buffers_on_host:
             setattr(self, name, storage.kept_on_host(getattr(self, name), device))
-        for name in self._non_persistent_buffers_set:
-            if getattr(self, name).device != device:
-                setattr(self, name, torch.zeros_like(getattr(self, name), device=device))
+        self._renew_on(device, self._non_persistent_buffers_set)
         if device != self.current_device or "_lookup" not in vars(self):
             self._move_to(device)
+
+    def _renew_on(self, device: torch.device, names: Iterable[str]) -> None:
+        """Those of these buffers that are elsewhere become zeros there."""
+        for name in names:
+            if getattr(self, name).device != device:
+                setattr(self, name, torch.zeros_like(getattr(self, name), device=device))
 
     def _move_to(self, device: torch.device) -> None:
         self.current_device = device

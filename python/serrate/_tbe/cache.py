@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from serrate._ops.embedding import cache as ops
+from serrate._ops.embedding.training import is_repeated_pass, seed_for
 from serrate._tbe.cache_plan import WAYS, CachePlan
 from serrate._tbe.cache_stats import Bags, Statistics
 from serrate._tbe.layout import Layout, Part
@@ -98,8 +99,8 @@ class Cache:
         with self._turns.take():
             # Every pass draws a seed, or a repeated one would change a later dropout's mask.
             rows, seed = self._rows_of(bags), self._seed()
-            if torch._C._current_graph_task_id() != -1:
-                claim = None  # Activation checkpointing repeats a batch.
+            if is_repeated_pass():
+                claim = None
             elif self._prefetched:
                 claim = self._prefetched.popleft()
             else:
@@ -116,8 +117,7 @@ class Cache:
 
     def hand_over(self) -> None:
         """To the current stream, for all that it is given until the cache is used again."""
-        with self._turns.take(is_open_ended=True):
-            pass
+        self._turns.begin()
 
     def flush(self) -> None:
         """Writes back what has changed, and empties the cache: the caller may write the tables."""
@@ -161,7 +161,7 @@ class Cache:
         return locations
 
     def _seed(self) -> Tensor | None:
-        return ops.seed_for(self._parts[0], self._rows, self._owner.stochastic_rounding)
+        return seed_for(self._parts[0], self._rows.dtype, self._owner.stochastic_rounding)
 
     @torch.inference_mode()
     def _take_in(self, rows: Tensor, bags: Bags, seed: Tensor | None) -> Claim:

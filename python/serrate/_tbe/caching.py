@@ -131,9 +131,7 @@ class CachingModule(EmbeddingModule):
     def _start_cache(self, plan: CachePlan) -> None:
         """It starts empty, and trusts nothing that its buffers hold."""
         device = self.current_device
-        for name, *_ in plan.buffers(plan.num_sets):
-            if self._tensor(name).device != device:
-                setattr(self, name, torch.zeros_like(self._tensor(name), device=device))
+        self._renew_on(device, [buffer.name for buffer in plan.buffers(plan.num_sets)])
         if device.type == "meta":
             self._cache = None
             return

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from serrate._ops.embedding.int8 import RANGE_BYTES
+from serrate._ops.embedding.training import is_repeated_pass, seed_for
 from serrate._tbe import storage
 from serrate._tbe.alarm import Alarm
 from serrate._tbe.base import default_device
@@ -355,7 +356,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(CachingModule):
             raise NotImplementedError(f"Using the {what} is not supported for {self.optimizer}")
 
     def _begin_step(self, will_train: bool) -> Tensor | None:
-        if not torch.compiler.is_compiling() and torch._C._current_graph_task_id() == -1:
+        if not torch.compiler.is_compiling() and not is_repeated_pass():
             vars(self)["step"] += 1
         if self._optimizer.counts_steps:
             return self._settings.begin_step(self.iter)
@@ -378,9 +379,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(CachingModule):
             keys = keys.masked_fill(keys == len(table), 0)
             ids = torch.maximum(keys, keys[:1])[None]
             return torch.sparse_coo_tensor(ids, rows, table.shape, check_invariants=False)
-        seed = None
-        if self.stochastic_rounding and weights[0].dtype != torch.float32:
-            seed = torch.randint(2**62, (1,), device=weights[0].device)
+        seed = seed_for(weights[0], torch.float32, self.stochastic_rounding)
         op = _ops._embedding_backward__update.default
         parts = weights, momentum1, momentum2
         op(*request, sample_weights, self._optimizer.code, *parts, cache, seed)

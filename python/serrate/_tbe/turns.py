@@ -20,21 +20,25 @@ class Turns:
             self._stream = torch.cuda.current_stream(device)
             self._end, self._has_ended = torch.cuda.Event(), False
 
-    @contextmanager
-    def take(self, is_open_ended: bool = False) -> Iterator[None]:
-        """An open-ended turn lasts for all that its stream is given until the next one."""
+    def begin(self) -> None:
+        """A turn of the current stream, which lasts for all that it is given until the next one."""
         if self._device.type != "cuda":
-            yield
             return
         stream = torch.cuda.current_stream(self._device)
-        is_captured = torch.cuda.is_current_stream_capturing()
-        # No event may cross the edge of a capture, and PyTorch synchronizes before one.
-        if stream != self._stream and is_captured == _is_capturing(self._stream):
-            if is_captured or not self._has_ended:
-                self._end.record(self._stream)
-            stream.wait_event(self._end)
+        if stream != self._stream:
+            is_captured = torch.cuda.is_current_stream_capturing()
+            # No event may cross the edge of a capture, and PyTorch synchronizes before one.
+            if is_captured == _is_capturing(self._stream):
+                if is_captured or not self._has_ended:
+                    self._end.record(self._stream)
+                stream.wait_event(self._end)
         self._stream, self._has_ended = stream, False
+
+    @contextmanager
+    def take(self) -> Iterator[None]:
+        """A turn that ends with the block, so that the next one need not wait for later work."""
+        self.begin()
         yield
-        if not (is_open_ended or is_captured):
-            self._end.record(stream)
+        if self._device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
+            self._end.record(self._stream)
             self._has_ended = True

@@ -99,8 +99,7 @@ impl<'a> Storage<'a> {
     /// A new tensor in the place of the weights, whatever their placement.
     pub fn of_output(rows: &'a mut Tensor) -> Result<Self> {
         let format = Format::of("the weights", rows, Format::FLOATS)?;
-        let buffer = Buffer { data: rows.as_mut_ptr(), size: rows.numel() };
-        Ok(Self { buffers: [buffer; 2], format, extent: Extent::PerColumn, tensors: PhantomData })
+        Ok(Self::of_one(Buffer { data: rows.as_mut_ptr(), size: rows.numel() }, format))
     }
 
     /// Of one buffer, whatever a table's placement.
@@ -108,8 +107,11 @@ impl<'a> Storage<'a> {
         check::device(name, rows, on)?;
         let format = Format::of(name, rows, allowed)?;
         rows.check_is_plain(name)?;
-        let buffer = Buffer { data: rows.as_target(), size: rows.numel() };
-        Ok(Self { buffers: [buffer; 2], format, extent: Extent::PerColumn, tensors: PhantomData })
+        Ok(Self::of_one(Buffer { data: rows.as_target(), size: rows.numel() }, format))
+    }
+
+    fn of_one(buffer: Buffer, format: Format) -> Self {
+        Self { buffers: [buffer; 2], format, extent: Extent::PerColumn, tensors: PhantomData }
     }
 
     fn new(

@@ -9,7 +9,6 @@ use crate::torch::{DType, MaybeCopied, Tensor};
 /// FBGEMM's `EmbeddingLocation`. Every placement but the first means the host's buffer.
 pub const PLACED_ON_DEVICE: i64 = 0;
 pub const PLACED_BEHIND_CACHE: i64 = 2;
-pub const CACHE_MISS: i64 = -1;
 
 /// The tensors that hold rows, as they arrive.
 pub struct Storage<'a> {

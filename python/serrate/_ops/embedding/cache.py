@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from serrate._ops.embedding.training import seed_for
 from serrate._registry import composite_op, native_op
 
 
@@ -32,13 +33,6 @@ _flush = native_op("_lxu_cache_flush", _no_result)
 cached_rows = native_op("_embedding_forward__cached_rows", _fake_rows)
 populate = native_op("_embedding_forward__populate", _no_result)
 write_back = native_op("_embedding_forward__write_back", _no_result)
-
-
-def seed_for(tables: Tensor, cached: Tensor, is_stochastic: bool) -> Tensor | None:
-    """Only if a row can lose bits on its way back to its table."""
-    if not is_stochastic or tables.dtype in (torch.float32, cached.dtype):
-        return None
-    return torch.randint(2**62, (1,), device=cached.device)
 
 
 def _clamped(op: str, rows: Tensor, features: Tensor, num_rows: int) -> Tensor:
@@ -88,7 +82,10 @@ def lru_cache_populate(
     op = "lru_cache_populate"
     stats = _needed(op, "uvm_cache_stats", stats, "gather_cache_stats", gathers_stats)
     locks = _needed(op, "lxu_cache_locking_counter", locks, "lock_cache_line", takes_locks)
-    rows, seed = _clamped(op, rows, features, num_rows), seed_for(tables, cached, is_stochastic)
+    rows, seed = (
+        _clamped(op, rows, features, num_rows),
+        seed_for(tables, cached.dtype, is_stochastic),
+    )
     cache = tables, first_rows, features, starts, dim_offsets, state, cached, seed
     _lru_populate(*cache, rows, stamp, stamps, stats, locks)
 
@@ -114,7 +111,7 @@ def lfu_cache_populate(
 ) -> None:
     rows = _clamped("lfu_cache_populate", rows, features, num_rows)
     cache = tables, first_rows, features, starts, dim_offsets, state, cached
-    _lfu_populate(*cache, seed_for(tables, cached, is_stochastic), rows, counts)
+    _lfu_populate(*cache, seed_for(tables, cached.dtype, is_stochastic), rows, counts)
 
 
 @composite_op(
@@ -133,7 +130,7 @@ def lxu_cache_flush(
     cached: Tensor,
     is_stochastic: bool,
 ) -> None:
-    seed = seed_for(tables, cached, is_stochastic)
+    seed = seed_for(tables, cached.dtype, is_stochastic)
     _flush(tables, first_rows, features, starts, dim_offsets, state, cached, seed)
 
 

@@ -69,12 +69,24 @@ native_op("_embedding_backward__update", lambda *args: None, is_ordered=True)
 native_op("_embedding_backward__sample_weights", _fake_sample_weights, is_ordered=True)
 
 
+def seed_for(tables: Tensor, source: torch.dtype, is_stochastic: bool) -> Tensor | None:
+    """Only if rows of the dtype `source` can lose bits when they are stored in `tables`."""
+    if not is_stochastic or tables.dtype in (torch.float32, source):
+        return None
+    return torch.randint(2**62, (1,), device=tables.device)
+
+
+def is_repeated_pass() -> bool:
+    """Activation checkpointing reruns a forward pass inside backward."""
+    return torch._C._current_graph_task_id() != -1
+
+
 @python_op(
     "_embedding_forward__counted_step(Tensor settings, Tensor(a!) iter) -> Tensor", _fake_step
 )
 def counted_step(settings: Tensor, count: Tensor) -> Tensor:
-    """Activation checkpointing reruns a forward pass inside backward, which is no new step.
+    """A repeated forward pass is no new step.
 
     This is an op so that a compiled forward pass asks each time that it runs.
     """
-    return _step(settings, count, torch._C._current_graph_task_id() == -1)
+    return _step(settings, count, not is_repeated_pass())

@@ -3,7 +3,7 @@
 use multiversion::multiversion;
 
 use super::{Moves, Part, Store};
-use crate::embedding::backward::{Noise, Place, Storage, store_row};
+use crate::embedding::backward::{Noise, Place, store_row};
 use crate::embedding::cache::tags::{MISS, NO_ROW};
 use crate::error::Result;
 use crate::torch::parallel;
@@ -31,11 +31,7 @@ pub fn apply(store: &Store, moves: Moves) -> Result<()> {
         let task_len =
             parallel::task_len(moves.len(), 2 * part.cache.format.row_bytes(store.width));
         parallel::for_each(moves.chunks(task_len).zip(homes.chunks(task_len)), |(moves, homes)| {
-            exchange(
-                Stretch { tables: &part.tables, cache: &part.cache, moves, homes },
-                store.width,
-                seed,
-            );
+            exchange(part, moves, homes, store.width, seed);
         });
     }
     Ok(())
@@ -81,16 +77,15 @@ fn homes(store: &Store, part: &Part, moves: &[Move]) -> Result<Vec<[Option<Home>
     Ok(moves.iter().map(|each| [home_of(each.leaving), home_of(each.arriving)]).collect())
 }
 
-struct Stretch<'a> {
-    tables: &'a Storage<'a>,
-    cache: &'a Storage<'a>,
-    moves: &'a [Move],
-    homes: &'a [[Option<Home>; 2]],
-}
-
 #[multiversion(targets("x86_64+avx2+f16c+fma"))]
-fn exchange(stretch: Stretch, width: usize, seed: Option<u64>) {
-    let Stretch { tables, cache, moves, homes } = stretch;
+fn exchange(
+    part: &Part,
+    moves: &[Move],
+    homes: &[[Option<Home>; 2]],
+    width: usize,
+    seed: Option<u64>,
+) {
+    let Part { tables, cache, .. } = part;
     let mut buffer = vec![0.0; width];
     for (each, &[leaving, arriving]) in moves.iter().zip(homes) {
         let cached = |dim| cache.locate(Place::at(each.location * width), 0, dim).expect("it fits");

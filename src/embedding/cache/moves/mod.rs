@@ -63,7 +63,6 @@ impl<'a> Store<'a> {
         seed: Option<&'a Tensor>,
     ) -> Result<Self> {
         let (device, num_locations) = (directory.first_rows.device(), tags.num_sets() * WAYS);
-        seed.map_or(Ok(()), |seed| check::counter("seed", seed, device))?;
         let mut store = Self { directory, parts: Vec::new(), width: 0, seed };
         for (tables, starts, cache) in parts {
             check::indices("weights_offsets", starts, device)?;
@@ -83,6 +82,7 @@ impl<'a> Store<'a> {
                 cache: Storage::of_rows("lxu_cache_weights", cache, Format::FLOATS, device)?,
             });
         }
+        seed.map_or(Ok(()), |seed| check::counter("seed", seed, device))?;
         Ok(store)
     }
 

@@ -5,9 +5,10 @@ use std::borrow::Cow;
 use half::f16;
 use multiversion::multiversion;
 
+use crate::embedding::cache::MISS;
 use crate::embedding::format::{Format, ScaleAndBias};
 use crate::embedding::lookup::Lookup;
-use crate::embedding::lookup::tables::{CACHE_MISS, PLACED_BEHIND_CACHE, PLACED_ON_DEVICE, Tables};
+use crate::embedding::lookup::tables::{PLACED_BEHIND_CACHE, PLACED_ON_DEVICE, Tables};
 use crate::error::Result;
 use crate::number::Wide;
 use crate::prefetch::prefetch_front;
@@ -86,7 +87,7 @@ impl Table<'_> {
     fn row(&self, position: usize) -> Option<Row<'_>> {
         let id = *self.ids.get(position)?;
         let (rows, index) = match &self.cache {
-            Some((rows, locations)) if locations[position] != CACHE_MISS => {
+            Some((rows, locations)) if locations[position] != i64::from(MISS) => {
                 (rows, locations[position])
             }
             _ => (&self.backing, id),
