@@ -4,11 +4,11 @@ mod toolkit;
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
+use std::process::{self, Command};
 use std::sync::Mutex;
-use std::time::SystemTime;
 use std::{env, fs, thread};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use toolkit::Toolkit;
 
 const NVCC_FLAGS: &[&str] = &[
@@ -34,12 +34,11 @@ fn main() -> Result<()> {
     let mut host = cc::Build::new();
     host.cpp(true).std("c++17");
     let mut flags: Vec<String> = NVCC_FLAGS.iter().map(ToString::to_string).collect();
-    flags.push(format!("--compiler-bindir={}", host.get_compiler().path().display()));
     flags.extend(toolkit::gencode_flags(&architectures));
     // Cargo has an `OUT_DIR` for each profile and set of features, but the kernels are the same.
     let cache = env::var_os("SERRATE_KERNEL_CACHE").map_or(out_dir.clone(), PathBuf::from);
     fs::create_dir_all(&cache)?;
-    let kernels = compile_kernels(&toolkit, &flags, &cache)?;
+    let kernels = compile_kernels(&toolkit, host.get_compiler().path(), &flags, &cache)?;
     host.file("csrc/torch/bridge.cpp").objects(kernels).compile("serrate_kernels");
 
     // Copied because pip deletes its build environment, while cargo remembers this search path.
@@ -50,25 +49,37 @@ fn main() -> Result<()> {
     Ok(())
 }
 
-/// Compiles each `.cu` file on its own, unless its object is newer than it and every header.
-fn compile_kernels(toolkit: &Toolkit, flags: &[String], out_dir: &Path) -> Result<Vec<PathBuf>> {
-    let sources = files_ending_in("cu")?;
-    let newest_header = files_ending_in("cuh")?.iter().map(|path| modified(path)).max().flatten();
-    let object_of = |source: &Path| {
+/// Compiles each `.cu` file on its own, unless `cache` has its object.
+///
+/// An object is named after all that went into it, so any copy of the sources finds it.
+fn compile_kernels(
+    toolkit: &Toolkit,
+    host_compiler: &Path,
+    flags: &[String],
+    cache: &Path,
+) -> Result<Vec<PathBuf>> {
+    let host_version = toolkit::stdout_of(Command::new(host_compiler).arg("--version"));
+    let object_of = |source: &Path| -> Result<PathBuf> {
         let mut hasher = DefaultHasher::new();
-        (source, toolkit.version, flags).hash(&mut hasher);
-        out_dir.join(format!("{:016x}.o", hasher.finish()))
+        (source, toolkit.version, &host_version, flags).hash(&mut hasher);
+        hash_with_headers(source, &mut hasher)?;
+        Ok(cache.join(format!("{:016x}.o", hasher.finish())))
     };
-    let is_stale =
-        |source: &&PathBuf| modified(&object_of(source)) <= modified(source).max(newest_header);
+    let sources: Vec<_> = glob::glob("csrc/**/*.cu")?.collect::<Result<_, _>>()?;
+    let objects: Vec<_> = sources.iter().map(|source| object_of(source)).collect::<Result<_>>()?;
 
-    let queue = Mutex::new(sources.iter().filter(is_stale));
+    let queue = Mutex::new(sources.iter().zip(&objects).filter(|(_, object)| !object.exists()));
     let next = || queue.lock().expect("no job panics").next();
     let job = || {
-        while let Some(source) = next() {
+        while let Some((source, object)) = next() {
+            // Only a whole object, made from what was hashed, gets its name.
+            let unfinished = object.with_extension(format!("{}.tmp", process::id()));
             let mut nvcc = toolkit.nvcc();
-            nvcc.args(flags).arg("-c").arg(source).arg("-o").arg(object_of(source));
+            nvcc.arg("--compiler-bindir").arg(host_compiler);
+            nvcc.args(flags).arg("-c").arg(source).arg("-o").arg(&unfinished);
             ensure!(nvcc.status()?.success(), "nvcc could not compile {}", source.display());
+            ensure!(object_of(source)? == *object, "{} changed: build again", source.display());
+            fs::rename(unfinished, object)?;
         }
         Ok(())
     };
@@ -77,14 +88,15 @@ fn compile_kernels(toolkit: &Toolkit, flags: &[String], out_dir: &Path) -> Resul
         let jobs: Vec<_> = (0..num_jobs).map(|_| scope.spawn(job)).collect();
         jobs.into_iter().try_for_each(|job| job.join().expect("no job panics"))
     })?;
-    Ok(sources.iter().map(|source| object_of(source)).collect())
+    Ok(objects)
 }
 
-fn files_ending_in(extension: &str) -> Result<Vec<PathBuf>> {
-    Ok(glob::glob(&format!("csrc/**/*.{extension}"))?.collect::<Result<_, _>>()?)
-}
-
-/// `None`, which sorts before any time, for a missing file.
-fn modified(path: &Path) -> Option<SystemTime> {
-    path.metadata().and_then(|metadata| metadata.modified()).ok()
+/// Follows each `#include "..."`, which must be a path from `csrc/`.
+fn hash_with_headers(path: &Path, hasher: &mut DefaultHasher) -> Result<()> {
+    let text =
+        fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
+    text.hash(hasher);
+    text.lines()
+        .filter_map(|line| line.strip_prefix("#include \"")?.split('"').next())
+        .try_for_each(|header| hash_with_headers(&Path::new("csrc").join(header), hasher))
 }
