@@ -109,6 +109,20 @@ def test_rows_are_added_in_order_past_missing_ones(dim, dtype, device):
     assert_same_bits(lookup(**keywords), torch.stack(expected))
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", SPARSE_TYPES)
+@pytest.mark.parametrize(("dim", "batch_size"), [(4, 300), (20, 4000), (33, 7000), (64, 4000)])
+def test_long_bags_of_narrow_rows(dim, batch_size, dtype):
+    """Some blocks stage all their ids, and some have too many, or a bag for whole warps."""
+    lengths = torch.randint(70, (2, batch_size))
+    lengths[0, 5::97], lengths[1, 40:60], lengths[1, [0, 99]] = 256, 257, 3000
+    keywords, _ = arguments([dim, dim], lengths, "cuda", dtype, "mean")
+    assert_same_bits(lookup(**keywords), lookup(**on_cpu(keywords)))
+    keywords["indices"][::11] = 2**40
+    keywords["offsets"][[20, 150, 170]] = torch.tensor([-1, 2**62, 7], device="cuda")
+    assert_same_bits(lookup(**keywords), lookup(**on_cpu(keywords)))
+
+
 def uneven_features(device):
     """Enough bags for the GPU to give busy features more blocks than idle ones."""
     longest = torch.tensor([0, 1, 150, 2, 0, 0, 30, 1, 9, 0])

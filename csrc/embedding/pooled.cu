@@ -22,7 +22,7 @@
 namespace serrate::embedding {
 
 // How many rows a thread should have in flight.
-enum class Depth : uint8_t { kShallow, kMedium, kDeep };
+enum class Depth : uint8_t { kShallow, kMedium, kDeep, kDeepest };
 
 struct PooledArgs {
   Tables tables;
@@ -44,16 +44,19 @@ namespace {
 // Chosen on an H100, over widths from 4 to 1024 and bags of 0 to 1000 ids.
 constexpr int kThreads = 128;
 constexpr int kWarps = kThreads / kWarpSize;
-constexpr int kStagedPerThread = 8;
-constexpr int kStagedRows = kThreads * kStagedPerThread;
 constexpr int kNeverLong = 16;
+
+// Long bags of narrow rows take as long as the longest one's chain of waits for memory. The deepest
+// kernel shortens that chain: it has twice the rows in flight, in pieces of half the width, and it
+// stages more ids at once. More still would leave too little of the L1 cache for popular rows.
+constexpr int kDeepest = 32;
 
 // Thread `member` of a team does its part in locating the `count` rows from `position` on.
 // Returns whether its ids were all in range.
 template <int RowsInFlight, class Table>
 __device__ bool stage(const Tables& tables, const Table table, int64_t position, int count,
                       int member, int team_size, typename Table::Row* rows) {
-  constexpr int kIdsInFlight = std::min(RowsInFlight, kStagedPerThread);
+  constexpr int kIdsInFlight = RowsInFlight == kDeepest ? 16 : std::min(RowsInFlight, 8);
   bool are_in_range = true;
 #pragma unroll 1
   for (int first = member; first < count; first += kIdsInFlight * team_size) {
@@ -87,10 +90,16 @@ struct TaskQueue {
 
 // A block's share of the work. It lives in shared memory, and is worked out once: integer
 // instructions are what short bags run out of, so no warp repeats another's set-up.
-template <class Table>
+template <class Table, int RowsInFlight>
 struct Share {
   using Row = typename Table::Row;
   using Sum = SumOf<Table>;
+  static constexpr bool kIsDeepest = RowsInFlight == kDeepest;
+  static constexpr int kMaxWidth = kIsDeepest ? Row::kMaxWidth / 2 : Row::kMaxWidth;
+  static constexpr int kStagedPerThread = kIsDeepest ? 20 : 8;
+  static constexpr int kStagedRows = kThreads * kStagedPerThread;
+  // A block with no longer bag is done sooner if it leaves them all to threads.
+  static constexpr int64_t kAlwaysUsual = kIsDeepest ? 256 : kNeverLong;
 
   Table table;
   BagRange bags;
@@ -138,18 +147,19 @@ struct Share {
         reinterpret_cast<uintptr_t>(args.output.data) >> size_shift(args.output.format);
     alignment = found.alignment(args.tables) | (origin | start | stride) % Output::kStoreWidth;
     const uint32_t widths = alignment | args.max_piece_bytes >> size_shift(args.tables.format);
-    piece_width = 1 << (__ffs(widths | Row::kMaxWidth) - 1);
+    piece_width = 1 << (__ffs(widths | kMaxWidth) - 1);
     num_long_bags = long_tasks.num_taken = short_tasks.num_taken = 0;
   }
 
   // A bag is long if it has over twice a thread's fair share of rows, unless rows are so wide that
   // the warps would have no more of them in flight than a thread has.
-  template <int RowsInFlight>
   __device__ int64_t longest_short_bag(int64_t num_ids) const {
     constexpr int kElementsInFlight = kWarps * WarpAdder<Table>::kElementsPerStep;
     if (columns.count >= kElementsInFlight / RowsInFlight) return INT64_MAX;
     const uint32_t num_pieces = columns.count >> (__ffs(piece_width) - 1);
-    return kNeverLong + max(num_ids, int64_t{0}) * num_pieces / (kThreads / 2);
+    // From 17 columns on, a warp has fewer rows in flight than a thread of the deepest kernel.
+    const int never_long = kIsDeepest && columns.count > 16 ? 1024 : kNeverLong;
+    return never_long + max(num_ids, int64_t{0}) * num_pieces / (kThreads / 2);
   }
 
   template <int N>
@@ -179,7 +189,7 @@ __device__ void for_each_piece(uint32_t num_bags, uint32_t num_pieces, Visit vis
 
 // The usual case: all the block's ids have been staged, in order.
 template <int N, int RowsInFlight, class Table>
-__device__ void pool_staged_bags(const PooledArgs& args, const Share<Table>& share) {
+__device__ void pool_staged_bags(const PooledArgs& args, const Share<Table, RowsInFlight>& share) {
   const uint32_t first_id = share.offsets[0];  // The low halves suffice for differences.
   for_each_piece(share.bags.count, share.columns.count / N, [&](uint32_t bag, uint32_t piece) {
     const uint32_t start = share.offsets[bag], end = share.offsets[bag + 1];
@@ -193,12 +203,13 @@ __device__ void pool_staged_bags(const PooledArgs& args, const Share<Table>& sha
 // Otherwise a warp splits into teams with a lane for each piece. A task is a bag for each team, or
 // a slice of the columns of one if that takes several warps. A team stages its own ids.
 template <int N, int RowsInFlight, class Table>
-__device__ void pool_in_windows(const PooledArgs& args, Share<Table>& share, int64_t max_length) {
+__device__ void pool_in_windows(const PooledArgs& args, Share<Table, RowsInFlight>& share,
+                                int64_t max_length) {
   const uint32_t lane = threadIdx.x % kWarpSize, num_pieces = share.columns.count / N;
   const uint32_t num_slices = (num_pieces - 1) / kWarpSize + 1;
   const uint32_t team_size = (num_pieces - 1) / num_slices + 1, num_teams = kWarpSize / team_size;
   const uint32_t team = lane / team_size, member = lane % team_size;
-  const int window = kStagedPerThread * team_size;
+  const int window = share.kStagedPerThread * team_size;
   auto* rows = share.of_warp[threadIdx.x / kWarpSize].rows + team * (window + 1);
 
   for (uint32_t task = TaskQueue::first();; task = share.short_tasks.next()) {
@@ -223,8 +234,8 @@ __device__ void pool_in_windows(const PooledArgs& args, Share<Table>& share, int
 }
 
 // A task is a slice of the columns of one bag: as wide as may be, but so that all warps get one.
-template <int N, class Table>
-__device__ void pool_long_bags(const PooledArgs& args, Share<Table>& share) {
+template <int N, int RowsInFlight, class Table>
+__device__ void pool_long_bags(const PooledArgs& args, Share<Table, RowsInFlight>& share) {
   constexpr uint32_t kMaxLanes = WarpAdder<Table>::kMaxLanesPerRow;
   const uint32_t lane = threadIdx.x % kWarpSize, width = share.columns.count;
   const uint32_t warps_per_bag = max(kWarps / share.num_long_bags, 1u);
@@ -244,8 +255,9 @@ __device__ void pool_long_bags(const PooledArgs& args, Share<Table>& share) {
 }
 
 // The ids are read again only by a thread that has not seen all of its own to be in range.
-template <class Table>
-__device__ void count_faults(const PooledArgs& args, const Share<Table>& share, bool are_in_range) {
+template <int RowsInFlight, class Table>
+__device__ void count_faults(const PooledArgs& args, const Share<Table, RowsInFlight>& share,
+                             bool are_in_range) {
   uint32_t num_faults = 0;
 #pragma unroll 1
   for (uint32_t bag = threadIdx.x; bag < share.bags.count; bag += kThreads) {
@@ -265,7 +277,8 @@ __device__ void count_faults(const PooledArgs& args, const Share<Table>& share, 
 template <class Table, int RowsInFlight, int BlocksPerSm>
 __global__ __launch_bounds__(kThreads, BlocksPerSm) void pooled_kernel(
     const __grid_constant__ PooledArgs args) {
-  __shared__ Share<Table> share;
+  using OwnShare = Share<Table, RowsInFlight>;
+  __shared__ OwnShare share;
 
   const Indices &ids = args.tables.ids, &offsets = args.bags.offsets;
   if (args.faults.count) args.faults.check_the_end(ids, offsets);
@@ -300,8 +313,8 @@ __global__ __launch_bounds__(kThreads, BlocksPerSm) void pooled_kernel(
   }
 
   const int64_t first_id = share.offsets[0], num_ids = share.offsets[bags.count] - first_id;
-  const int64_t max_length = share.template longest_short_bag<RowsInFlight>(num_ids);
-  bool is_usual = static_cast<uint64_t>(num_ids) <= kStagedRows;
+  const int64_t max_length = share.longest_short_bag(num_ids);
+  bool is_usual = static_cast<uint64_t>(num_ids) <= OwnShare::kStagedRows;
   const bool are_in_range =
       is_usual && stage<RowsInFlight>(args.tables, share.table, first_id, num_ids, threadIdx.x,
                                       kThreads, share.rows);
@@ -310,12 +323,12 @@ __global__ __launch_bounds__(kThreads, BlocksPerSm) void pooled_kernel(
   for (uint32_t bag = threadIdx.x; bag < bags.count; bag += kThreads) {
     const int64_t length = share.length_of(bag);
     if (length > max_length) share.long_bags[atomicAdd(&share.num_long_bags, 1)] = bag;
-    is_usual &= static_cast<uint64_t>(length) <= max_length;
+    is_usual &= static_cast<uint64_t>(length) <= max(max_length, OwnShare::kAlwaysUsual);
   }
-  constexpr int kMaxWidth = Table::Row::kMaxWidth, kWarpWidth = WarpAdder<Table>::kMaxWidth;
+  constexpr int kMaxWidth = OwnShare::kMaxWidth, kWarpWidth = WarpAdder<Table>::kMaxWidth;
   if (__syncthreads_and(is_usual)) {
-    return with_width<kMaxWidth>(
-        share.piece_width, [&](auto width) { pool_staged_bags<width, RowsInFlight>(args, share); });
+    return with_width<kMaxWidth>(share.piece_width,
+                                 [&](auto width) { pool_staged_bags<width>(args, share); });
   }
   // The long bags go first, so that the short ones can fill the gaps.
   if (share.num_long_bags > 0 && share.alignment % kWarpWidth == 0) {
@@ -323,9 +336,8 @@ __global__ __launch_bounds__(kThreads, BlocksPerSm) void pooled_kernel(
   } else if (share.num_long_bags > 0) {
     pool_long_bags<1>(args, share);
   }
-  with_width<kMaxWidth>(share.piece_width, [&](auto width) {
-    pool_in_windows<width, RowsInFlight>(args, share, max_length);
-  });
+  with_width<kMaxWidth>(share.piece_width,
+                        [&](auto width) { pool_in_windows<width>(args, share, max_length); });
 }
 
 template <class Row>
@@ -341,7 +353,8 @@ auto kernel_for(const PooledArgs& args) {
   } else {
     if (args.depth == Depth::kShallow) return pooled_kernel<Plain, 4, 10>;
     if (args.depth == Depth::kMedium) return pooled_kernel<Plain, 8, 8>;
-    return pooled_kernel<Plain, 16, 4>;
+    if (args.depth == Depth::kDeep) return pooled_kernel<Plain, 16, 4>;
+    return pooled_kernel<Plain, kDeepest, 4>;
   }
 }
 

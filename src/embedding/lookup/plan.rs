@@ -1,7 +1,7 @@
 //! Shapes the grid of a lookup from the sizes that the host can see.
 //!
 //! `csrc/embedding/pooled.cu` explains the terms. No plan changes a result. The thresholds were
-//! fitted on an H100, to every plan's time on 240 shapes: the benchmarks' sweep and others between.
+//! fitted on an H100, to every plan's time on 430 shapes: the benchmarks' sweep and others between.
 
 const THREADS: usize = 128;
 const MAX_BAGS_PER_BLOCK: usize = 256;
@@ -45,11 +45,13 @@ pub enum Depth {
     Shallow,
     Medium,
     Deep,
+    /// Only for tables of 16- and 32-bit floats that are not general.
+    Deepest,
 }
 
 impl Workload {
     pub fn plan(&self) -> Plan {
-        if let Some(plan) = self.in_one_wave() {
+        if let Some(plan) = self.in_one_deepest_wave().or_else(|| self.in_one_deep_wave()) {
             return plan;
         }
         let length = self.mean_length();
@@ -74,10 +76,33 @@ impl Workload {
         Plan { deal, parts_shift, max_piece_bytes, depth: self.depth(part_bytes, num_blocks(bags)) }
     }
 
-    /// Long bags of narrow rows leave most of a block waiting for the longest. If the deep kernel
-    /// can hold all bags at once, that wait comes once, and not once for each wave.
-    fn in_one_wave(&self) -> Option<Plan> {
-        let bags = (self.num_features * self.batch_size).div_ceil(WAVE_OF_BLOCKS / 2);
+    /// Long bags of narrow rows leave most of a block waiting for the longest. If a deep kernel can
+    /// hold all bags at once, that wait comes once, and not once for each wave.
+    fn bags_in_one_wave(&self) -> usize {
+        (self.num_features * self.batch_size).div_ceil(WAVE_OF_BLOCKS / 2)
+    }
+
+    fn in_one_deepest_wave(&self) -> Option<Plan> {
+        let (bags, row_bytes) = (self.bags_in_one_wave(), self.row_bytes());
+        let has_kernel = !self.is_general && matches!(self.element_bytes, 2 | 4);
+        // More for a block would hurt where one feature has most of the ids.
+        let fits = bags <= 64 && row_bytes <= 256 && bags * row_bytes <= 4096;
+        // Whole warps are faster for still longer bags.
+        let is_long = (32..=16 * row_bytes).contains(&self.mean_length());
+        (has_kernel && fits && is_long).then(|| {
+            let has_threads_for = |piece_bytes| bags * row_bytes <= THREADS * piece_bytes;
+            let is_thin = has_threads_for(4) || row_bytes <= 48 && !has_threads_for(8);
+            Plan {
+                deal: self.deal_evenly(bags),
+                parts_shift: 0,
+                max_piece_bytes: if is_thin { 4 } else { 8 },
+                depth: Depth::Deepest,
+            }
+        })
+    }
+
+    fn in_one_deep_wave(&self) -> Option<Plan> {
+        let bags = self.bags_in_one_wave();
         let narrowest = if self.is_general { 0 } else { 32 };
         let is_narrow = (narrowest..=256).contains(&self.row_bytes());
         (is_narrow && self.mean_length() >= 32 && (9..=16).contains(&bags)).then(|| Plan {
@@ -227,6 +252,23 @@ mod tests {
                     }
                 }
             }
+        }
+    }
+
+    /// The GPU tests of long bags of narrow rows count on this.
+    #[test]
+    fn long_bags_of_narrow_rows_get_the_deepest_kernel() {
+        for (dim, batch_size) in [(4, 300), (20, 4000), (33, 7000), (64, 4000)] {
+            let workload = Workload {
+                num_features: 2,
+                batch_size,
+                num_segments: None,
+                num_ids: 2 * 40 * batch_size,
+                total_dim: 2 * dim,
+                element_bytes: 4,
+                is_general: false,
+            };
+            assert!(matches!(workload.plan().depth, Depth::Deepest), "{workload:?}");
         }
     }
 
