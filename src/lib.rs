@@ -16,6 +16,7 @@ mod cuda;
 mod divisor;
 mod error;
 mod layout;
+mod list;
 mod number;
 mod offsets;
 mod prefetch;

@@ -1,9 +1,12 @@
 //! Calls `csrc/common/upload.cu`.
 
+use std::iter;
+
 use bytemuck::{cast_slice, cast_slice_mut};
 
 use super::{Status, Stream, launch};
 use crate::error::Result;
+use crate::list;
 use crate::torch::{DType, Device, Element, Tensor};
 
 #[repr(C)]
@@ -26,7 +29,8 @@ pub fn upload(words: &[i64], device: Device) -> Result<Tensor> {
 
 /// The same for any elements, in any shape.
 pub fn upload_as<T: Element>(elements: &[T], sizes: &[usize], device: Device) -> Result<Tensor> {
-    let mut words = vec![0_i64; size_of_val(elements).div_ceil(size_of::<i64>())];
+    let num_words = size_of_val(elements).div_ceil(size_of::<i64>());
+    let mut words = list::of(iter::repeat_n(0_i64, num_words))?;
     cast_slice_mut(&mut words)[..elements.len()].copy_from_slice(elements);
     let mut tensor = Tensor::empty(&[size_of_val(&*words) / size_of::<T>()], T::DTYPE, device)?;
     match device {

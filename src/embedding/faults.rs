@@ -6,6 +6,7 @@ use std::borrow::Cow;
 
 use super::batch::{Batch, Block, Field, on_host};
 use crate::error::Result;
+use crate::list;
 
 pub const PADDING: i64 = -1;
 
@@ -35,12 +36,12 @@ impl<'a> Repaired<'a> {
         let (ids, offsets) = (on_host(batch.bags.ids)?, on_host(batch.bags.offsets)?);
         let mut repaired =
             Self { ids, offsets, blocks: batch.blocks()?, faults: Faults::default() };
-        repaired.repair_offsets();
-        repaired.repair_ids(&batch.field_on_host(Field::RowsPerTable)?);
+        repaired.repair_offsets()?;
+        repaired.repair_ids(&batch.field_on_host(Field::RowsPerTable)?)?;
         Ok(repaired)
     }
 
-    fn repair_offsets(&mut self) {
+    fn repair_offsets(&mut self) -> Result<()> {
         let Self { ids, offsets, faults, .. } = self;
         let (num_ids, last, mut end) = (ids.len() as i64, offsets.len() - 1, 0);
         for bag in 0..=last {
@@ -50,7 +51,7 @@ impl<'a> Repaired<'a> {
                 end = num_ids;
             }
             if stated != end {
-                offsets.to_mut()[bag] = end;
+                list::to_mut(offsets)?[bag] = end;
                 faults.add(|| match bag == last {
                     true => format!(
                         "the last offset must be the number of indices, {end}, got {stated}"
@@ -68,9 +69,10 @@ impl<'a> Repaired<'a> {
                 });
             }
         }
+        Ok(())
     }
 
-    fn repair_ids(&mut self, rows_per_table: &[i64]) {
+    fn repair_ids(&mut self, rows_per_table: &[i64]) -> Result<()> {
         let Self { ids, offsets, blocks, faults } = self;
         for Block { feature, bags, start, .. } in blocks.iter() {
             if start.is_none() {
@@ -84,7 +86,7 @@ impl<'a> Repaired<'a> {
             if !ids[positions.clone()].iter().any(is_bad) {
                 continue;
             }
-            for (position, id) in positions.clone().zip(&mut ids.to_mut()[positions]) {
+            for (position, id) in positions.clone().zip(&mut list::to_mut(ids)?[positions]) {
                 if is_bad(id) {
                     faults.add(|| {
                         format!("indices[{position}] is {id}, but the table of feature {feature} has {num_rows} rows")
@@ -93,5 +95,6 @@ impl<'a> Repaired<'a> {
                 }
             }
         }
+        Ok(())
     }
 }

@@ -1,11 +1,12 @@
 //! Counting sorts, from the lowest digit up. Each task moves its keys into slices of its own.
 
-use std::mem;
+use std::{iter, mem};
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
 use super::Sort;
 use crate::error::Result;
+use crate::list;
 use crate::torch::{DType, Device, Tensor, parallel};
 
 /// A key, and the bits of its value.
@@ -38,7 +39,7 @@ pub fn sort(
     for passes_left in (1..=(sort.bits.end - shift).div_ceil(max_bits)).rev() {
         let num_bits = (sort.bits.end - shift) / passes_left;
         let digit_of = |[key, _]: &Item| (key ^ !largest) as usize >> shift & ((1 << num_bits) - 1);
-        sort_by_digit(items, spare, 1 << num_bits, digit_of);
+        sort_by_digit(items, spare, 1 << num_bits, digit_of)?;
         mem::swap(&mut items, &mut spare);
         shift += num_bits;
     }
@@ -56,14 +57,16 @@ fn sort_by_digit(
     mut sorted: &mut [Item],
     num_digits: usize,
     digit_of: impl Fn(&Item) -> usize + Sync,
-) {
+) -> Result<()> {
     let tasks = items.chunks(parallel::task_len(items.len(), size_of::<Item>()));
-    let mut counts = vec![vec![0; num_digits]; tasks.len()];
+    let counts = tasks.clone().map(|_| list::of(iter::repeat_n(0, num_digits)));
+    let mut counts = counts.collect::<Result<Vec<_>>>()?;
     parallel::for_each(tasks.clone().zip(&mut counts), |(items, counts)| {
         items.iter().for_each(|item| counts[digit_of(item)] += 1);
     });
 
-    let mut places: Vec<_> = counts.iter().map(|_| Vec::with_capacity(num_digits)).collect();
+    let places = counts.iter().map(|_| list::with_capacity(num_digits));
+    let mut places = places.collect::<Result<Vec<_>>>()?;
     for digit in 0..num_digits {
         for (places, counts) in places.iter_mut().zip(&counts) {
             places
@@ -75,4 +78,5 @@ fn sort_by_digit(
             *places[digit_of(item)].next().expect("it was counted") = *item;
         }
     });
+    Ok(())
 }

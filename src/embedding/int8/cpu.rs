@@ -1,5 +1,6 @@
 //! The arithmetic of `csrc/embedding/int8.cu`, a row at a time.
 
+use std::iter;
 use std::ops::Range;
 
 use bytemuck::{bytes_of, cast_slice_mut, pod_read_unaligned};
@@ -9,21 +10,24 @@ use multiversion::multiversion;
 use super::{Formula, Layout, RangePlace};
 use crate::embedding::format::{RANGE_BYTES, ScaleAndBias};
 use crate::error::Result;
-use crate::number::Wide;
+use crate::list;
+use crate::number::{BLOCK_LEN, Wide};
 use crate::torch::{DType, Tensor, parallel};
 
 const LANES: usize = 8;
 
 pub fn encode(floats: &Tensor, layout: Layout, formula: Formula, bytes: &mut Tensor) -> Result<()> {
     let rows = Rows::new(floats, layout)?;
-    for_each_task(floats, bytes, |floats, bytes| encode_rows(&rows, floats, formula, bytes));
-    Ok(())
+    for_each_task(floats, bytes, rows.buffer_len(1), |floats, buffer, bytes| {
+        encode_rows(&rows, floats, formula, buffer, bytes);
+    })
 }
 
 pub fn decode(bytes: &Tensor, layout: Layout, floats: &mut Tensor) -> Result<()> {
     let rows = Rows::new(floats, layout)?;
-    for_each_task(bytes, floats, |bytes, floats| decode_rows(&rows, bytes, layout.place, floats));
-    Ok(())
+    for_each_task(bytes, floats, rows.buffer_len(rows.per_block()), |bytes, buffer, floats| {
+        decode_rows(&rows, bytes, layout.place, buffer, floats);
+    })
 }
 
 /// What is the same for every row.
@@ -57,29 +61,43 @@ impl Rows {
         })
     }
 
-    /// For a row of 16-bit floats on its way to or from float32.
-    fn buffer(&self) -> Vec<f32> {
-        vec![0.0; if self.dtype == DType::F32 { 0 } else { self.num_floats }]
+    /// For rows of 16-bit floats on their way to or from float32.
+    fn buffer_len(&self, num_rows: usize) -> usize {
+        if self.dtype == DType::F32 { 0 } else { num_rows * self.num_floats }
+    }
+
+    /// Narrow rows are decoded in blocks, so that a cell's checks are made once for many.
+    fn per_block(&self) -> usize {
+        BLOCK_LEN.div_ceil(self.num_floats)
     }
 }
 
-/// Gives `convert` the same whole rows of both tensors.
-fn for_each_task(source: &Tensor, target: &mut Tensor, convert: impl Fn(&[u8], &mut [u8]) + Sync) {
+/// Gives `convert` the same whole rows of both tensors, and a buffer of its own between them.
+fn for_each_task(
+    source: &Tensor,
+    target: &mut Tensor,
+    buffer_len: usize,
+    convert: impl Fn(&[u8], &mut [f32], &mut [u8]) + Sync,
+) -> Result<()> {
     let row_bytes = |rows: &Tensor| rows.sizes()[rows.rank() - 1] * rows.dtype().size();
     let (source_bytes, target_bytes) = (row_bytes(source), row_bytes(target));
     let (source, target) = (source.bytes(), target.bytes_mut());
     let task_len = parallel::task_len(target.len() / target_bytes, source_bytes + target_bytes);
-    parallel::for_each(target.chunks_mut(task_len * target_bytes).enumerate(), |(task, rows)| {
-        convert(&source[task * task_len * source_bytes..], rows);
+    let tasks = target.chunks_mut(task_len * target_bytes).enumerate();
+    let new_buffer = |_| list::of(iter::repeat_n(0.0, buffer_len));
+    let buffers: Vec<_> = (0..tasks.len()).map(new_buffer).collect::<Result<_>>()?;
+    parallel::for_each(tasks.zip(buffers), |((task, rows), mut buffer)| {
+        convert(&source[task * task_len * source_bytes..], &mut buffer, rows);
     });
+    Ok(())
 }
 
 #[multiversion(targets("x86_64+avx2+f16c+fma"))]
-fn encode_rows(rows: &Rows, floats: &[u8], formula: Formula, bytes: &mut [u8]) {
-    let (mut buffer, float_bytes) = (rows.buffer(), rows.num_floats * rows.dtype.size());
+fn encode_rows(rows: &Rows, floats: &[u8], formula: Formula, buffer: &mut [f32], bytes: &mut [u8]) {
+    let float_bytes = rows.num_floats * rows.dtype.size();
     for (row, bytes) in bytes.chunks_exact_mut(rows.num_bytes).enumerate() {
         let floats = &floats[row * float_bytes..][..float_bytes];
-        let values = f32::widened(rows.dtype, floats, &mut buffer);
+        let values = f32::widened(rows.dtype, floats, buffer);
         for cell in &rows.cells {
             encode_cell(&values[cell.floats.clone()], formula, &mut bytes[cell.bytes.clone()]);
         }
@@ -107,17 +125,27 @@ fn encode_cell(values: &[f32], formula: Formula, bytes: &mut [u8]) {
 }
 
 #[multiversion(targets("x86_64+avx2+f16c+fma"))]
-fn decode_rows(rows: &Rows, bytes: &[u8], place: RangePlace, floats: &mut [u8]) {
-    let (mut buffer, is_wide) = (rows.buffer(), rows.dtype == DType::F32);
-    let float_rows = floats.chunks_exact_mut(rows.num_floats * rows.dtype.size());
-    for (floats, bytes) in float_rows.zip(bytes.chunks_exact(rows.num_bytes)) {
-        let values = if is_wide { cast_slice_mut(floats) } else { &mut buffer[..] };
+fn decode_rows(
+    rows: &Rows,
+    bytes: &[u8],
+    place: RangePlace,
+    buffer: &mut [f32],
+    floats: &mut [u8],
+) {
+    let (block_rows, is_wide) = (rows.per_block(), rows.dtype == DType::F32);
+    let float_blocks = floats.chunks_mut(block_rows * rows.num_floats * rows.dtype.size());
+    for (floats, bytes) in float_blocks.zip(bytes.chunks(block_rows * rows.num_bytes)) {
+        let len = floats.len() / rows.dtype.size();
+        let values = if is_wide { cast_slice_mut(floats) } else { &mut buffer[..len] };
         for cell in &rows.cells {
-            let (range, codes) = split_cell(&bytes[cell.bytes.clone()], place);
-            range.decode(codes, &mut values[cell.floats.clone()]);
+            let value_rows = values.chunks_exact_mut(rows.num_floats);
+            for (values, bytes) in value_rows.zip(bytes.chunks_exact(rows.num_bytes)) {
+                let (range, codes) = split_cell(&bytes[cell.bytes.clone()], place);
+                range.decode(codes, &mut values[cell.floats.clone()]);
+            }
         }
         if !is_wide {
-            f32::narrow(&buffer, rows.dtype, floats);
+            f32::narrow(&buffer[..len], rows.dtype, floats);
         }
     }
 }

@@ -6,8 +6,9 @@ use std::borrow::Cow;
 use std::ptr::{self, NonNull};
 
 use super::Tensor;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::layout::Dim;
+use crate::list;
 use crate::torch::{DType, Device, Element};
 
 impl Tensor {
@@ -53,12 +54,7 @@ fn widened<T>(elements: &[T], len: usize, stride: usize) -> Result<Cow<'static, 
 where
     T: Copy + Into<i64>,
 {
-    let mut copy = Vec::new();
-    // Rust aborts where an infallible allocation fails, and this size is the user's.
-    copy.try_reserve_exact(len).map_err(|_| Error::OutOfMemory {
-        device: Device::Cpu,
-        bytes: len.saturating_mul(size_of::<i64>()),
-    })?;
+    let mut copy = list::with_capacity(len)?;
     match stride {
         1 => copy.extend(elements.iter().map(|&element| element.into())),
         _ => copy.extend((0..len).map(|index| elements[index * stride].into())),

@@ -3,6 +3,7 @@
 use super::Input;
 use crate::embedding::faults::PADDING;
 use crate::error::{Result, invalid};
+use crate::list;
 use crate::offsets::Place;
 use crate::torch::{InPlace, Tensor, parallel};
 
@@ -33,10 +34,12 @@ impl Faults {
         for (bag, &value) in offsets.iter().enumerate() {
             repaired = if bag == last { num_ids } else { value.clamp(repaired, num_ids) };
             if value != repaired {
-                bad_offsets.push(BadOffset { bag, value, repaired });
+                list::push(&mut bad_offsets, BadOffset { bag, value, repaired })?;
             }
         }
-        bad_offsets.iter().for_each(|fault| offsets.to_mut()[fault.bag] = fault.repaired);
+        for fault in &bad_offsets {
+            list::to_mut(&mut offsets)?[fault.bag] = fault.repaired;
+        }
 
         let rows_per_table = input.rows_per_table.indices()?;
         let first_bags = input.first_bags.map(Tensor::indices).transpose()?;
@@ -47,8 +50,8 @@ impl Faults {
         let starts: Vec<_> = (0..=rows_per_table.len()).map(start_of).collect();
 
         let task_len = parallel::task_len(ids.len(), size_of::<i64>());
-        let mut found: Vec<_> = ids.chunks(task_len).map(|_| Vec::new()).collect();
-        parallel::for_each(found.iter_mut().enumerate(), |(task, found)| {
+        let search = |task: usize| {
+            let mut found = Vec::new();
             let (mut first, end) = (task * task_len, ids.len().min((task + 1) * task_len));
             while first < end {
                 let place = Place::of(first, &starts);
@@ -58,14 +61,18 @@ impl Faults {
                 let num_rows = rows_per_table[feature].max(0);
                 for (position, &value) in positions.clone().zip(&ids[positions]) {
                     if !(PADDING..num_rows).contains(&value) {
-                        found.push(BadId { position, value, feature, num_rows });
+                        list::push(&mut found, BadId { position, value, feature, num_rows })?;
                     }
                 }
             }
-        });
+            Ok(found)
+        };
+        let mut found: Vec<_> = ids.chunks(task_len).map(|_| Ok(Vec::new())).collect();
+        parallel::for_each(found.iter_mut().enumerate(), |(task, found)| *found = search(task));
+        let found = found.into_iter().collect::<Result<Vec<_>>>()?;
         Ok(Self {
             offsets: bad_offsets,
-            ids: found.into_iter().flatten().collect(),
+            ids: list::collect(found.into_iter().flatten())?,
             num_ids: ids.len(),
         })
     }

@@ -1,0 +1,44 @@
+//! Lists that grow with a batch or a cache. Rust aborts where an ordinary `Vec` finds no memory.
+
+use std::borrow::Cow;
+
+use crate::error::{Error, Result};
+use crate::torch::Device;
+
+/// Makes room for `more` items.
+fn reserve<T>(list: &mut Vec<T>, more: usize) -> Result<()> {
+    list.try_reserve(more).map_err(|_| Error::OutOfMemory {
+        device: Device::Cpu,
+        bytes: list.len().saturating_add(more).saturating_mul(size_of::<T>()),
+    })
+}
+
+pub fn with_capacity<T>(len: usize) -> Result<Vec<T>> {
+    let mut list = Vec::new();
+    reserve(&mut list, len).map(|()| list)
+}
+
+#[inline]
+pub fn push<T>(list: &mut Vec<T>, item: T) -> Result<()> {
+    reserve(list, 1).map(|()| list.push(item))
+}
+
+/// Of items whose number is known.
+pub fn of<T>(items: impl ExactSizeIterator<Item = T>) -> Result<Vec<T>> {
+    let mut list = with_capacity(items.len())?;
+    list.extend(items);
+    Ok(list)
+}
+
+pub fn collect<T>(items: impl IntoIterator<Item = T>) -> Result<Vec<T>> {
+    let mut list = Vec::new();
+    items.into_iter().try_for_each(|item| push(&mut list, item)).map(|()| list)
+}
+
+/// Like [`Cow::to_mut`].
+pub fn to_mut<'a, T: Copy>(items: &'a mut Cow<[T]>) -> Result<&'a mut Vec<T>> {
+    if let Cow::Borrowed(borrowed) = *items {
+        *items = Cow::Owned(of(borrowed.iter().copied())?);
+    }
+    Ok(items.to_mut())
+}
