@@ -28,10 +28,10 @@ def cached(device, optimizer=OptimType.ADAM, dims=DIMS, locations=MIXED, **optio
     return split(dims, device, optimizer, ROWS, locations, **{"cache_sets": 1} | options)
 
 
-def pair(device, optimizer=OptimType.ADAM, dims=DIMS, **options):
+def pair(device, optimizer=OptimType.ADAM, dims=DIMS, locations=MIXED, **options):
     """A module with a cache, and its twin with every table on the device."""
     twin = cached(device, optimizer, dims, [DEVICE] * len(dims), **options)
-    return cached(device, optimizer, dims, **options), twin
+    return cached(device, optimizer, dims, locations, **options), twin
 
 
 def one_table(device, **options):

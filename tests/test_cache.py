@@ -16,6 +16,8 @@ from serrate.embedding import (
 )
 from tests.cache_support import (
     BF16,
+    CACHED,
+    DEVICE,
     DIMS,
     FP16,
     FP32,
@@ -39,6 +41,7 @@ from tests.training_support import (
     assert_close,
     every_pooling,
     gradient_for,
+    split,
     step,
     values_of,
 )
@@ -156,6 +159,20 @@ class TestBitForBit:
     @pytest.mark.parametrize("option", ["enforce_hbm", "uvm_non_rowwise_momentum"])
     def test_other_places_for_the_buffers(self, option, device):
         assert_any_use_agrees(pair(device, **{option: True}), 7)
+
+    @pytest.mark.cuda
+    @pytest.mark.parametrize("dim", [100, 4096])
+    def test_more_rows_leave_than_the_gpu_sets_aside(self, dim):
+        num_sets = 80 * 2**20 // (4 * dim * 32)
+        num_rows = 64 * num_sets
+        modules = [
+            split([dim], "cuda", OptimType.EXACT_SGD, num_rows, [place], cache_sets=num_sets)
+            for place in (CACHED, DEVICE)
+        ]
+        for ids in torch.randperm(num_rows).view(2, -1).repeat(2, 1).tolist():
+            assert_same_bits(*(step(module, bag(module, ids)) for module in modules))
+        assert len(held(modules[0]) & set(ids)) * 4 * dim > 2**26
+        assert_same_bits(*map(learned, modules))
 
 
 @every_algorithm

@@ -1,6 +1,7 @@
 """A module with a row cache is sized, shown, saved, loaded and copied."""
 
 import copy
+from contextlib import contextmanager, suppress
 from functools import partial
 
 import pytest
@@ -179,23 +180,47 @@ def test_it_shrinks_to_fit_with_its_states(monkeypatch):
         build(cache_reserved_memory=1_490_000)
 
 
+@contextmanager
+def gpu_memory_left(num_bytes):
+    torch.cuda.empty_cache()
+    limit = torch.cuda.memory_reserved() + num_bytes
+    torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.mem_get_info()[1])
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+
+
 @pytest.mark.cuda
 @pytest.mark.unsanitized
 def test_it_trains_within_pytorchs_limit():
-    torch.cuda.empty_cache()
-    limit = torch.cuda.memory_reserved() + 500_000_000
-    torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.mem_get_info()[1])
-    try:
+    with gpu_memory_left(500_000_000):
         tables = specs([128], "cuda", 2 * 10**6, [CACHED])
         reserved = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
         module = SplitTableBatchedEmbeddingBagsCodegen(
             tables, cache_load_factor=1, cache_reserved_memory=reserved
         )
         bag(module, [7]).through(module).sum().backward()
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
     assert 400_000_000 < gpu_bytes_of(module) < 500_000_000
     assert module.split_embedding_weights()[0][7].lt(0).all()
+
+
+@pytest.mark.cuda
+@pytest.mark.unsanitized
+def test_a_prefetch_that_runs_out_of_memory_loses_no_update():
+    modules = pair("cuda", dims=[16], locations=[CACHED])
+    strangers = bag(modules[0], [*range(100, ROWS)] * 40_000)
+    has_failed = []
+    for megabytes in range(0, 600, 24):
+        for module in modules:
+            step(module, bag(module, range(32)))
+        with gpu_memory_left(megabytes * 10**6), suppress(RuntimeError):
+            modules[0].prefetch(strangers.ids, strangers.offsets)
+        has_failed.append(held(modules[0]) == set(range(32)))
+        # It takes the prefetch, so that the next step fetches its own rows.
+        assert_same_bits(*(bag(module, [100]).through(module) for module in modules))
+        assert_same_bits(*map(learned, modules))
+    assert (has_failed[0], has_failed[-1]) == (True, False)
 
 
 def test_a_module_made_in_inference_mode_works_outside_it(device):

@@ -1,8 +1,8 @@
-// Moves rows between the cache and their tables, each with the optimizer's states that are cached.
+// Moves rows between the cache and their tables. A team owns a row.
 //
-// A team owns a move: it writes back the row that leaves a location, and then fetches the one that
-// arrives. Nothing waits for a write to the host, so both directions of the bus work at once. No
-// row both leaves and arrives in one launch. The bus limits the speed.
+// The bus limits the speed, and each miss of its address translation stalls both directions. So
+// the rows that leave and those that arrive cross in one sweep, by rising address. That parts the
+// two rows of a location, so the one that leaves is set aside first. No row does both in one sweep.
 
 #include <algorithm>
 
@@ -12,112 +12,171 @@ namespace serrate::embedding {
 
 // The weights of all cached tables, or one of their states.
 struct CachedPart {
-  Storage tables;
-  Indices starts;  // per feature, in elements of `tables`
-  Storage cache;   // [locations, width]
-};
-
-struct MovesArgs {
-  Indices locations;  // per move, which does nothing with kCacheMiss; or none, for all in turn
-  Indices leaving;    // per move: a row, or a negative number
-  Indices arriving;   // likewise, or none
-  Indices num_moves;  // one entry; or none, for all
-  Indices features;   // per row
+  Indices features;  // per row
   Indices first_rows;
   Indices dim_offsets;
-  CachedPart parts[kNumParts];
+  Indices starts;  // per feature, in elements of `tables`
+  Storage tables;
+  Storage cache;         // [locations, width]
   const uint64_t* seed;  // or null, to round to the nearest on the way back
-  uint32_t num_parts;
   uint32_t width;
 };
 
-static_assert(sizeof(MovesArgs) == 576);
+struct WriteBackArgs {
+  CachedPart part;
+  Indices rows;  // per location
+};
+
+// In an exchange a row arrives at a location, and another may leave it.
+struct ExchangeArgs {
+  CachedPart part;
+  Indices locations;         // per exchange
+  Indices rows;              // ascending, and then only kNoRow
+  const uint32_t* origins;   // per row: its exchange, plus their number if it leaves
+  Storage aside;             // [the first exchanges, width]
+  unsigned long long* next;  // the first of `rows` that no block has taken
+};
+
+static_assert(sizeof(WriteBackArgs) == 256 && sizeof(ExchangeArgs) == 344);
 
 namespace {
 
 constexpr int kThreads = 128;
-// Several times the rows that the bus has in flight. More would only keep a training step on
-// another stream off the GPU.
-constexpr int64_t kMaxThreads = 1 << 16;
+// Half of a large GPU, so that a training step on another stream goes on.
+constexpr int64_t kMaxThreads = 1 << 17;
+// Twice what fills the bus of an H100.
+constexpr int64_t kMaxSweepThreads = 1 << 14;
 
-// A row in its table.
-struct Home {
+// Where a row is.
+struct Spot {
   uint8_t* address;
-  uint32_t dim;  // zero for no row, and for one that would leave its buffer or not fit the cache
+  uint32_t dim;  // zero for none
+  Format format;
 
-  __device__ static Home of(const MovesArgs& args, const CachedPart& part, uint64_t row) {
-    if (row >= args.features.size) return {};
-    const uint64_t feature = args.features[row];
-    if (feature >= part.starts.size) return {};
-    const uint64_t dim = uint64_t(args.dim_offsets[feature + 1]) - args.dim_offsets[feature];
-    const uint64_t start = part.starts[feature], index = row - args.first_rows[feature];
-    if (dim > args.width || start > part.tables.device.size || index > row) return {};
-    uint8_t* address = part.tables.locate({kDevice, start}, index, dim);
-    return {address, address ? uint32_t(dim) : 0};
+  __device__ static Spot in(const Storage& storage, uint64_t start, uint64_t index, uint32_t dim) {
+    uint8_t* address = storage.locate({kDevice, start}, index, dim);
+    return {address, address ? dim : 0, storage.format};
   }
 
-  __device__ uint32_t alignment(Format format) const {
-    return reinterpret_cast<uintptr_t>(address) >> size_shift(format) | dim;
+  __device__ Spot only_if(bool is_wanted) const { return {address, is_wanted ? dim : 0, format}; }
+
+  __device__ uint32_t alignment() const {
+    return dim == 0 ? 0 : reinterpret_cast<uintptr_t>(address) >> size_shift(format) | dim;
   }
 };
 
-// A member has the same columns of both rows, so it overwrites only what it has read itself.
-template <int N>
-__device__ void exchange(const CachedPart& part, Team team, uint8_t* cached, Home leaving,
-                         Home arriving, uint32_t num_written, const Noise* noise) {
-  if (__any_sync(kWholeWarp, leaving.dim)) {
-    Row<N> row = {{team, leaving.dim}};
-    row.load_weights(part.cache.format, cached);
-    row.store_weights(part.tables.format, leaving.address, noise);
-  }
-  Row<N> row = {{team, arriving.dim}};
-  row.load_weights(part.tables.format, arriving.address);
-  row.slice.dim = num_written;
-  row.store_weights(part.cache.format, cached, nullptr);
+// None for a row that would leave its buffer or not fit the cache.
+__device__ Spot home_of(const CachedPart& part, uint64_t row) {
+  const Spot none = {nullptr, 0, part.tables.format};
+  if (row >= part.features.size) return none;
+  const uint64_t feature = part.features[row];
+  if (feature >= part.starts.size) return none;
+  const uint64_t dim = uint64_t(part.dim_offsets[feature + 1]) - part.dim_offsets[feature];
+  const uint64_t start = part.starts[feature], index = row - part.first_rows[feature];
+  if (dim > part.width || start > part.tables.device.size || index > row) return none;
+  return Spot::in(part.tables, start, index, dim);
 }
 
-// A team larger than a warp is a whole block, so what a warp agrees on, its team does.
-__global__ __launch_bounds__(kMaxTeamSize) void moves_kernel(const __grid_constant__ MovesArgs args,
-                                                             const Team team) {
-  const int64_t num_moves = args.num_moves.size > 0 ? args.num_moves[0] : args.leaving.size;
-  const int64_t num_teams = int64_t{gridDim.x} * blockDim.x >> team.shift;
-  for (int64_t move = thread_in_grid() >> team.shift; __any_sync(kWholeWarp, move < num_moves);
-       move += num_teams) {
-    int64_t location = kCacheMiss, leaves = kNoRow, arrives = kNoRow;
-    if (move < num_moves) location = args.locations.size > 0 ? args.locations[move] : move;
-    if (location != kCacheMiss) leaves = args.leaving[move];
-    if (location != kCacheMiss && args.arriving.size > 0) arrives = args.arriving[move];
-    if (!__any_sync(kWholeWarp, leaves >= 0 || arrives >= 0)) continue;
+// The whole warp calls this, with the same formats. A team larger than a warp is a whole block, so
+// what a warp agrees on, its team does. A row that comes from nowhere is zeros.
+__device__ __noinline__ void copy_row(Team team, Spot from, Spot to, const Noise* noise = nullptr) {
+  if (!__any_sync(kWholeWarp, to.dim)) return;
+  const auto copy = [&](auto row) {
+    row.slice = {team, min(from.dim, to.dim)};
+    row.load_weights(from.format, from.address);
+    row.slice.dim = to.dim;
+    row.store_weights(to.format, to.address, noise);
+  };
+  const bool is_aligned = __all_sync(kWholeWarp, (from.alignment() | to.alignment()) % 4 == 0);
+  is_aligned ? copy(Row<4>{}) : copy(Row<1>{});
+}
 
-    const Noise noise = Noise::for_row(args.seed ? __ldg(args.seed) : 0, leaves);
-#pragma unroll 1
-    for (uint32_t number = 0; number < args.num_parts; ++number) {
-      const CachedPart& part = args.parts[number];
-      const Home leaving = Home::of(args, part, leaves), arriving = Home::of(args, part, arrives);
-      const uint64_t index = max(location, int64_t{0});
-      const Home cached = {part.cache.locate({kDevice, 0}, index, args.width), args.width};
-      // A row without a home is zeros, as it is to a lookup.
-      const uint32_t num_written = arrives >= 0 && arriving.dim == 0 ? args.width : arriving.dim;
-      const uint32_t alignment = leaving.alignment(part.tables.format) |
-                                 arriving.alignment(part.tables.format) |
-                                 cached.alignment(part.cache.format);
-      const Noise* wanted = args.seed ? &noise : nullptr;
-      if (__all_sync(kWholeWarp, alignment % 4 == 0)) {
-        exchange<4>(part, team, cached.address, leaving, arriving, num_written, wanted);
-      } else {
-        exchange<1>(part, team, cached.address, leaving, arriving, num_written, wanted);
-      }
-    }
+__device__ void write_home(const CachedPart& part, Team team, Spot from, int64_t row) {
+  const Noise noise = Noise::for_row(part.seed ? __ldg(part.seed) : 0, row);
+  copy_row(team, from, home_of(part, from.dim ? row : kNoRow), part.seed ? &noise : nullptr);
+}
+
+// A row's part in an exchange.
+struct Crossing {
+  int64_t row;
+  bool arrives;
+  bool leaves;
+  Spot cached;
+  Spot aside;
+
+  __device__ static Crossing at(const ExchangeArgs& args, int64_t index) {
+    const int64_t row = index < args.rows.size ? args.rows[index] : kNoRow;
+    const bool exists = row != kNoRow,
+               leaves = exists && args.origins[index] >= args.locations.size;
+    const int64_t exchange = exists ? args.origins[index] - (leaves ? args.locations.size : 0) : 0;
+    const uint32_t width = args.part.width;
+    return {row, exists && !leaves, leaves,
+            Spot::in(args.part.cache, 0, exists ? args.locations[exchange] : 0, width),
+            Spot::in(args.aside, 0, exchange, width).only_if(leaves)};
   }
+};
+
+__device__ int64_t teams_in_grid(Team team) {
+  return int64_t{gridDim.x} * blockDim.x >> team.shift;
+}
+
+__global__ __launch_bounds__(kMaxTeamSize) void write_back_kernel(
+    const __grid_constant__ WriteBackArgs args, const Team team) {
+  for (int64_t location = thread_in_grid() >> team.shift;
+       __any_sync(kWholeWarp, location < args.rows.size); location += teams_in_grid(team)) {
+    const int64_t row = location < args.rows.size ? args.rows[location] : kNoRow;
+    write_home(args.part, team, Spot::in(args.part.cache, 0, location, args.part.width), row);
+  }
+}
+
+// A row that finds no room aside goes home at once.
+__global__ __launch_bounds__(kMaxTeamSize) void set_aside_kernel(
+    const __grid_constant__ ExchangeArgs args, const Team team) {
+  if (thread_in_grid() == 0) *args.next = 0;
+  for (int64_t index = thread_in_grid() >> team.shift;; index += teams_in_grid(team)) {
+    const auto [row, arrives, leaves, cached, aside] = Crossing::at(args, index);
+    if (!__any_sync(kWholeWarp, arrives || leaves)) return;
+    copy_row(team, cached, aside);
+    write_home(args.part, team, cached.only_if(leaves && !aside.dim), row);
+  }
+}
+
+// Blocks take rows from a counter, since with fixed shares they would drift apart.
+__global__ __launch_bounds__(kMaxTeamSize) void sweep_kernel(
+    const __grid_constant__ ExchangeArgs args, const Team team) {
+  __shared__ int64_t first;
+  while (true) {
+    if (threadIdx.x == 0) first = atomicAdd(args.next, blockDim.x >> team.shift);
+    __syncthreads();
+    auto [row, arrives, leaves, cached, aside] =
+        Crossing::at(args, first + (threadIdx.x >> team.shift));
+    if (!__syncthreads_or(arrives || leaves)) return;
+
+    // Nothing waits for this write, so it crosses while the read below does.
+    write_home(args.part, team, aside, row);
+    const Spot home = home_of(args.part, arrives ? row : kNoRow);
+    if (home.dim) cached.dim = home.dim;
+    copy_row(team, home, cached.only_if(arrives));
+  }
+}
+
+Grid grid_for(int64_t num_rows, Team team, int64_t max_threads) {
+  const int threads_per_block = team.size() > kWarpSize ? team.size() : kThreads;
+  return Grid::of_threads(std::min(num_rows << team.shift, max_threads), threads_per_block);
 }
 
 }  // namespace
 
-extern "C" cudaError_t serrate_cache_moves(const MovesArgs& args, cudaStream_t stream) {
-  const Team team = Team::for_width(args.width);
-  const int64_t num_threads = std::min(args.leaving.size << team.shift, kMaxThreads);
-  const Grid grid = Grid::of_threads(num_threads, team.size() > kWarpSize ? team.size() : kThreads);
-  return launch(moves_kernel, grid, stream, args, team);
+extern "C" cudaError_t serrate_cache_write_back(const WriteBackArgs& args, cudaStream_t stream) {
+  const Team team = Team::for_width(args.part.width);
+  return launch(write_back_kernel, grid_for(args.rows.size, team, kMaxThreads), stream, args, team);
+}
+
+extern "C" cudaError_t serrate_cache_exchange(const ExchangeArgs& args, cudaStream_t stream) {
+  const Team team = Team::for_width(args.part.width);
+  const Grid grid = grid_for(args.rows.size, team, kMaxThreads);
+  if (const auto status = launch(set_aside_kernel, grid, stream, args, team)) return status;
+  return launch(sweep_kernel, grid_for(args.rows.size, team, kMaxSweepThreads), stream, args, team);
 }
 
 }  // namespace serrate::embedding

@@ -4,49 +4,93 @@ use std::array;
 use std::cmp::Reverse;
 
 use super::cells::Cells;
-use super::tags::{MISS, NO_ROW, WAYS};
+use super::tags::{NO_ROW, WAYS};
 use super::usage::{Stat, Usage};
 use crate::cuda::{self, Indices, Status, Stream};
 use crate::error::Result;
+use crate::list;
 use crate::torch::{DType, Device, Tensor};
 
 /// None of its tensors is an argument of the op.
 pub struct Assignment<'a> {
     /// A survey's, sorted.
     pub sets: &'a Tensor,
-    /// Of each of those among the rows.
-    pub positions: &'a Tensor,
+    /// In the same order.
     pub rows: &'a Tensor,
     pub tags: Cells<'a, i64>,
     pub changed: Cells<'a, i32>,
     pub usage: &'a Usage<'a>,
 }
 
+/// In each a row arrives at a location, and another may have to be written back from there.
+pub struct Exchanges {
+    /// Unwritten where no row arrives.
+    pub locations: Tensor,
+    /// The row that arrives in each, and then the row that leaves in each. Either may be `NO_ROW`.
+    pub rows: Tensor,
+}
+
+impl Exchanges {
+    /// The location, the arriving row and the leaving row of those that take place.
+    pub fn on_cpu(&self) -> impl Iterator<Item = (usize, i64, i64)> {
+        let locations = self.locations.elements::<i32>();
+        let (arriving, leaving) = self.rows.elements::<i64>().split_at(locations.len());
+        let placed = (0..locations.len()).filter(|&entry| arriving[entry] != NO_ROW);
+        placed.map(|entry| (locations[entry] as usize, arriving[entry], leaving[entry]))
+    }
+}
+
 impl Assignment<'_> {
-    /// For each row: the location that it has been given, if any, and the row to write back from there.
-    pub fn make(&self) -> Result<(Tensor, Tensor)> {
-        let new = |dtype| Tensor::empty(self.rows.sizes(), dtype, self.rows.device());
-        let (mut locations, mut evicted) = (new(DType::I32)?, new(DType::I64)?);
-        match self.rows.device() {
-            Device::Cpu => self.make_on_cpu(locations.elements_mut(), evicted.elements_mut())?,
-            Device::Cuda(gpu) => self.make_on_gpu(gpu, &mut locations, &mut evicted)?,
+    /// Changes nothing.
+    pub fn plan(&self) -> Result<Exchanges> {
+        let (len, device) = (self.rows.numel(), self.rows.device());
+        let mut exchanges = Exchanges {
+            locations: Tensor::empty(&[len], DType::I32, device)?,
+            rows: Tensor::empty(&[2 * len], DType::I64, device)?,
+        };
+        match device {
+            Device::Cpu => self.plan_on_cpu(&mut exchanges)?,
+            Device::Cuda(gpu) => {
+                cuda::fill(gpu, &mut exchanges.rows, NO_ROW as u8)?;
+                // SAFETY: the sets are those of these tags, and the lists have room for each.
+                unsafe { cuda::launch(gpu, serrate_cache_plan, &self.args(&exchanges)) }?;
+            }
         }
-        Ok((locations, evicted))
+        Ok(exchanges)
     }
 
-    fn make_on_cpu(&self, locations: &mut [i32], evicted: &mut [i64]) -> Result<()> {
+    /// Makes the tags say that the planned rows have arrived. It allocates nothing.
+    pub fn commit(&self, exchanges: &Exchanges) -> Result<()> {
+        if let Device::Cuda(gpu) = self.rows.device() {
+            // SAFETY: the plan's locations are those of these tags.
+            return unsafe { cuda::launch(gpu, serrate_cache_commit, &self.args(exchanges)) };
+        }
+        for (location, arriving, _) in exchanges.on_cpu() {
+            // SAFETY: one thread does this, and the plan is no argument.
+            unsafe {
+                self.tags.update(location, |_| arriving);
+                self.changed.update(location, |_| 0);
+                self.usage.touch(location);
+                self.usage.stats.add(Stat::LeftOut, -1);
+            }
+        }
+        Ok(())
+    }
+
+    fn plan_on_cpu(&self, exchanges: &mut Exchanges) -> Result<()> {
         let Self { tags, changed, usage, .. } = self;
-        let (rows, mut positions) = (self.rows.indices()?, self.positions.elements::<i32>());
-        locations.fill(MISS);
+        let (rows, locations) = (self.rows.indices()?, exchanges.locations.elements_mut::<i32>());
+        exchanges.rows.elements_mut().fill(NO_ROW);
+        let (arriving, leaving) = exchanges.rows.elements_mut().split_at_mut(rows.len());
         let no_set = (tags.len() / WAYS) as i32;
         let runs = self.sets.elements::<i32>().chunk_by(|left, right| left == right);
+        let mut entries = 0..rows.len();
         for run in runs.take_while(|run| run[0] != no_set) {
-            let misses = positions.split_off(..run.len()).expect("each set has a position");
-            // SAFETY: one thread does this, and the slices are of no argument.
+            let mut misses = list::of(entries.by_ref().take(run.len()))?;
+            // SAFETY: nothing writes the cells meanwhile.
             unsafe {
-                let count_at = |position: i32| usage.count_of(rows[position as usize]);
-                let mut misses = misses.to_vec();
-                misses.sort_by_key(|&position| Reverse(count_at(position)));
+                let count_at = |entry: usize| usage.count_of(rows[entry]);
+                misses.sort_unstable_by_key(|&entry| (Reverse(count_at(entry)), entry));
                 let mut ways: [_; WAYS] = array::from_fn(|way| {
                     let location = run[0] as usize * WAYS + way;
                     let row = tags.get(location).expect("the set exists");
@@ -54,57 +98,52 @@ impl Assignment<'_> {
                 });
                 ways.sort_unstable();
 
-                for (position, (worth, location, resident)) in misses.into_iter().zip(ways) {
-                    if worth == Usage::MUST_STAY
-                        || usage.counts.exist() && worth > count_at(position)
+                for (entry, (worth, location, resident)) in misses.into_iter().zip(ways) {
+                    if worth == Usage::MUST_STAY || usage.counts.exist() && worth > count_at(entry)
                     {
                         break;
                     }
-                    let (position, has_changed) =
-                        (position as usize, changed.get(location) != Some(0));
-                    changed.update(location, |_| 0);
-                    evicted[position] = if has_changed { resident } else { NO_ROW };
-                    locations[position] = location as i32;
-                    tags.update(location, |_| rows[position]);
-                    usage.touch(location);
-                    usage.stats.add(Stat::LeftOut, -1);
+                    (locations[entry], arriving[entry]) = (location as i32, rows[entry]);
+                    if changed.get(location) != Some(0) {
+                        leaving[entry] = resident;
+                    }
                 }
             }
         }
         Ok(())
     }
 
-    fn make_on_gpu(&self, gpu: i32, locations: &mut Tensor, evicted: &mut Tensor) -> Result<()> {
-        cuda::fill(gpu, locations, MISS as u8)?;
-        let args = AssignArgs {
+    fn args(&self, exchanges: &Exchanges) -> AssignArgs<'_> {
+        let arriving = exchanges.rows.as_ptr().cast::<i64>();
+        AssignArgs {
             sets: Indices::of(self.sets),
-            positions: Indices::of(self.positions),
             rows: Indices::of(self.rows),
             tags: self.tags,
             changed: self.changed,
             usage: *self.usage,
-            locations: locations.as_mut_ptr(),
-            evicted: evicted.as_mut_ptr(),
-        };
-        // SAFETY: the sets are those of these tags, and the other lists have an entry for each.
-        unsafe { cuda::launch(gpu, serrate_cache_assign, &args) }
+            locations: exchanges.locations.as_ptr().cast(),
+            arriving,
+            leaving: arriving.wrapping_add(self.rows.numel()),
+        }
     }
 }
 
 #[repr(C)]
 struct AssignArgs<'a> {
     sets: Indices,
-    positions: Indices,
     rows: Indices,
     tags: Cells<'a, i64>,
     changed: Cells<'a, i32>,
     usage: Usage<'a>,
-    locations: *mut u8,
-    evicted: *mut u8,
+    /// The plan writes these three, while it is still their only owner.
+    locations: *const i32,
+    arriving: *const i64,
+    leaving: *const i64,
 }
 
-const _: () = assert!(size_of::<AssignArgs>() == 352);
+const _: () = assert!(size_of::<AssignArgs>() == 328);
 
 unsafe extern "C" {
-    fn serrate_cache_assign(args: &AssignArgs, stream: Stream) -> Status;
+    fn serrate_cache_plan(args: &AssignArgs, stream: Stream) -> Status;
+    fn serrate_cache_commit(args: &AssignArgs, stream: Stream) -> Status;
 }

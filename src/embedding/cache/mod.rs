@@ -21,7 +21,7 @@ pub use survey::find_uncached;
 pub use tags::{DeviceTags, HostTags, MISS, Tags};
 
 use self::assign::Assignment;
-use self::moves::{Directory, Moves, Store};
+use self::moves::{Directory, Store};
 use self::survey::Survey;
 use self::usage::Usage;
 use super::index::unique::unique;
@@ -84,7 +84,7 @@ impl<'a> Cache<'a> {
     }
 
     fn write_back(&self) -> Result<()> {
-        self.store.apply(Moves::WriteBack(&self.tags))
+        self.store.write_back(&self.tags)
     }
 
     /// Takes in as many of `rows` as find a way. The number of rows means none, and so does -1.
@@ -99,10 +99,9 @@ impl<'a> Cache<'a> {
         let (rows, num_rows, multiplicities) = (&rows, &num_rows, multiplicities.as_ref());
 
         let sets = Survey { rows, num_rows, multiplicities, invalid_row, tags, usage }.sets()?;
-        let (sets, positions) = &Sort::up_to(&sets, tags.num_sets() as u64).with_positions()?;
-        let (locations, evicted) =
-            Assignment { sets, positions, rows, tags: *ways, changed: *changed, usage }.make()?;
-        // In the order of the rows, and so of their addresses.
-        store.apply(Moves::Exchange { locations: &locations, evicted: &evicted, rows, num_rows })
+        let (sets, rows) = &Sort::up_to(&sets, tags.num_sets() as u64).pairs(rows)?;
+        let assignment = Assignment { sets, rows, tags: *ways, changed: *changed, usage };
+        let exchanges = assignment.plan()?;
+        store.exchange(&exchanges, || assignment.commit(&exchanges))
     }
 }

@@ -2,10 +2,12 @@
 
 use multiversion::multiversion;
 
-use super::{Moves, Part, Store};
+use super::{Part, Store};
 use crate::embedding::backward::{Noise, Place, store_row};
-use crate::embedding::cache::tags::{MISS, NO_ROW};
+use crate::embedding::cache::assign::Exchanges;
+use crate::embedding::cache::tags::{NO_ROW, Tags};
 use crate::error::Result;
+use crate::list;
 use crate::torch::parallel;
 
 struct Move {
@@ -23,39 +25,38 @@ struct Home {
     dim: usize,
 }
 
-pub fn apply(store: &Store, moves: Moves) -> Result<()> {
-    let moves = listed(moves)?;
+pub fn write_back(store: &Store, tags: &Tags) -> Result<()> {
+    let held = tags.rows().elements::<i64>().iter().enumerate().filter(|&(_, &row)| row >= 0);
+    let moves = held.map(|(location, &leaving)| Move { location, leaving, arriving: NO_ROW });
+    apply(store, &list::collect(moves)?, || Ok(()))
+}
+
+pub fn exchange(
+    store: &Store,
+    exchanges: &Exchanges,
+    commit: impl Fn() -> Result<()>,
+) -> Result<()> {
+    let moves = exchanges.on_cpu().map(|(location, arriving, leaving)| Move {
+        location,
+        leaving,
+        arriving,
+    });
+    apply(store, &list::collect(moves)?, commit)
+}
+
+fn apply(store: &Store, moves: &[Move], commit: impl Fn() -> Result<()>) -> Result<()> {
     let seed = store.seed.map(|seed| seed.elements::<i64>()[0].cast_unsigned());
-    for part in &store.parts {
-        let homes = homes(store, part, &moves)?;
+    let homes = store.parts.iter().map(|part| homes(store, part, moves));
+    let homes = homes.collect::<Result<Vec<_>>>()?;
+    commit()?;
+    for (part, homes) in store.parts.iter().zip(homes) {
         let task_len =
             parallel::task_len(moves.len(), 2 * part.cache.format.row_bytes(store.width));
         parallel::for_each(moves.chunks(task_len).zip(homes.chunks(task_len)), |(moves, homes)| {
-            exchange(part, moves, homes, store.width, seed);
+            copy_rows(part, moves, homes, store.width, seed);
         });
     }
     Ok(())
-}
-
-fn listed(moves: Moves) -> Result<Vec<Move>> {
-    Ok(match moves {
-        Moves::Exchange { locations, evicted, rows, .. } => {
-            let (locations, evicted) = (locations.elements::<i32>(), evicted.elements::<i64>());
-            let placed = rows.indices()?;
-            let placed = placed.iter().enumerate().filter(|&(at, _)| locations[at] != MISS);
-            let of = |(at, &arriving): (usize, &i64)| Move {
-                location: locations[at] as usize,
-                leaving: evicted[at],
-                arriving,
-            };
-            placed.map(of).collect()
-        }
-        Moves::WriteBack(tags) => {
-            let held =
-                tags.rows().elements::<i64>().iter().enumerate().filter(|&(_, &row)| row >= 0);
-            held.map(|(location, &leaving)| Move { location, leaving, arriving: NO_ROW }).collect()
-        }
-    })
 }
 
 /// Of each move's two rows. They are found first, so that no argument is read while rows are written.
@@ -74,11 +75,11 @@ fn homes(store: &Store, part: &Part, moves: &[Move]) -> Result<Vec<[Option<Home>
         let home = is_sane.then_some(Home { table: Place::at(start), index, dim })?;
         part.tables.locate(home.table, index, dim).and(Some(home))
     };
-    Ok(moves.iter().map(|each| [home_of(each.leaving), home_of(each.arriving)]).collect())
+    list::of(moves.iter().map(|each| [home_of(each.leaving), home_of(each.arriving)]))
 }
 
 #[multiversion(targets("x86_64+avx2+f16c+fma"))]
-fn exchange(
+fn copy_rows(
     part: &Part,
     moves: &[Move],
     homes: &[[Option<Home>; 2]],

@@ -3,6 +3,7 @@
 mod cpu;
 mod cuda;
 
+use super::assign::Exchanges;
 use super::tags::{Tags, WAYS};
 use crate::check;
 use crate::embedding::backward::{MAX_DIM, Storage};
@@ -10,14 +11,6 @@ use crate::embedding::bags;
 use crate::embedding::format::Format;
 use crate::error::{Result, ensure};
 use crate::torch::{DType, Device, InPlace, MaybeCopied, Tensor};
-
-#[derive(Clone, Copy)]
-pub enum Moves<'a> {
-    /// Each of the first rows that has a location takes the place of the evicted one.
-    Exchange { locations: &'a Tensor, evicted: &'a Tensor, rows: &'a Tensor, num_rows: &'a Tensor },
-    /// Every row that these name goes back to its table, and stays in the cache.
-    WriteBack(&'a Tags<'a>),
-}
 
 /// FBGEMM's tensors that tell whose a row is.
 pub struct Directory<'a> {
@@ -91,10 +84,20 @@ impl<'a> Store<'a> {
         self.directory.features.numel()
     }
 
-    pub fn apply(&self, moves: Moves) -> Result<()> {
-        match self.directory.first_rows.device() {
-            Device::Cpu => cpu::apply(self, moves),
-            Device::Cuda(gpu) => cuda::apply(gpu, self, moves),
+    /// Every row that the tags name goes back to its table, and stays in the cache.
+    pub fn write_back(&self, tags: &Tags) -> Result<()> {
+        match tags.rows().device() {
+            Device::Cpu => cpu::write_back(self, tags),
+            Device::Cuda(gpu) => cuda::write_back(gpu, self, tags),
+        }
+    }
+
+    /// Calls `commit` after the last allocation and before the first move, so that running out of
+    /// memory leaves every row where the tags say.
+    pub fn exchange(&self, exchanges: &Exchanges, commit: impl Fn() -> Result<()>) -> Result<()> {
+        match exchanges.rows.device() {
+            Device::Cpu => cpu::exchange(self, exchanges, commit),
+            Device::Cuda(gpu) => cuda::exchange(gpu, self, exchanges, commit),
         }
     }
 }
