@@ -1,5 +1,6 @@
 //! Reads offsets from a user, which may hold anything, on the CPU.
 
+use std::iter;
 use std::ops::Range;
 
 /// Forces two offsets from a user into `0..=limit`, and into order.
@@ -21,8 +22,22 @@ pub struct Place {
 
 impl Place {
     pub fn of(item: usize, offsets: &[i64]) -> Self {
+        Walk::default().to(item, offsets)
+    }
+
+    /// Of `item`, and then of the first item of each later segment that has any.
+    pub fn runs_from(mut item: usize, offsets: &[i64]) -> impl Iterator<Item = Self> {
+        let mut walk = Walk::default();
+        iter::repeat_with(move || {
+            let place = walk.to(item, offsets);
+            item = item.saturating_add(place.items_left);
+            place
+        })
+    }
+
+    #[inline]
+    fn past(num_passed: usize, item: usize, offsets: &[i64]) -> Self {
         let item = item as i64;
-        let num_passed = offsets.partition_point(|&offset| offset <= item);
         let (latest, next) = (num_passed.checked_sub(1), offsets.get(num_passed));
         Self {
             segment: next.and(latest),
@@ -34,5 +49,24 @@ impl Place {
     /// The segment and the position in it.
     pub fn inside(&self) -> Option<(usize, usize)> {
         self.segment.zip(self.position)
+    }
+}
+
+/// Finds the places of ascending items among one list of offsets. It searches only for the first.
+#[derive(Clone, Copy, Default)]
+pub struct Walk {
+    num_passed: Option<usize>,
+}
+
+impl Walk {
+    #[inline]
+    pub fn to(&mut self, item: usize, offsets: &[i64]) -> Place {
+        let is_passed = |offset: &i64| *offset <= item as i64;
+        let num_passed = match self.num_passed {
+            Some(known) => known + offsets[known..].iter().copied().take_while(is_passed).count(),
+            None => offsets.partition_point(is_passed),
+        };
+        self.num_passed = Some(num_passed);
+        Place::past(num_passed, item, offsets)
     }
 }

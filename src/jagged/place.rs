@@ -16,12 +16,13 @@ pub fn fill_by_place<Scratch>(
     let row_bytes = output.len() / num_rows;
     let task_rows = parallel::task_len(num_rows, row_bytes);
     parallel::for_each(output.chunks_mut(task_rows * row_bytes).enumerate(), |(task, mut rest)| {
-        let (mut row, mut scratch) = (task * task_rows, scratch());
-        while !rest.is_empty() {
-            let place = Place::of(row, offsets);
-            let count = place.items_left.min(rest.len() / row_bytes);
-            fill(&mut scratch, place, rest.split_off_mut(..count * row_bytes).expect("it fits"));
-            row += count;
+        let mut scratch = scratch();
+        for place in Place::runs_from(task * task_rows, offsets) {
+            let len = place.items_left.saturating_mul(row_bytes).min(rest.len());
+            fill(&mut scratch, place, rest.split_off_mut(..len).expect("it fits"));
+            if rest.is_empty() {
+                break;
+            }
         }
     });
 }

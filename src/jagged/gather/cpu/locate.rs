@@ -6,7 +6,7 @@ use crate::error::Result;
 use crate::jagged::gather::{Gather, Locator, child_counts};
 use crate::jagged::select::Selection;
 use crate::layout::Dim;
-use crate::offsets::Place;
+use crate::offsets::{Place, Walk};
 use crate::torch::Tensor;
 
 /// What the output holds from some row on: copied rows and then padding, one row or more in all.
@@ -32,8 +32,11 @@ impl Run {
     }
 }
 
+/// Calls that share a walk must come with ascending rows.
+type Locate<'a> = dyn Fn(usize, &mut Walk) -> Run + Sync + 'a;
+
 pub struct Runs<'a> {
-    pub at: Box<dyn Fn(usize) -> Run + Sync + 'a>,
+    pub at: Box<Locate<'a>>,
     /// In bytes, between the source rows of a run.
     pub row_stride: usize,
 }
@@ -65,7 +68,7 @@ impl<'a> Runs<'a> {
             let dense_rows_per_child = max_lengths[levels.len() + 1..].iter().product();
             levels.push(Level { offsets: offsets.indices()?, num_children, dense_rows_per_child });
         }
-        let at = move |dense_row: usize| {
+        let at = move |dense_row: usize, _: &mut Walk| {
             let mut segment_rows = rows_per_sample;
             let (mut item, mut rest) = (dense_row / segment_rows, dense_row % segment_rows);
             let (mut end, mut rows_left) = (0, 0);
@@ -102,8 +105,8 @@ impl<'a> Runs<'a> {
             }
             Some(offset + item * dense.stride_bytes(0))
         };
-        let at = move |row: usize| {
-            let place = Place::of(row, &row_level);
+        let at = move |row: usize, walk: &mut Walk| {
+            let place = walk.to(row, &row_level);
             let run = place.inside().and_then(|(segment, position)| {
                 let offset = offset_of(segment)?;
                 Some(Run::of_rows(offset, row_stride, position, max_length, place.items_left))
@@ -118,8 +121,8 @@ impl<'a> Runs<'a> {
         let output_offsets = selection.output_offsets.elements();
         let source_offsets: &[i64] = selection.source_offsets.elements();
         let segments: &[i32] = selection.segments.elements();
-        let at = move |row: usize| {
-            let place = Place::of(row, output_offsets);
+        let at = move |row: usize, walk: &mut Walk| {
+            let place = walk.to(row, output_offsets);
             let first = place.inside().map_or(num_rows, |(selected, position)| {
                 (source_offsets[segments[selected] as usize] as usize).saturating_add(position)
             });
@@ -131,7 +134,7 @@ impl<'a> Runs<'a> {
     fn in_order([groups, rows, _]: [Dim; 3], element_bytes: usize) -> Self {
         let (group_stride, row_stride) =
             (groups.stride * element_bytes, rows.stride * element_bytes);
-        let at = move |row: usize| {
+        let at = move |row: usize, _: &mut Walk| {
             let (group, first) = (row / rows.size, row % rows.size);
             Run::of_rows(group * group_stride, row_stride, first, rows.size, rows.size - first)
         };

@@ -6,16 +6,17 @@ mod read;
 
 use bytemuck::cast_slice_mut;
 use multiversion::multiversion;
-use read::Reader;
 
+use self::read::Reader;
 use super::{Arithmetic, Combination, Gather, Operation};
 use crate::error::Result;
 use crate::number::{BLOCK_LEN, Wide, blocks, with_wide};
+use crate::offsets::Walk;
 use crate::torch::{DType, Tensor, parallel};
 
 pub fn copy(gather: &Gather, output: &mut Tensor) -> Result<()> {
     let reader = Reader::of(gather)?;
-    for_each_stretch(output, |first, stretch| reader.read(first, stretch));
+    for_each_stretch(output, |first, stretch| reader.read(first, &mut Walk::default(), stretch));
     Ok(())
 }
 
@@ -47,18 +48,14 @@ fn combine_stretch<W: Wide>(
     let [mut results, mut operands] = [[W::zeroed(); BLOCK_LEN]; 2];
     let mut stored = [0_u64; BLOCK_LEN];
     let stored: &mut [u8] = cast_slice_mut(&mut stored);
+    let mut walks = vec![Walk::default(); inputs.len()];
 
     for (columns, block) in blocks(stretch, output_dtype) {
         let (results, operands) = (&mut results[..columns.len()], &mut operands[..columns.len()]);
-        for (index, input) in inputs.iter().enumerate() {
+        for (index, (input, walk)) in inputs.iter().zip(&mut walks).enumerate() {
             let values = if index == 0 { &mut *results } else { &mut *operands };
-            if input.dtype == W::DTYPE {
-                input.read(first + columns.start, cast_slice_mut(values));
-            } else {
-                let stored = &mut stored[..columns.len() * input.dtype.size()];
-                input.read(first + columns.start, stored);
-                W::widen(input.dtype, stored, values);
-            }
+            let buffer = &mut stored[..columns.len() * input.dtype.size()];
+            W::widen(input.dtype, input.view(first + columns.start, walk, buffer), values);
             if input.dtype != precision {
                 round(values, precision, stored);
             }

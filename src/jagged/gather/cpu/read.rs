@@ -4,6 +4,7 @@ use super::locate::Runs;
 use crate::error::Result;
 use crate::jagged::gather::{Gather, Padding};
 use crate::jagged::rows::RowLayout;
+use crate::offsets::Walk;
 use crate::torch::DType;
 
 pub struct Reader<'a> {
@@ -25,12 +26,26 @@ impl<'a> Reader<'a> {
         })
     }
 
+    /// What `read` would put in `buffer`, but left in the source if it is in one piece there.
+    pub fn view<'b>(&'b self, first: usize, walk: &mut Walk, buffer: &'b mut [u8]) -> &'b [u8] {
+        let RowLayout { width, element_bytes, .. } = self.row;
+        let (row_bytes, skipped) = (width * element_bytes, first % width * element_bytes);
+        let run = (self.runs.at)(first / width, walk);
+        let rows_adjoin = self.runs.row_stride == row_bytes;
+        let num_rows = if rows_adjoin { run.num_copied } else { run.num_copied.min(1) };
+        if self.row.is_dense() && skipped + buffer.len() <= num_rows * row_bytes {
+            return &self.source[run.source_offset + skipped..][..buffer.len()];
+        }
+        self.read(first, walk, buffer);
+        buffer
+    }
+
     /// Fills `target` with the output's elements from `first` on.
-    pub fn read(&self, first: usize, mut target: &mut [u8]) {
+    pub fn read(&self, first: usize, walk: &mut Walk, mut target: &mut [u8]) {
         let row_bytes = self.row.width * self.row.element_bytes;
         let (mut row, mut column) = (first / self.row.width, first % self.row.width);
         while !target.is_empty() {
-            let run = (self.runs.at)(row);
+            let run = (self.runs.at)(row, walk);
             let skipped = column * self.row.element_bytes;
             let len_of = |num_rows: usize| {
                 num_rows.saturating_mul(row_bytes).saturating_sub(skipped).min(target.len())
