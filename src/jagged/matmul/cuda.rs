@@ -1,6 +1,7 @@
-//! The twins of the structs in `csrc/jagged/matmul*`, and the plans for their teams.
+//! The twins of the structs in `csrc/jagged/matmul*`.
 
 use super::Matmul;
+use super::plan::Team;
 use crate::cuda::{self, Indices, Status, Stream, VectorType};
 use crate::divisor::Divisor;
 use crate::error::Result;
@@ -85,7 +86,7 @@ pub fn weighted_sums(
         matmul: args,
         num_column_tiles: units_per_row.div_ceil(team.column_lanes).into(),
         num_windows,
-        partial_sums: partial_sums.as_mut().map(Tensor::as_mut_ptr).unwrap_or_default(),
+        partial_sums: cuda::optional_output(partial_sums.as_mut()),
         ragged_head_width: if is_ragged { matmul.head_width as u32 } else { 0 },
         log2_column_lanes: team.column_lanes.ilog2() as u8,
         log2_team_size: (team.column_lanes * team.row_lanes).ilog2() as u8,
@@ -160,70 +161,5 @@ impl MatmulArgs {
             units_per_row: (matmul.num_heads * units_per_head) as u32,
             vector_type: VectorType::new(output.dtype(), unit),
         }
-    }
-}
-
-/// The threads that share one stretch of rows. All three sizes are powers of two, and the numbers
-/// behind them were chosen on an H100.
-#[derive(Debug, PartialEq)]
-struct Team {
-    column_lanes: usize,
-    row_lanes: usize,
-    /// In a stretch.
-    most_rows: usize,
-}
-
-impl Team {
-    const WARP: usize = 32;
-    const BLOCK: usize = 128;
-    const ENOUGH_THREADS: usize = 1 << 17;
-    const ROWS_IN_FLIGHT: usize = 4;
-
-    fn for_sums(units_per_row: usize, unit_bytes: usize, length: usize, longest: usize) -> Self {
-        // Narrow tiles make for long windows, and so for few partial sums.
-        let most_columns = if unit_bytes == MAX_ACCESS_BYTES { 16 } else { Self::WARP };
-        let column_lanes = units_per_row.next_power_of_two().min(most_columns);
-        let row_lanes =
-            power_of_two_below(length / Self::ROWS_IN_FLIGHT).min(Self::BLOCK / column_lanes);
-        // One thread adds up a segment's windows, which should take no longer than a window does.
-        let balanced = (longest * row_lanes).isqrt().next_power_of_two();
-        Self { column_lanes, row_lanes, most_rows: balanced.max(32 * row_lanes) }
-    }
-
-    fn for_dot_products(units_per_head: usize, unit_bytes: usize, mean_length: usize) -> Self {
-        // A narrow unit is too little work to pay for its lane's part in the sum across lanes.
-        let wanted_columns = match unit_bytes {
-            MAX_ACCESS_BYTES => units_per_head,
-            _ => units_per_head.min(4).max(units_per_head / 8),
-        };
-        let column_lanes = wanted_columns.next_power_of_two().min(Self::WARP);
-        let row_lanes = power_of_two_below(mean_length).min(Self::WARP / column_lanes);
-        let rows_per_lane = power_of_two_below(16 / units_per_head.div_ceil(column_lanes));
-        Self {
-            column_lanes,
-            row_lanes,
-            most_rows: row_lanes * rows_per_lane.max(Self::ROWS_IN_FLIGHT),
-        }
-    }
-}
-
-/// Or 1 for 0.
-fn power_of_two_below(limit: usize) -> usize {
-    1 << limit.max(1).ilog2()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_team_fits_the_mean_segment() {
-        let team = |column_lanes, row_lanes, most_rows| Team { column_lanes, row_lanes, most_rows };
-        assert_eq!(Team::for_sums(32, 16, 512, 1024), team(16, 8, 256));
-        assert_eq!(Team::for_sums(25, 4, 3, 10), team(32, 1, 32));
-        assert_eq!(Team::for_sums(1, 4, 0, 0), team(1, 1, 32));
-        assert_eq!(Team::for_sums(1, 4, 1 << 30, 1 << 30), team(1, 128, 1 << 19));
-        assert_eq!(Team::for_dot_products(8, 16, 512), team(8, 4, 64));
-        assert_eq!(Team::for_dot_products(25, 2, 3), team(4, 2, 8));
     }
 }

@@ -7,6 +7,7 @@
 
 mod cpu;
 mod cuda;
+mod plan;
 
 use super::shape;
 use crate::check;

@@ -1,44 +1,14 @@
-//! New tensors, and copies and views of others.
+//! New tensors.
 
 use std::ffi::c_void;
-use std::marker::PhantomData;
-use std::ops::{Deref, Range};
 use std::ptr;
 
 use smallvec::{SmallVec, smallvec};
 
 use super::Tensor;
 use crate::error::{Error, Result, invalid};
-use crate::layout::{Dim, MAX_ACCESS_BYTES, collapse};
+use crate::layout::MAX_ACCESS_BYTES;
 use crate::torch::{DType, Device, abi};
-
-/// An input, or a contiguous copy of it where a kernel cannot follow its strides.
-pub enum MaybeCopied<'a> {
-    Original(&'a Tensor),
-    Copy(Tensor),
-}
-
-impl Deref for MaybeCopied<'_> {
-    type Target = Tensor;
-
-    fn deref(&self) -> &Tensor {
-        match self {
-            Self::Original(tensor) => tensor,
-            Self::Copy(tensor) => tensor,
-        }
-    }
-}
-
-/// A part of another tensor, to be read.
-pub struct View<'a>(Tensor, PhantomData<&'a Tensor>);
-
-impl Deref for View<'_> {
-    type Target = Tensor;
-
-    fn deref(&self) -> &Tensor {
-        &self.0
-    }
-}
 
 impl Tensor {
     /// A contiguous tensor with arbitrary contents, aligned for any access.
@@ -140,146 +110,11 @@ impl Tensor {
     pub fn part_stride(len: usize, dtype: DType) -> usize {
         (len * dtype.size()).next_multiple_of(MAX_ACCESS_BYTES) >> dtype.size().ilog2()
     }
-
-    /// A contiguous copy, converted as `Tensor.to` does.
-    pub fn copy_as(&self, dtype: DType) -> Result<Self> {
-        self.copy_to(dtype, self.device)
-    }
-
-    /// From a GPU, this waits for the stream.
-    pub fn to_host(&self) -> Result<Self> {
-        self.copy_to(self.dtype, Device::Cpu)
-    }
-
-    fn copy_to(&self, dtype: DType, device: Device) -> Result<Self> {
-        let copy = Self::empty(self.sizes(), dtype, device)?;
-        // SAFETY: both handles are live tensors.
-        unsafe { abi::aoti_torch_copy_(copy.raw(), self.raw(), 0) }?;
-        Ok(copy)
-    }
-
-    #[inline]
-    pub fn copy_unless(&self, is_usable: bool) -> Result<MaybeCopied<'_>> {
-        Ok(match is_usable {
-            true => MaybeCopied::Original(self),
-            false => MaybeCopied::Copy(self.copy_as(self.dtype)?),
-        })
-    }
-
-    #[inline]
-    pub fn contiguous(&self) -> Result<MaybeCopied<'_>> {
-        self.copy_unless(self.is_contiguous())
-    }
-
-    #[inline]
-    pub fn contiguous_as(&self, dtype: DType) -> Result<MaybeCopied<'_>> {
-        match self.dtype == dtype {
-            true => self.contiguous(),
-            false => self.copy_as(dtype).map(MaybeCopied::Copy),
-        }
-    }
-
-    /// With all dims after the first contiguous.
-    pub fn with_dense_rows(&self) -> Result<MaybeCopied<'_>> {
-        let row = collapse(&self.sizes()[1..], &self.strides()[1..]);
-        self.copy_unless(row.is_some_and(|[row]| row.size <= 1 || row.stride == 1))
-    }
-
-    /// The elements in row-major order, one stride apart.
-    #[inline]
-    pub fn flattened(&self) -> Result<(MaybeCopied<'_>, Dim)> {
-        let flat = self.flat();
-        let dim = flat.unwrap_or_else(|| Dim { size: self.numel(), stride: 1 });
-        Ok((self.copy_unless(flat.is_some())?, dim))
-    }
-
-    /// A view with these sizes, which repeats dims of size 1, and dims that are missing at the end.
-    pub fn expanded(&self, sizes: &[usize]) -> Result<impl Deref<Target = Self> + use<'_>> {
-        if sizes == self.sizes() {
-            return Ok(MaybeCopied::Original(self));
-        }
-        let mut strides = vec![0; sizes.len()];
-        for (dim, &size) in self.sizes().iter().enumerate().filter(|&(_, &size)| size != 1) {
-            assert_eq!(size, sizes[dim]);
-            strides[dim] = self.strides()[dim];
-        }
-        checked_numel(sizes, self.dtype)?;
-        // SAFETY: the caller can only read the view.
-        unsafe { self.alias(sizes, &strides, 0) }.map(MaybeCopied::Copy)
-    }
-
-    /// The first `len` elements of a row of a matrix.
-    pub fn front_of_row(&self, row: usize, len: usize) -> Result<View<'_>> {
-        assert!(self.rank == 2 && row < self.sizes()[0] && len <= self.sizes()[1]);
-        // SAFETY: the view is inside, and can only be read.
-        let view = unsafe { self.alias(&[len], &self.strides()[1..], row * self.strides()[0]) }?;
-        Ok(View(view, PhantomData))
-    }
-
-    /// Some elements of a vector.
-    pub fn part(&self, range: Range<usize>) -> Result<View<'_>> {
-        assert!(self.rank == 1 && range.start <= range.end && range.end <= self.sizes()[0]);
-        let start = range.start * self.strides()[0];
-        // SAFETY: the view is inside, and can only be read.
-        Ok(View(unsafe { self.alias(&[range.len()], self.strides(), start) }?, PhantomData))
-    }
-
-    /// The first elements of a contiguous tensor, with these sizes.
-    pub fn into_front(self, sizes: &[usize]) -> Result<Self> {
-        if sizes == self.sizes() {
-            return Ok(self);
-        }
-        assert!(self.is_contiguous() && checked_numel(sizes, self.dtype)? <= self.numel());
-        // SAFETY: the alias is inside, and replaces `self`.
-        unsafe { self.alias(sizes, &contiguous_strides(sizes), 0) }
-    }
-
-    /// Itself, or a copy if its elements are misaligned, as `torch.frombuffer` allows.
-    #[inline]
-    pub(in crate::torch) fn aligned(self) -> Result<Self> {
-        if self.is_aligned() { Ok(self) } else { self.copy_as(self.dtype) }
-    }
-
-    #[inline]
-    pub(super) fn is_aligned(&self) -> bool {
-        self.data.addr() & (self.dtype.size() - 1) == 0
-    }
-
-    /// The last element of a tensor of ids or offsets. On a GPU, this waits for the stream.
-    pub fn last_index(&self) -> Result<i64> {
-        let last = self.span().checked_sub(1).expect("the tensor is not empty");
-        // SAFETY: the alias is one element of `self`, and is only read.
-        unsafe { abi::aoti_torch_item_int64(self.alias(&[], &[], last)?.raw()) }
-    }
-
-    /// A tensor on the same storage, `start` elements further on.
-    ///
-    /// # Safety
-    /// The result lies inside `self`. It is not written while another tensor reads or writes the
-    /// same elements.
-    #[inline]
-    unsafe fn alias(&self, sizes: &[usize], strides: &[usize], start: usize) -> Result<Self> {
-        let data = match sizes.contains(&0) {
-            true => ptr::null_mut(),
-            false => self.data.wrapping_add(start * self.dtype.size()),
-        };
-        // SAFETY: both arrays have `sizes.len()` entries, and the handle is new.
-        unsafe {
-            let handle = abi::aoti_torch__reinterpret_tensor(
-                self.raw(),
-                sizes.len() as i64,
-                sizes.as_ptr().cast(),
-                strides.as_ptr().cast(),
-                start as i64,
-            )?;
-            Self::from_new_handle(handle, self, sizes.len(), data)
-        }
-    }
 }
 
 /// Fails unless every stride in bytes fits an i64, which holds for tensors without elements too.
 #[inline]
-fn checked_numel(sizes: &[usize], dtype: DType) -> Result<usize> {
+pub(super) fn checked_numel(sizes: &[usize], dtype: DType) -> Result<usize> {
     let bytes = sizes.iter().try_fold(dtype.size(), |bytes, &size| bytes.checked_mul(size.max(1)));
     match bytes.is_some_and(|bytes| i64::try_from(bytes).is_ok()) {
         true => Ok(sizes.iter().product()),
@@ -288,7 +123,7 @@ fn checked_numel(sizes: &[usize], dtype: DType) -> Result<usize> {
 }
 
 #[inline]
-fn contiguous_strides(sizes: &[usize]) -> SmallVec<[usize; 6]> {
+pub(super) fn contiguous_strides(sizes: &[usize]) -> SmallVec<[usize; 6]> {
     let mut strides = smallvec![1; sizes.len()];
     for dim in (1..sizes.len()).rev() {
         strides[dim - 1] = strides[dim] * sizes[dim].max(1);

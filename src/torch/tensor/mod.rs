@@ -1,14 +1,17 @@
 //! An owned reference to an `at::Tensor`.
 
+mod copy;
 mod create;
 mod host;
 mod in_place;
+mod view;
 
 use std::mem::ManuallyDrop;
 use std::slice;
 
-pub use create::{MaybeCopied, View};
+pub use copy::MaybeCopied;
 pub use in_place::{InPlace, Undeclared};
+pub use view::View;
 
 use super::abi::{self, Handle};
 use super::{DType, Device};
