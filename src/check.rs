@@ -30,6 +30,13 @@ pub fn dtype(name: impl Display, tensor: &Tensor, allowed: &[DType]) -> Result<(
     Ok(())
 }
 
+#[inline]
+pub fn rank(name: impl Display, tensor: &Tensor, expected: usize) -> Result<()> {
+    let sizes = tensor.sizes();
+    ensure!(sizes.len() == expected, "{name} must be {expected}-D, got shape {sizes:?}");
+    Ok(())
+}
+
 /// That every tensor has the device and the dtype of `model`.
 pub fn all_like(name: &str, tensors: &[Tensor], model: &Tensor) -> Result<()> {
     tensors.iter().enumerate().try_for_each(|(index, tensor)| {
@@ -57,8 +64,7 @@ pub fn int64s(name: impl Display, tensor: &Tensor) -> Result<MaybeCopied<'_>> {
 pub fn indices(name: impl Display, tensor: &Tensor, on: Device) -> Result<()> {
     device(&name, tensor, on)?;
     dtype(&name, tensor, DType::INDICES)?;
-    ensure!(tensor.rank() == 1, "{name} must be 1-D, got shape {:?}", tensor.sizes());
-    Ok(())
+    rank(name, tensor, 1)
 }
 
 /// The same of any rank. Returns them one stride apart.

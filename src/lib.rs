@@ -1,9 +1,28 @@
 //! Fast PyTorch ops for sparse and jagged data.
 //!
-//! With the feature `tch`, the [`jagged`], [`embedding`], [`features`] and [`fp8`] ops are
-//! functions on `tch::Tensor`, which copy no input and need no Python. They run on the CPU, or on
-//! the tensors' GPU and libtorch's current stream. They record no gradient, so they refuse a tensor
-//! that is waiting for one.
+//! With the feature `tch`, the [`jagged`], [`embedding`], [`sparse`], [`features`] and [`fp8`] ops
+//! are functions on `tch::Tensor`, which share the tensors' memory and need no Python. They run on
+//! the CPU, or on the tensors' GPU and libtorch's current stream. They record no gradient, so they
+//! refuse a tensor that is waiting for one. `embedding::Tables` trains embeddings.
+//!
+//! ```
+//! # #[cfg(feature = "tch")] {
+//! use serrate::jagged;
+//! use tch::Tensor;
+//!
+//! let device = serrate::cuda_if_available();
+//! let values = Tensor::from_slice(&[1, 2, 3]).to(device);
+//! let lengths = Tensor::from_slice(&[1, 2]).to(device);
+//!
+//! let offsets = jagged::asynchronous_complete_cumsum(&lengths)?;
+//! let dense = jagged::jagged_to_padded_dense(&values, &[&offsets], &[2], -1.0)?;
+//! assert_eq!(dense, Tensor::from_slice2(&[[1, -1], [2, 3]]).to(device));
+//! # }
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! A search for an op's name in Python finds its function. `docs/rust.md` has the set-up, and the
+//! differences from Python.
 //!
 //! Inside, each op is a schema beside a safe function that checks its arguments, allocates its
 //! outputs and runs a CPU kernel or a CUDA launcher. `docs/architecture.md` is the tour.
@@ -23,16 +42,20 @@ mod prefetch;
 #[cfg(feature = "python")]
 mod python;
 mod sort;
-mod sparse;
 mod torch;
 
 pub mod embedding;
 pub mod features;
 pub mod fp8;
 pub mod jagged;
+pub mod sparse;
 
 #[cfg(feature = "tch")]
-pub use torch::tch::Error;
+pub use torch::tch::{Error, cuda_if_available};
+
+#[cfg(all(doctest, feature = "tch"))]
+#[doc = include_str!("../docs/rust.md")]
+struct Guide;
 
 fn ops() -> impl Iterator<Item = &'static torch::Op> {
     [features::OPS, fp8::OPS, jagged::OPS, sparse::OPS]

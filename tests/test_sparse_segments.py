@@ -87,6 +87,19 @@ def test_large_tiles_of_every_width(shape, dtype, device):
     assert_all_ops_agree(lengths, values, weights)
 
 
+@pytest.mark.parametrize("run_length", [2, 600, 30_000])
+def test_neighbouring_bags_that_move_together(run_length, device):
+    lengths, values, weights = batch(1, 60_000, 3, device)
+    runs = torch.arange(60_000, device=device).view(-1, run_length)
+    args = runs[picks(len(runs), device)].flatten(), lengths[0], values, weights
+    assert_same_bits(ops.permute_1D_sparse_data(*args), plain.permute_1d(*args))
+
+
+def test_each_expanded_segment_counts_from_its_own_source():
+    lists = ints([0, 1, 2], [0, 5, 6, 9], [0, 2, 5, 6], device="cpu")
+    assert ops.expand_into_jagged_permute(*lists, 6).tolist() == [0, 1, 5, 6, 7, 6]
+
+
 @pytest.mark.unsanitized
 def test_more_segments_than_one_tile_for_each_block(device):
     lengths, values, _ = batch(1, 1_200_000, 2, device)

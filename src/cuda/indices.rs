@@ -1,3 +1,5 @@
+//! Ids and offsets as the kernels take them.
+
 use crate::layout::Dim;
 use crate::torch::{DType, InPlace, Tensor};
 

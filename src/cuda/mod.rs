@@ -17,7 +17,7 @@ pub use number::{Number, VectorType};
 pub use upload::{upload, upload_as, upload_structs};
 
 use crate::error::Result;
-use crate::torch::{CudaGuard, DType, Device, Tensor};
+use crate::torch::{CudaGuard, DType, Device, InPlace, Tensor};
 
 /// Of the compiler that built the kernels, as in "13.0".
 pub const TOOLKIT_VERSION: &str = env!("SERRATE_CUDA_VERSION");
@@ -83,9 +83,19 @@ fn check(status: Status, gpu: i32) -> Result<()> {
     }
 }
 
-/// The address of an output that a launcher may do without, or null.
-pub fn optional_output(tensor: &mut Option<Tensor>) -> *mut u8 {
-    tensor.as_mut().map_or(ptr::null_mut(), Tensor::as_mut_ptr)
+/// The address of an input that a launcher may do without, or null.
+pub fn optional_input(tensor: Option<&Tensor>) -> *const u8 {
+    tensor.map_or(ptr::null(), Tensor::as_ptr)
+}
+
+/// The same for an output.
+pub fn optional_output(tensor: Option<&mut Tensor>) -> *mut u8 {
+    tensor.map_or(ptr::null_mut(), Tensor::as_mut_ptr)
+}
+
+/// The same for an argument that is written.
+pub fn optional_in_place(tensor: Option<&InPlace>) -> *mut u8 {
+    tensor.map_or(ptr::null_mut(), InPlace::as_target)
 }
 
 /// The twin of `WithScratch` in `csrc/common/launch.cuh`.

@@ -1,4 +1,4 @@
-//! The embedding ops on `tch::Tensor`.
+//! The embedding ops on `tch::Tensor`. The row cache's are in `cache/api.rs`.
 
 #![expect(clippy::too_many_arguments, reason = "the functions follow FBGEMM's")]
 
@@ -6,7 +6,7 @@ use tch::Tensor;
 
 use super::index::{bounds, sorts, transpose, unique};
 use super::lookup::{Request, Storage};
-use super::{cache, host_memory, int8};
+use super::{host_memory, int8};
 use crate::torch::tch::expose;
 
 expose! {
@@ -14,6 +14,8 @@ expose! {
     ///
     /// `pooling_mode` is 0 for the sum and 1 for the mean. `output_dtype` is 0 for float32, 1 for
     /// float16, 2 for INT8 rows and 5 for bfloat16.
+    #[doc(alias = "dense_embedding_codegen_forward_unweighted_cuda")]
+    #[doc(alias = "dense_embedding_codegen_forward_weighted_cuda")]
     fn dense_embedding_forward(
         dev_weights: &Tensor,
         weights_offsets: &Tensor,
@@ -31,6 +33,7 @@ expose! {
     };
 
     /// Returns the row of each id, `[N, dim]`.
+    #[doc(alias = "dense_embedding_nobag_codegen_forward_unweighted_cuda")]
     fn dense_embedding_nobag_forward(
         dev_weights: &Tensor,
         weights_offsets: &Tensor,
@@ -44,6 +47,8 @@ expose! {
     };
 
     /// As [`dense_embedding_forward`], with rows on the device, on the host or in the row cache.
+    #[doc(alias = "split_embedding_codegen_forward_unweighted_cuda")]
+    #[doc(alias = "split_embedding_codegen_forward_weighted_cuda")]
     fn split_embedding_forward(
         dev_weights: &Tensor,
         uvm_weights: &Tensor,
@@ -65,7 +70,8 @@ expose! {
         request.pool(dim_offsets, total_dim, pooling_mode, indice_weights)
     };
 
-    /// Likewise for [`dense_embedding_nobag_forward`].
+    /// As [`dense_embedding_nobag_forward`], with rows wherever [`split_embedding_forward`] has them.
+    #[doc(alias = "split_embedding_nobag_codegen_forward_unweighted_cuda")]
     fn split_embedding_nobag_forward(
         dev_weights: &Tensor,
         uvm_weights: &Tensor,
@@ -84,13 +90,29 @@ expose! {
     };
 
     /// Turns rows of `D` floats into uint8 rows of `D` codes, a float32 scale and a float32 bias.
+    #[doc(alias = "FloatToFused8BitRowwiseQuantized")]
+    #[doc(alias = "HalfToFused8BitRowwiseQuantized")]
+    #[doc(alias = "FloatOrHalfToFused8BitRowwiseQuantized")]
     fn float_to_fused_8bit_rowwise_quantized(t: &Tensor) -> Tensor = int8::quantize(t);
 
-    /// The other way round.
+    /// Turns INT8 rows back into float32 (`output_dtype` 0), float16 (1) or bfloat16 (5).
+    #[doc(alias = "Fused8BitRowwiseQuantizedToFloat")]
+    #[doc(alias = "Fused8BitRowwiseQuantizedToHalf")]
+    #[doc(alias = "Fused8BitRowwiseQuantizedToBfloat16")]
     fn fused_8bit_rowwise_quantized_to_float(input: &Tensor, output_dtype: i64) -> Tensor =
         int8::dequantize(input, output_dtype, true, true);
 
-    /// The same for a pooled INT8 output. `dim_offsets` counts each feature's scale and bias too.
+    /// Decodes INT8 rows that may begin with their scale and bias, as two float32 or two float16.
+    #[doc(alias = "Fused8BitRowwiseQuantizedToFloatOrHalf")]
+    fn fused_8bit_rowwise_quantized_to_float_or_half(
+        input: &Tensor,
+        output_dtype: i64,
+        scale_bias_last: bool,
+        quant_padding_float_type: bool,
+    ) -> Tensor = int8::dequantize(input, output_dtype, scale_bias_last, quant_padding_float_type);
+
+    /// Decodes a pooled INT8 output. `dim_offsets` counts each feature's scale and bias too.
+    #[doc(alias = "Fused8BitRowwiseQuantizedToFloatMixedDim")]
     fn fused_8bit_rowwise_quantized_to_float_mixed_dim(
         input: &Tensor,
         dim_offsets: &Tensor,
@@ -98,11 +120,14 @@ expose! {
     ) -> Tensor = int8::dequantize_features(input, dim_offsets, output_dtype);
 
     /// A tensor with the dtype and the device of `like`, in pinned host memory.
+    #[doc(alias = "new_managed_tensor")]
+    #[doc(alias = "new_vanilla_managed_tensor")]
     fn new_host_mapped_tensor(like: &Tensor, sizes: &[i64]) -> Tensor =
         host_memory::new_mapped(like, sizes);
 
     /// Returns the distinct ids in order and padded with zeros, their number, and if they are asked
     /// for, their counts and the stable argsort of the input.
+    #[doc(alias = "get_unique_indices_with_inverse")]
     fn get_unique_indices(
         linear_indices: &Tensor,
         max_indices: i64,
@@ -135,26 +160,17 @@ expose! {
     fn warp_bitonic_sort(keys: &Tensor, values: &Tensor, ascending: bool) -> (Tensor, Tensor) =
         sorts::warp_sort(keys, values, ascending);
 
-    /// Stamps the hits in `lru_state`. Returns sets and ids: first the misses by set, and then all
-    /// else with the number of sets.
-    fn lru_cache_find_uncached(
-        unique_indices: &Tensor,
-        unique_indices_length: &Tensor,
-        max_indices: i64,
-        lxu_cache_state: &Tensor,
-        time_stamp: i64,
-        lru_state: &mut Tensor,
-    ) -> (Tensor, Tensor) = cache::find_uncached(
-        unique_indices, unique_indices_length, max_indices, lxu_cache_state, time_stamp, lru_state,
-    );
-
     /// Fails on a bad id or offset (mode 0), or repairs it (mode 2) and counts it too (mode 1).
+    ///
+    /// `b_offsets` has each feature's first bag, if their batch sizes differ.
     fn bounds_check_indices(
         rows_per_table: &Tensor,
         indices: &mut Tensor,
         offsets: &mut Tensor,
         bounds_check_mode: i64,
         warning: &mut Tensor,
-    ) -> () =
-        bounds::check_bounds(rows_per_table, indices, offsets, bounds_check_mode, warning, None);
+        b_offsets: Option<&Tensor>,
+    ) -> () = bounds::check_bounds(
+        rows_per_table, indices, offsets, bounds_check_mode, warning, b_offsets,
+    );
 }

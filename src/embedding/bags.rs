@@ -1,10 +1,6 @@
-//! How a call's ids are divided among its features, and a pooled row's columns.
-
-use std::fmt::Display;
-use std::ops::Range;
+//! How a call's ids are divided among its features.
 
 use crate::check;
-use crate::cuda::Indices;
 use crate::error::{Result, ensure};
 use crate::torch::{Device, Tensor};
 
@@ -40,6 +36,20 @@ impl<'a> Bags<'a> {
         Self::new(ids, offsets, 1, on)
     }
 
+    /// `first_bags`, FBGEMM's `B_offsets`, tells the features apart if their batch sizes vary.
+    pub fn with_first_bags(
+        ids: &'a Tensor,
+        offsets: &'a Tensor,
+        first_bags: Option<&Tensor>,
+        num_features: usize,
+        on: Device,
+    ) -> Result<Self> {
+        let Some(first_bags) = first_bags else { return Self::new(ids, offsets, num_features, on) };
+        check::indices("B_offsets", first_bags, on)?;
+        check::sizes("B_offsets", first_bags, &[num_features + 1])?;
+        Self::of_any_features(ids, offsets, on)
+    }
+
     pub fn count(&self) -> usize {
         self.num_features * self.batch_size
     }
@@ -52,58 +62,4 @@ pub fn count_features(name: &str, tensor: &Tensor, extra: usize, on: Device) -> 
     let fewest = ["one entry", "two entries"][extra];
     ensure!(len > extra, "{name} must have at least {fewest}, got {len}");
     Ok(len - extra)
-}
-
-/// Feature `t` has the columns `dim_offsets[t]..dim_offsets[t + 1]`, less `padding` for each.
-#[derive(Clone, Copy)]
-pub struct FeatureColumns<'a> {
-    pub dim_offsets: &'a Tensor,
-    pub total_dim: usize,
-    pub padding: usize,
-}
-
-/// The twin of `FeatureColumns` in `csrc/embedding/columns.cuh`.
-#[repr(C)]
-#[derive(Default)]
-pub struct DeviceColumns {
-    dim_offsets: Indices,
-    total_dim: u32,
-    padding: u32,
-}
-
-impl FeatureColumns<'_> {
-    pub fn num_features(&self) -> usize {
-        self.dim_offsets.numel() - 1
-    }
-
-    pub fn on_device(&self) -> DeviceColumns {
-        DeviceColumns {
-            dim_offsets: Indices::of(self.dim_offsets),
-            total_dim: self.total_dim as u32,
-            padding: self.padding as u32,
-        }
-    }
-
-    pub fn on_host(&self) -> Result<Vec<Range<usize>>> {
-        let stated = self.dim_offsets.indices()?;
-        let unpadded =
-            |(t, &offset): (usize, &i64)| (offset as usize).wrapping_sub(t * self.padding);
-        let starts: Vec<_> = stated.iter().enumerate().map(unpadded).collect();
-        let end = || match self.padding {
-            0 => format!("total_D = {}", self.total_dim),
-            step => format!("the input's width, by at least {step} at a time"),
-        };
-        ensure!(
-            starts[0] == 0 && starts.is_sorted() && starts.ends_with(&[self.total_dim]),
-            "D_offsets must rise from 0 to {}, got {stated:?}",
-            end()
-        );
-        Ok(starts.windows(2).map(|ends| ends[0]..ends[1]).collect())
-    }
-}
-
-/// The number of columns of a row, which the kernels count in 32 bits.
-pub fn row_width(name: impl Display, value: i64) -> Result<usize> {
-    ensure!(value <= i32::MAX.into(), "{name} must be below 2^31, got {value}");
-    check::size(name, value)
 }

@@ -1,15 +1,18 @@
 //! A batch as the modules hand it to their private ops, with the layout of their features.
 //!
 //! Ids, offsets and output starts are the user's, and may hold anything. The layout is trusted:
-//! `python/serrate/_tbe/layout.py` makes it from checked specs, and shows it to nobody.
+//! `python/serrate/_tbe/layout.py` and `training/layout.rs` make it from checked sizes, and show
+//! it to nobody.
 
 use std::borrow::Cow;
 use std::ops::Range;
 
-use super::bags::{self, Bags};
+use super::bags::Bags;
+use super::columns::row_width;
 use super::segments::Segments;
 use crate::check;
 use crate::error::{Result, ensure, invalid};
+use crate::list;
 use crate::torch::{DType, Device, Tensor, View};
 
 /// The twin of the enum in `csrc/embedding/backward/entries.cu`.
@@ -43,7 +46,7 @@ pub enum Field {
     FirstRows,
 }
 
-const NUM_FIELDS: usize = 5;
+pub const NUM_FIELDS: usize = 5;
 
 pub struct Batch<'a> {
     pub device: Device,
@@ -140,8 +143,8 @@ impl Shape {
     fn of(words: &[i64]) -> Option<Self> {
         let &[total_dim, max_dim, num_rows, is_in_fours, pooling] = words else { return None };
         Some(Self {
-            total_dim: bags::row_width("", total_dim).ok()?,
-            max_dim: bags::row_width("", max_dim).ok()?,
+            total_dim: row_width("", total_dim).ok()?,
+            max_dim: row_width("", max_dim).ok()?,
             num_rows: num_rows.try_into().ok()?,
             is_in_fours: is_in_fours != 0,
             pooling: *[Pooling::Sum, Pooling::Mean, Pooling::None].get(pooling as usize)?,
@@ -153,6 +156,6 @@ impl Shape {
 pub fn on_host(tensor: &Tensor) -> Result<Cow<'_, [i64]>> {
     match tensor.device() {
         Device::Cpu => tensor.indices(),
-        Device::Cuda(_) => Ok(Cow::Owned(tensor.to_host()?.indices()?.into_owned())),
+        Device::Cuda(_) => list::of(tensor.to_host()?.indices()?.iter().copied()).map(Cow::Owned),
     }
 }

@@ -6,17 +6,23 @@ mod api;
 mod backward;
 mod bags;
 mod batch;
+mod buffer;
 mod cache;
+mod columns;
 mod faults;
 mod format;
 mod host_memory;
 mod index;
 mod int8;
 mod lookup;
+#[cfg(feature = "tch")]
+mod seed;
 mod segments;
+#[cfg(feature = "tch")]
+mod training;
 
 #[cfg(feature = "tch")]
-pub use api::*;
+pub use self::{api::*, cache::api::*, training::*};
 
 use crate::torch::Op;
 

@@ -55,7 +55,7 @@ impl<'a> Columns<'a> {
         check::dtype("values", values, dtypes)?;
         let sizes = values.sizes();
         if let Some(offsets) = offsets {
-            ensure!(sizes.len() == 1, "values with offsets must be 1-D, got shape {sizes:?}");
+            check::rank("values with offsets", values, 1)?;
             let cut = Cut::at("offsets", offsets, num_columns, values.device())?;
             return Self::cut(values.flattened()?, num_columns, cut);
         }

@@ -2,13 +2,13 @@
 //!
 //! Products and sums wrap, `%` has the sign of its dividend, and a divisor of zero leaves it alone.
 
-use std::{iter, ptr};
+use std::iter;
 
 use super::columns::Columns;
 use super::cpu::{self, Column};
 use super::cuda::ColumnsArgs;
 use crate::check::{self, Item};
-use crate::cuda::{Status, Stream, upload};
+use crate::cuda::{self, Status, Stream, upload};
 use crate::divisor::Divisor;
 use crate::error::{Result, ensure};
 use crate::torch::{DType, Device, MaybeCopied, Op, Tensor, op};
@@ -85,7 +85,7 @@ pub fn multi_hash<const TRACED: bool>(
         let first = rest.split_off_mut(..num_outputs).and_then(<[_]>::first_mut);
         let parameters = parameters.each_ref().map(|each| each.on_gpu(input));
         let hashes = Hashes { parameters, size, output_stride };
-        (first.map_or(ptr::null_mut(), Tensor::as_mut_ptr), hashes)
+        (cuda::optional_output(first), hashes)
     });
     // SAFETY: each input has `size` of each parameter on `gpu`, and as many results, that far apart.
     unsafe { columns.launch_into(gpu, serrate_multi_hash, targets) }?;
@@ -106,7 +106,7 @@ fn packed(
     primes: &Tensor,
     bucket_nums: &Tensor,
 ) -> Result<Tensor> {
-    ensure!(muls.rank() == 2, "muls must be 2-D, got shape {:?}", muls.sizes());
+    check::rank("muls", muls, 2)?;
     let (num_columns, size) = (muls.sizes()[0], muls.sizes()[1]);
     let mut tables = Vec::with_capacity(NAMES.len());
     for (name, table) in iter::zip(NAMES, [muls, primes, bucket_nums]) {

@@ -16,9 +16,22 @@ expose! {
     /// assert_eq!(dense, Tensor::from_slice2(&[[1, -1], [2, 3]]));
     /// # Ok::<(), serrate::Error>(())
     /// ```
+    #[doc(alias = "jagged_to_padded_dense_forward")]
     fn jagged_to_padded_dense(
         values: &Tensor, offsets: &[&Tensor], max_lengths: &[i64], padding_value: f64,
     ) -> Tensor = convert::to_dense(values, offsets, max_lengths, padding_value);
+
+    /// The gradient of [`jagged_to_padded_dense`], for values of `total_l` rows.
+    fn jagged_to_padded_dense_backward(
+        grad_output: &Tensor, offsets: &[&Tensor], total_l: i64,
+    ) -> Tensor = {
+        let were_values_1d = grad_output.rank() == offsets.len() + 1;
+        if !were_values_1d {
+            return convert::to_jagged(grad_output, offsets, Some(total_l));
+        }
+        let grad_output = grad_output.expanded(&[grad_output.sizes(), &[1]].concat())?;
+        convert::to_jagged(&grad_output, offsets, Some(total_l))?.into_front(&[total_l as usize])
+    };
 
     /// [`jagged_to_padded_dense`] for one level, padded with zeros.
     fn jagged_2d_to_dense(values: &Tensor, offsets: &Tensor, max_sequence_length: i64) -> Tensor =
@@ -30,7 +43,8 @@ expose! {
     ) -> Tensor = convert::vector_to_dense(values, offsets, max_sequence_length, padding_value);
 
     /// The first `total_l` jagged rows of `dense`, with zeros in dropped ones. `None` stands for
-    /// the last offset, and waits for the GPU. This and padding are each other's gradient.
+    /// the last offset, and waits for the GPU. Its gradient is [`jagged_to_padded_dense`].
+    #[doc(alias = "dense_to_jagged_forward")]
     fn dense_to_jagged(dense: &Tensor, x_offsets: &[&Tensor], total_l: Option<i64>) -> Tensor =
         convert::to_jagged(dense, x_offsets, total_l);
 
@@ -45,11 +59,13 @@ expose! {
     ) -> Tensor = elementwise::add(x_values, y, x_offsets);
 
     /// `x_values` plus the jagged rows of `y_0`, and then plus those of `y_1`.
+    #[doc(alias = "jagged_dense_dense_elementwise_add_jagged_output_forward")]
     fn jagged_dense_dense_elementwise_add_jagged_output(
         x_values: &Tensor, x_offsets: &[&Tensor], y_0: &Tensor, y_1: &Tensor,
     ) -> Tensor = elementwise::add_both(x_values, y_0, y_1, x_offsets);
 
     /// `x_values` times the jagged rows of `y`.
+    #[doc(alias = "jagged_dense_elementwise_mul_forward")]
     fn jagged_dense_elementwise_mul(
         x_values: &Tensor, x_offsets: &[&Tensor], y: &Tensor,
     ) -> Tensor = elementwise::multiply(x_values, y, x_offsets);
@@ -81,6 +97,7 @@ expose! {
 
     /// For `v [B * H, N]` and `a_values [R, H * D]`, each segment's first `N` rows, weighted and
     /// summed per head into `[B * H, D]`.
+    #[doc(alias = "batched_dense_vec_jagged_2d_mul_forward")]
     fn batched_dense_vec_jagged_2d_mul(v: &Tensor, a_values: &Tensor, a_offsets: &Tensor) -> Tensor =
         matmul::weighted_sums(v, a_values, a_offsets);
 

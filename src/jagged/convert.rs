@@ -5,7 +5,7 @@ use std::slice;
 use super::gather::{Gather, Padding};
 use super::shape;
 use crate::check;
-use crate::error::{Result, ensure};
+use crate::error::Result;
 use crate::torch::{Op, Tensor, op};
 
 pub const TO_DENSE: Op = op!(
@@ -47,7 +47,7 @@ pub fn vector_to_dense(
     max_length: i64,
     padding_value: i64,
 ) -> Result<Tensor> {
-    ensure!(values.rank() == 1, "values must be 1-D, got shape {:?}", values.sizes());
+    check::rank("values", values, 1)?;
     pad_one_level(values, offsets, max_length, Padding::integer(padding_value, values.dtype())?)
 }
 

@@ -1,9 +1,7 @@
 //! Calls `csrc/common/sort.cu`.
 
-use std::ptr;
-
 use super::Sort;
-use crate::cuda::{Indices, Status, Stream, WithScratch, launch_with_scratch};
+use crate::cuda::{self, Indices, Status, Stream, WithScratch};
 use crate::error::Result;
 use crate::torch::Tensor;
 
@@ -35,14 +33,14 @@ pub fn sort(
     let is_wide = |tensor: &Tensor| tensor.dtype().size() == 8;
     let args = SortArgs {
         keys: Indices::of(sort.keys),
-        values: values.map_or(ptr::null(), Tensor::as_ptr),
+        values: cuda::optional_input(values),
         begin_bit: sort.bits.start,
         end_bit: sort.bits.end,
         has_wide_keys: is_wide(sorted_keys),
         has_wide_values: sorted_values.as_deref().is_some_and(is_wide),
         sorted_keys: sorted_keys.as_mut_ptr(),
-        sorted_values: sorted_values.map_or(ptr::null_mut(), Tensor::as_mut_ptr),
+        sorted_values: cuda::optional_output(sorted_values),
     };
     // SAFETY: `Sort` has checked that all are on `gpu`, and have an entry for each key.
-    unsafe { launch_with_scratch(gpu, serrate_sort, args) }
+    unsafe { cuda::launch_with_scratch(gpu, serrate_sort, args) }
 }

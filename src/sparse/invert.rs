@@ -20,7 +20,7 @@ unsafe extern "C" {
 
 pub const INVERT: Op = op!("invert_permute(Tensor permute) -> Tensor", invert);
 
-fn invert(permute: &Tensor) -> Result<Tensor> {
+pub fn invert(permute: &Tensor) -> Result<Tensor> {
     let (dtype, device) = (permute.dtype(), permute.device());
     check::indices("permute", permute, device)?;
     if dtype == DType::I32 {

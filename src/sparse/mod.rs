@@ -3,6 +3,8 @@
 //! On the CPU an index, a length or an offset that is out of range is an error. On a GPU the host
 //! cannot see them without waiting, so what they name counts as empty, or as zeros.
 
+#[cfg(feature = "tch")]
+mod api;
 mod bucketize;
 mod columns;
 mod invert;
@@ -13,6 +15,9 @@ mod segments;
 mod sums;
 mod table;
 mod unique;
+
+#[cfg(feature = "tch")]
+pub use api::*;
 
 use crate::torch::Op;
 

@@ -30,7 +30,7 @@ pub const REGROUP_ARGUMENTS: Op = op!(
 );
 
 /// `model` only gives the device. A key that two tensors have is the first one's.
-fn regroup_arguments(
+pub fn regroup_arguments(
     model: &Tensor,
     keys: &[Vec<Str>],
     widths: &[Vec<i64>],

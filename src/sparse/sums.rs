@@ -30,7 +30,7 @@ pub const SEGMENT_SUMS: Op = op!(
 );
 
 /// The offsets count groups of `batch_size` values.
-fn segment_sums(batch_size: i64, offsets: &Tensor, values: &Tensor) -> Result<Tensor> {
+pub fn segment_sums(batch_size: i64, offsets: &Tensor, values: &Tensor) -> Result<Tensor> {
     let (dtype, device) = (values.dtype(), values.device());
     let batch_size = check::size("batch_size", batch_size)?;
     check::indices("csr_seg", offsets, device)?;

@@ -6,7 +6,7 @@
 use std::mem::ManuallyDrop;
 
 use super::boxed::{Argument, for_result_tuples};
-use super::{InPlace, Str, Tensor, abi};
+use super::{InPlace, Str, Tensor, Undeclared, abi};
 use crate::error::{self, Result, ensure, invalid};
 
 /// Why an op failed. It reads as the `RuntimeError` does in Python.
@@ -22,6 +22,23 @@ impl Error {
     pub fn is_out_of_memory(&self) -> bool {
         self.cause.is_out_of_memory()
     }
+}
+
+/// For the few steps around an op that only tch can take.
+impl From<tch::TchError> for error::Error {
+    fn from(error: tch::TchError) -> Self {
+        invalid!("{error}")
+    }
+}
+
+/// The first GPU if there is one, and else the CPU. Call it before any other use of tch.
+///
+/// The linker drops `libtorch_cuda.so` from a program that names none of its symbols, so that
+/// [`tch::Device::cuda_if_available`] alone sees no GPU. This loads that library first.
+pub fn cuda_if_available() -> tch::Device {
+    // SAFETY: it is PyTorch's own library, and is never unloaded. A build for the CPU has none.
+    std::mem::forget(unsafe { libloading::Library::new("libtorch_cuda.so") });
+    tch::Device::cuda_if_available()
 }
 
 /// Declares public functions, each of which lends its arguments to an expression of ops.
@@ -44,6 +61,7 @@ macro_rules! expose {
 
 pub(crate) use expose;
 
+/// Gives an error the name of `op`, and hands a result over to tch.
 pub fn run<T: Output>(op: &'static str, call: impl FnOnce() -> Result<T>) -> Result<T::Tch, Error> {
     abi::load().and_then(|()| call()).map(T::into_tch).map_err(|cause| Error { op, cause })
 }
@@ -76,6 +94,11 @@ fn share(tensor: &tch::Tensor, name: &str) -> Result<Tensor> {
     // SAFETY: `owned` will not free its pointer.
     unsafe { Tensor::from_handle(owned.as_mut_ptr().cast()) }
         .map_err(|error| error.of_argument(name))
+}
+
+/// For a tensor that the crate holds for its user, and that an op may write.
+pub fn undeclared(tensor: &tch::Tensor, name: &str) -> Result<Undeclared> {
+    InPlace::new(share(tensor, name)?).map(Undeclared)
 }
 
 impl Input for &tch::Tensor {
@@ -147,6 +170,20 @@ impl Output for Tensor {
         unsafe { tch::Tensor::from_ptr(self.into_handle().cast()) }
     }
 }
+
+macro_rules! unchanged {
+    ($($Type:ty),*) => {$(
+        impl Output for $Type {
+            type Tch = Self;
+
+            fn into_tch(self) -> Self {
+                self
+            }
+        }
+    )*};
+}
+
+unchanged!(i64, tch::Tensor);
 
 impl<T: Output> Output for Vec<T> {
     type Tch = Vec<T::Tch>;

@@ -1,7 +1,5 @@
 //! The twins of the structs in `csrc/embedding/backward/update.cu` and `weight_gradients.cu`.
 
-use std::ptr;
-
 use super::cached::CachedRows;
 use super::entries::{DeviceEntries, Entries};
 use super::optimizers::Optimizer;
@@ -11,7 +9,7 @@ use super::{Backward, Update};
 use crate::cuda::{self, Indices, Status, Stream};
 use crate::embedding::format::Format;
 use crate::error::Result;
-use crate::torch::{DType, InPlace, Tensor};
+use crate::torch::{DType, Tensor};
 
 #[repr(C)]
 struct Gradient {
@@ -101,9 +99,9 @@ pub fn update(
         layout: Layout::of(call),
         parts: update.parts,
         cache: DeviceCachedRows::of(cached),
-        run_starts: update.run_starts.map(Indices::of).unwrap_or_default(),
-        alarm: update.alarm.map_or(ptr::null_mut(), InPlace::as_target),
-        seed: update.seed.map_or(ptr::null(), Tensor::as_ptr),
+        run_starts: Indices::optional(update.run_starts),
+        alarm: cuda::optional_in_place(update.alarm),
+        seed: cuda::optional_input(update.seed),
         tile_size: plan.tile_size as u32,
         num_threads: plan.num_threads as u32,
         piece_width: call.pieces.width as u32,
@@ -140,14 +138,14 @@ pub fn weight_gradients(
 
 impl Gradient {
     fn of(call: &Backward) -> Self {
-        let step = call.step.map_or(ptr::null(), Tensor::as_ptr);
+        let step = cuda::optional_input(call.step);
         Self { data: call.gradient.as_ptr(), step, format: call.gradient_format }
     }
 }
 
 impl<'a> DeviceCachedRows<'a> {
     fn of(cached: &CachedRows<'a>) -> Self {
-        let locations = cached.locations.as_ref().map_or(ptr::null(), Tensor::as_ptr);
+        let locations = cuda::optional_input(cached.locations.as_ref());
         Self { locations, parts: cached.parts, width: cached.width }
     }
 }

@@ -1,7 +1,5 @@
 //! The entry of each id, as `csrc/embedding/backward/entries.cuh` describes it.
 
-use std::ptr;
-
 use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
 
 use crate::check;
@@ -163,10 +161,10 @@ impl Entries {
             dim_offsets: field(Field::DimOffsets)?,
             first_rows: field(Field::FirstRows)?,
             rows_per_table: field(Field::RowsPerTable)?,
-            wanted: wanted.map(Indices::of).unwrap_or_default(),
+            wanted: Indices::optional(wanted),
             segments: segments.unwrap_or_default(),
             batch_size: batch.bags.batch_size.into(),
-            sample_weights: sample_weights.map_or(ptr::null(), Tensor::as_ptr),
+            sample_weights: cuda::optional_input(sample_weights),
             has_factors: self.has_factors(),
             keys: MutableIndices::of(&mut self.keys),
             sources: self.sources.as_mut_ptr(),

@@ -5,7 +5,7 @@ mod cached;
 mod cpu;
 mod cuda;
 mod entries;
-mod ops;
+pub mod ops;
 mod optimizers;
 mod plan;
 mod rounding;
@@ -13,15 +13,16 @@ mod step;
 mod storage;
 
 pub use ops::OPS;
+pub use optimizers::Optimizer;
 pub use plan::MAX_DIM;
 pub use rounding::{Noise, store as store_row};
-pub use storage::{NUM_PARTS, Place, Storage};
+pub use step::Step;
+#[cfg(feature = "tch")]
+pub use storage::Extent;
+pub use storage::{NUM_PARTS, Place, Storage, TableLayout};
 
 use self::cached::{Cache, Purpose};
 use self::entries::{Entries, Pieces};
-use self::optimizers::Optimizer;
-use self::step::Step;
-use self::storage::TableLayout;
 use super::batch::Batch;
 use super::format::Format;
 use super::index::{Runs, Wanted};

@@ -39,7 +39,7 @@ pub const OPS: &[Op] = &[
     ),
 ];
 
-fn update(
+pub fn update(
     gradient: &Tensor,
     step: Option<&Tensor>,
     tables: &Tensor,
@@ -101,7 +101,7 @@ fn sparse_gradient(
     request.checked(&[], &[])?.sparse_gradient(sample_weights, weights.dtype(), num_distinct, alarm)
 }
 
-fn sample_weight_gradients(
+pub fn sample_weight_gradients(
     gradient: &Tensor,
     step: Option<&Tensor>,
     tables: &Tensor,

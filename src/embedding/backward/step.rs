@@ -1,16 +1,14 @@
 //! The hyper-parameters of one step. The structs are those of `csrc/embedding/backward/step.cuh`.
 
-use std::ptr;
-
 use bytemuck::{Pod, Zeroable, cast_slice, pod_read_unaligned};
 
 use crate::check;
 use crate::cuda::{self, Status, Stream};
 use crate::error::Result;
-use crate::torch::{DType, Device, InPlace, Op, Tensor, Undeclared, op};
+use crate::torch::{DType, Device, Op, Tensor, Undeclared, op};
 
 pub const BEGIN: Op =
-    op!("_embedding_forward__step(Tensor settings, Tensor? iter, bool is_new) -> Tensor", begin,);
+    op!("_embedding_forward__step(Tensor settings, Tensor? iter, bool is_new) -> Tensor", begin);
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -37,6 +35,12 @@ const SETTINGS_LEN: usize = STEP_LEN - 2;
 impl Step {
     pub fn check(tensor: &Tensor, on: Device) -> Result<()> {
         check_floats("step", tensor, STEP_LEN, on)
+    }
+
+    /// With the bias corrections of the step of this number.
+    pub fn numbered(self, number: f64) -> Self {
+        let unbias = |beta: f32| (1.0 / (1.0 - f64::from(beta).powf(number))) as f32;
+        Self { unbias1: unbias(self.beta1), unbias2: unbias(self.beta2), ..self }
     }
 
     /// Of a checked CPU tensor. Without one, a step neither clips nor learns.
@@ -78,7 +82,7 @@ fn begin(settings: &Tensor, count: Option<&Undeclared>, is_new: bool) -> Result<
     }
     let mut tensor = Tensor::empty(&[STEP_LEN], DType::F32, device)?;
     if let Device::Cuda(gpu) = device {
-        let count = count.map_or(ptr::null_mut(), InPlace::as_target);
+        let count = cuda::optional_in_place(count);
         let args =
             StepArgs { settings: settings.as_ptr(), count, step: tensor.as_mut_ptr(), is_new };
         // SAFETY: all three have the sizes of their structs, on `gpu`.
@@ -92,8 +96,7 @@ fn begin(settings: &Tensor, count: Option<&Undeclared>, is_new: bool) -> Result<
         let number = count.elements::<i64>()[0].wrapping_add(is_new.into());
         // SAFETY: no slice is in use.
         unsafe { count.store_index(&[0], number) };
-        let unbias = |beta: f32| (1.0 / (1.0 - f64::from(beta).powf(number as f64))) as f32;
-        (step.unbias1, step.unbias2) = (unbias(step.beta1), unbias(step.beta2));
+        step = step.numbered(number as f64);
     }
     tensor.bytes_mut().copy_from_slice(cast_slice(&[step]));
     Ok(tensor)

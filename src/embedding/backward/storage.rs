@@ -6,8 +6,8 @@ use std::ptr;
 use bytemuck::{Pod, Zeroable};
 
 use crate::check;
+use crate::embedding::buffer::{Buffer, PLACED_ON_DEVICE};
 use crate::embedding::format::Format;
-use crate::embedding::lookup::PLACED_ON_DEVICE;
 use crate::error::{Result, ensure};
 use crate::torch::{DType, Device, InPlace, Tensor, Undeclared};
 
@@ -39,10 +39,13 @@ pub struct TableLayout {
 impl TableLayout {
     pub fn check(tables: &Tensor, on: Device) -> Result<()> {
         const WORDS: usize = size_of::<TableLayout>() / size_of::<i64>();
+        /// Of the CUDA twin.
+        const ALIGNMENT: usize = 16;
         check::device("tables", tables, on)?;
         check::dtype("tables", tables, &[DType::I64])?;
         ensure!(
-            matches!(tables.sizes(), [(1..), WORDS]),
+            matches!(tables.sizes(), [(1..), WORDS])
+                && tables.as_ptr().addr().is_multiple_of(ALIGNMENT),
             "tables must come from an embedding module"
         );
         check::contiguous("tables", tables)
@@ -61,13 +64,6 @@ pub enum Extent {
     None,
     PerRow,
     PerColumn,
-}
-
-#[repr(C)]
-#[derive(Clone, Copy, Default)]
-struct Buffer {
-    data: *mut u8,
-    size: usize,
 }
 
 /// One part of all tables, in up to two contiguous buffers that may be written.
@@ -107,7 +103,7 @@ impl<'a> Storage<'a> {
         check::device(name, rows, on)?;
         let format = Format::of(name, rows, allowed)?;
         rows.check_is_plain(name)?;
-        Ok(Self::of_one(Buffer { data: rows.as_target(), size: rows.numel() }, format))
+        Ok(Self::of_one(Buffer::in_place(rows), format))
     }
 
     fn of_one(buffer: Buffer, format: Format) -> Self {
@@ -130,7 +126,7 @@ impl<'a> Storage<'a> {
             check::device(name, tensor, on)?;
             check::dtype(name, tensor, &[model.dtype()])?;
             tensor.check_is_plain(name)?;
-            *buffer = Buffer { data: tensor.as_target(), size: tensor.numel() };
+            *buffer = Buffer::in_place(tensor);
         }
         Ok(storage)
     }

@@ -13,7 +13,7 @@ pub const LINEARIZE: Op = op!(
 );
 
 /// An id before all bags is the first feature's, and one after them the last one's.
-fn linearize(
+pub fn linearize(
     first_rows: &Tensor,
     ids: &Tensor,
     offsets: &Tensor,
@@ -23,14 +23,8 @@ fn linearize(
 ) -> Result<Tensor> {
     let device = first_rows.device();
     let num_features = bags::count_features("cache_hash_size_cumsum", first_rows, 1, device)?;
-    let Bags { batch_size, .. } = match first_bags {
-        Some(first_bags) => {
-            check::indices("B_offsets", first_bags, device)?;
-            check::sizes("B_offsets", first_bags, first_rows.sizes())?;
-            Bags::of_any_features(ids, offsets, device)?
-        }
-        None => Bags::new(ids, offsets, num_features, device)?,
-    };
+    let Bags { batch_size, .. } =
+        Bags::with_first_bags(ids, offsets, first_bags, num_features, device)?;
     let first_position = check::size("indices_base_offset", first_position)?;
 
     let mut rows = Tensor::empty(ids.sizes(), DType::I64, device)?;

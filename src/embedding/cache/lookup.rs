@@ -15,7 +15,7 @@ pub const LOOK_UP: Op = op!(
     look_up,
 );
 
-fn look_up(
+pub fn look_up(
     rows: &Tensor,
     state: &Tensor,
     invalid_row: i64,
@@ -87,7 +87,7 @@ pub const UNLOCK: Op = op!(
 );
 
 /// Takes one lock off each distinct location.
-fn unlock(locks: &InPlace, locations: &Tensor) -> Result<()> {
+pub fn unlock(locks: &InPlace, locations: &Tensor) -> Result<()> {
     const NAME: &str = "lxu_cache_locking_counter";
     let device = locks.device();
     ensure!(

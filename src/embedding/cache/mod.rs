@@ -4,6 +4,8 @@
 //! A *row* is numbered through all cached tables. To take in a batch, the cache finds its distinct
 //! rows, surveys which of them it lacks, assigns those a way each, and then moves them.
 
+#[cfg(feature = "tch")]
+pub mod api;
 mod assign;
 mod cells;
 mod linearize;
@@ -16,8 +18,6 @@ mod tags;
 mod usage;
 
 pub use cells::Cells;
-#[cfg(feature = "tch")]
-pub use survey::find_uncached;
 pub use tags::{DeviceTags, HostTags, MISS, Tags};
 
 use self::assign::Assignment;

@@ -1,4 +1,4 @@
-//! What is behind FBGEMM's ops that move rows. Python draws their seeds, and clamps their rows.
+//! What is behind FBGEMM's ops that move rows. Their callers draw the seeds, and clamp the rows.
 
 #![expect(clippy::too_many_arguments, reason = "a schema has no structs")]
 
@@ -32,7 +32,7 @@ pub const FLUSH: Op = op!(
     flush,
 );
 
-fn lru_populate(
+pub fn lru_populate(
     tables: &InPlace,
     first_rows: &Tensor,
     features: &Tensor,
@@ -62,7 +62,7 @@ fn lru_populate(
     cache.populate(rows)
 }
 
-fn lfu_populate(
+pub fn lfu_populate(
     tables: &InPlace,
     first_rows: &Tensor,
     features: &Tensor,
@@ -80,7 +80,7 @@ fn lfu_populate(
     cache.populate(rows)
 }
 
-fn flush(
+pub fn flush(
     tables: &InPlace,
     first_rows: &Tensor,
     features: &Tensor,

@@ -60,15 +60,20 @@ impl<'a> Tags<'a> {
     }
 }
 
+#[inline]
+pub fn set_of(row: i64, num_sets: Divisor) -> usize {
+    let mix = |bits: u64| bits ^ bits >> 33;
+    let bits = mix(row as u64).wrapping_mul(0xff51afd7ed558ccd);
+    num_sets.remainder(mix(mix(bits).wrapping_mul(0xc4ceb9fe1a85ec53))) as usize
+}
+
 impl HostTags<'_> {
     /// What a search for one row reads.
     pub const SEARCH_BYTES: usize = size_of::<[i64; WAYS]>();
 
     /// The row's set, and a bit for each way there that holds it.
     pub fn search(&self, row: i64) -> (usize, u32) {
-        let mix = |bits: u64| bits ^ bits >> 33;
-        let bits = mix(row as u64).wrapping_mul(0xff51afd7ed558ccd);
-        let set = self.num_sets.remainder(mix(mix(bits).wrapping_mul(0xc4ceb9fe1a85ec53))) as usize;
+        let set = set_of(row, self.num_sets);
         let add_way = |ways: u32, &resident| ways << 1 | u32::from(resident == row);
         (set, self.sets[set].iter().rfold(0, add_way))
     }

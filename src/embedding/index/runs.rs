@@ -75,10 +75,10 @@ impl Runs {
     fn find_on_gpu(&mut self, gpu: i32, keys: &Tensor) -> Result<()> {
         let args = RunsArgs {
             keys: Indices::of(keys),
-            widened_keys: cuda::optional_output(&mut self.keys),
+            widened_keys: cuda::optional_output(self.keys.as_mut()),
             values: MutableIndices::of(&mut self.values),
-            lengths: cuda::optional_output(&mut self.lengths),
-            starts: cuda::optional_output(&mut self.starts),
+            lengths: cuda::optional_output(self.lengths.as_mut()),
+            starts: cuda::optional_output(self.starts.as_mut()),
             num_runs: self.count.as_mut_ptr(),
         };
         // SAFETY: `of` has given every output its size and dtype, on `gpu`.

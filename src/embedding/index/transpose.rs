@@ -196,7 +196,7 @@ impl Origins<'_> {
             ids: Indices::of(self.bags.ids),
             offsets: Indices::of(self.bags.offsets),
             first_rows: Indices::of(self.first_rows),
-            bag_infos: self.bag_infos.map(|(infos, _)| Indices::of(infos)).unwrap_or_default(),
+            bag_infos: Indices::optional(self.bag_infos.map(|(infos, _)| infos)),
             rows: MutableIndices::of(rows),
             infos: MutableIndices::of(infos),
             batch_size: self.bags.batch_size.into(),

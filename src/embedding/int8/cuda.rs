@@ -3,7 +3,7 @@
 use super::{Formula, Layout, RangePlace};
 use crate::cuda::{self, Status, Stream};
 use crate::divisor::Divisor;
-use crate::embedding::bags::DeviceColumns;
+use crate::embedding::columns::DeviceColumns;
 use crate::embedding::format::DeviceFloats;
 use crate::error::Result;
 use crate::torch::Tensor;

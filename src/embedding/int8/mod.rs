@@ -3,7 +3,8 @@
 mod cpu;
 mod cuda;
 
-use super::bags::{self, FeatureColumns};
+use super::bags;
+use super::columns::{FeatureColumns, row_width};
 use super::format::{Format, RANGE_BYTES};
 use crate::check;
 use crate::error::{Result, ensure, invalid};
@@ -141,7 +142,7 @@ fn decode(bytes: &Tensor, width: usize, layout: Layout) -> Result<Tensor> {
 fn last_size(name: &str, rows: &Tensor) -> Result<usize> {
     let size =
         rows.sizes().last().ok_or_else(|| invalid!("{name} must have a dim, got a scalar"))?;
-    bags::row_width(format_args!("the last size of {name}"), *size as i64)
+    row_width(format_args!("the last size of {name}"), *size as i64)
 }
 
 fn width_without(range_bytes: usize, bytes: &Tensor) -> Result<usize> {

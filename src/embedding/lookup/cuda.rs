@@ -1,12 +1,11 @@
 //! The twins of the structs in `csrc/embedding/pooled.cu`, `unpooled.cu` and `tables.cuh`.
 
-use std::ptr;
-
 use super::plan::{self, Depth, Plan, Workload};
 use super::{Lookup, Pooling};
 use crate::cuda::{self, Indices, Status, Stream};
 use crate::divisor::Divisor;
-use crate::embedding::bags::{DeviceColumns, FeatureColumns};
+use crate::embedding::buffer::Buffer;
+use crate::embedding::columns::{DeviceColumns, FeatureColumns};
 use crate::embedding::format::{DeviceFloats, Format};
 use crate::embedding::segments::{DeviceSegments, Segments};
 use crate::error::{Result, ensure};
@@ -26,13 +25,6 @@ pub struct Extras<'a> {
 pub struct Faults {
     pub count: *mut u8,
     pub alarm: *mut u8,
-}
-
-#[repr(C)]
-#[derive(Default)]
-struct Buffer {
-    data: *const u8,
-    size: usize,
 }
 
 #[repr(C)]
@@ -167,7 +159,6 @@ pub fn gather(gpu: i32, lookup: &Lookup, output: &mut Tensor, extras: Extras) ->
 
 impl DeviceTables {
     fn of(Lookup { tables, bags, .. }: &Lookup, rows_per_table: Option<&Tensor>) -> Self {
-        let buffer = |rows: &Tensor| Buffer { data: rows.as_ptr(), size: rows.numel() };
         let cache = tables.cache.as_ref().map(|cache| DeviceCache {
             data: cache.rows.as_ptr(),
             locations: Indices::of(cache.locations),
@@ -176,13 +167,13 @@ impl DeviceTables {
             format: cache.format,
         });
         Self {
-            device: buffer(&tables.device),
-            host: tables.host.as_deref().map(buffer).unwrap_or_default(),
-            placements: tables.placements.map(Indices::of).unwrap_or_default(),
+            device: Buffer::of(&tables.device),
+            host: tables.host.as_deref().map(Buffer::of).unwrap_or_default(),
+            placements: Indices::optional(tables.placements),
             weights_offsets: Indices::of(tables.weights_offsets),
-            rows_per_table: rows_per_table.map(Indices::of).unwrap_or_default(),
+            rows_per_table: Indices::optional(rows_per_table),
             ids: Indices::of(bags.ids),
-            sample_weights: tables.sample_weights.as_deref().map_or(ptr::null(), Tensor::as_ptr),
+            sample_weights: cuda::optional_input(tables.sample_weights.as_deref()),
             cache: cache.unwrap_or_default(),
             format: tables.format,
         }

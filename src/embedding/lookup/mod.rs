@@ -2,19 +2,20 @@
 
 mod cpu;
 mod cuda;
-mod module;
+pub mod module;
 mod ops;
 mod plan;
 mod tables;
 
 pub use module::FORWARD;
 pub use ops::OPS;
-pub use tables::{PLACED_ON_DEVICE, Storage, as_sums};
+pub use tables::{Storage, as_sums};
 
 use self::cuda::Extras;
 use self::tables::Tables;
-use super::bags::{self, Bags, FeatureColumns};
+use super::bags::{self, Bags};
 use super::batch::Pooling;
+use super::columns::{FeatureColumns, row_width};
 use super::format::{DeviceFloats, Format};
 use super::int8;
 use crate::check;
@@ -48,7 +49,7 @@ impl<'a> Request<'a> {
             num_features + 1,
             dim_offsets.numel()
         );
-        let total_dim = bags::row_width("total_D", total_dim)?;
+        let total_dim = row_width("total_D", total_dim)?;
         let columns = FeatureColumns { dim_offsets, total_dim, padding: 0 };
         let pooling = pooling_of(pooling_mode)?;
 
@@ -67,8 +68,7 @@ impl<'a> Request<'a> {
     /// Returns `[num_ids, dim]`.
     pub fn gather(self, dim: i64) -> Result<Tensor> {
         let lookup = self.checked(None)?;
-        let mut output =
-            lookup.empty_output(&[lookup.bags.ids.numel(), bags::row_width("D", dim)?])?;
+        let mut output = lookup.empty_output(&[lookup.bags.ids.numel(), row_width("D", dim)?])?;
         match lookup.device {
             _ if output.is_empty() => {}
             Device::Cpu => cpu::gather(&lookup, &mut output)?,

@@ -1,15 +1,15 @@
 //! The modules' lookup, which knows where tables end, counts faults and takes uneven batches.
 
 use std::borrow::Cow;
-use std::ptr;
 
 use super::cuda::{self, Extras, Faults};
 use super::tables::Tables;
 use super::{Lookup, Storage, cpu, finish};
 use crate::check;
-use crate::cuda::upload;
-use crate::embedding::bags::{Bags, FeatureColumns};
+use crate::cuda::{optional_in_place, upload};
+use crate::embedding::bags::Bags;
 use crate::embedding::batch::{Batch, Field, Pooling};
+use crate::embedding::columns::FeatureColumns;
 use crate::embedding::faults::Repaired;
 use crate::embedding::format::{DeviceFloats, Format};
 use crate::embedding::segments::Segments;
@@ -29,7 +29,7 @@ pub const FORWARD: Op = op!(
 ///
 /// `warning` is not optional, because Inductor fails on a call whose mutable arguments are all None.
 #[expect(clippy::too_many_arguments, reason = "a schema has no structs")]
-fn forward(
+pub fn forward(
     dev_weights: &Tensor,
     uvm_weights: &Tensor,
     features: &Tensor,
@@ -111,9 +111,7 @@ impl Call<'_> {
         let mut output = lookup.empty_output(&sizes)?;
         let mut own_count =
             is_fatal.then(|| Tensor::zeros(&[1], DType::I64, batch.device)).transpose()?;
-        let address =
-            |counter: Option<&InPlace>| counter.map_or(ptr::null_mut(), InPlace::as_target);
-        let count = own_count.as_mut().map_or(address(warning), Tensor::as_mut_ptr);
+        let count = own_count.as_mut().map_or(optional_in_place(warning), Tensor::as_mut_ptr);
         if let Some(warning) = warning {
             // SAFETY: it is one int64 on this GPU.
             unsafe { crate::cuda::clear(gpu, warning.as_target(), size_of::<i64>()) }?;
@@ -123,7 +121,7 @@ impl Call<'_> {
         let extras = Extras {
             rows_per_table: Some(&rows_per_table),
             segments: batch.segments,
-            faults: Faults { count, alarm: address(alarm) },
+            faults: Faults { count, alarm: optional_in_place(alarm) },
         };
         let target = match self.vbe_output {
             Some(buffer) => DeviceFloats::in_place(buffer, lookup.float_format()),

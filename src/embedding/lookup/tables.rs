@@ -6,10 +6,6 @@ use crate::embedding::format::Format;
 use crate::error::{Result, ensure};
 use crate::torch::{DType, MaybeCopied, Tensor};
 
-/// FBGEMM's `EmbeddingLocation`. Every placement but the first means the host's buffer.
-pub const PLACED_ON_DEVICE: i64 = 0;
-pub const PLACED_BEHIND_CACHE: i64 = 2;
-
 /// The tensors that hold rows, as they arrive.
 pub struct Storage<'a> {
     pub dev_weights: &'a Tensor,
@@ -119,7 +115,7 @@ impl<'a> Cache<'a> {
         check::device("lxu_cache_weights", rows, ids.device())?;
         let allowed = if table_format == Format::F64 { &[DType::F64] } else { Format::FLOATS };
         let format = Format::of("lxu_cache_weights", rows, allowed)?;
-        ensure!(rows.rank() == 2, "lxu_cache_weights must be 2-D, got shape {:?}", rows.sizes());
+        check::rank("lxu_cache_weights", rows, 2)?;
         check::indices("lxu_cache_locations", locations, ids.device())?;
         check::sizes("lxu_cache_locations", locations, ids.sizes())?;
         Ok(Self { rows: rows.contiguous()?, format, locations })

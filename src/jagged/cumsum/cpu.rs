@@ -1,3 +1,5 @@
+//! Threads share out short rows whole, and long ones in pieces.
+
 use super::Scan;
 use crate::error::Result;
 use crate::torch::{DType, Element, Tensor, parallel};

@@ -4,7 +4,7 @@ mod cpu;
 mod cuda;
 
 use crate::check;
-use crate::error::{Result, ensure, invalid};
+use crate::error::{Result, invalid};
 use crate::layout::Dim;
 use crate::torch::{DType, Device, Op, Tensor, op};
 
@@ -39,7 +39,7 @@ pub const BATCHED_COMPLETE: Op =
 
 pub fn batched_complete(values: &Tensor) -> Result<Tensor> {
     check::dtype("values", values, DType::INDICES)?;
-    ensure!(values.rank() == 2, "values must be 2-D, got shape {:?}", values.sizes());
+    check::rank("values", values, 2)?;
     complete(values)
 }
 

@@ -1,3 +1,5 @@
+//! What a gather writes where it has no row.
+
 use bytemuck::bytes_of;
 use half::{bf16, f16};
 

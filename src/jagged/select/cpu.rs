@@ -1,3 +1,5 @@
+//! Measures a selection, and adds up each row's copies from a list for each segment.
+
 use std::iter::successors;
 
 use super::{Measures, Selection};

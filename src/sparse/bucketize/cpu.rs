@@ -1,3 +1,5 @@
+//! Routes each id to its rank, and then orders the ids with a counting sort.
+
 use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
 
 use super::{Batch, Buckets, Sharding};

@@ -1,7 +1,5 @@
 //! The twins of the structs in `csrc/sparse/bucketize.cu`.
 
-use std::ptr;
-
 use super::{Batch, Buckets, Sharding};
 use crate::cuda::{self, Indices, MutableIndices, Status, Stream};
 use crate::divisor::Divisor;
@@ -49,10 +47,6 @@ unsafe extern "C" {
     fn serrate_reorder_ids(args: &ReorderArgs, stream: Stream) -> Status;
 }
 
-fn address(tensor: Option<&Tensor>) -> *const u8 {
-    tensor.map_or(ptr::null(), Tensor::as_ptr)
-}
-
 pub fn bucketize(
     gpu: i32,
     batch: &Batch,
@@ -75,8 +69,8 @@ pub fn bucketize(
         batch_size: batch.batch_size.into(),
         block_sizes: Indices::of(sharding.block_sizes),
         num_blocks: Indices::optional(sharding.num_blocks),
-        bounds: address(bounds.as_ref()),
-        keeps_ids: address(sharding.keeps_ids),
+        bounds: cuda::optional_input(bounds.as_ref()),
+        keeps_ids: cuda::optional_input(sharding.keeps_ids),
         lengths: MutableIndices::of(&mut buckets.lengths),
         ranks: ranks.as_mut_ptr(),
         local_ids: MutableIndices::of(&mut local_ids),
@@ -97,8 +91,8 @@ pub fn bucketize(
         order: order.as_ptr(),
         count: order.numel(),
         tensors: pairs.map(|(source, target)| Reordered {
-            source: address(source),
-            target: target.map_or(ptr::null_mut(), Tensor::as_mut_ptr),
+            source: cuda::optional_input(source),
+            target: cuda::optional_output(target),
             element_bytes: source.map_or(0, |source| source.dtype().size()),
         }),
         new_places: MutableIndices::optional(buckets.new_places.as_mut()),

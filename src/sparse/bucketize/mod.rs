@@ -52,7 +52,7 @@ struct Buckets {
 type Outputs = (Tensor, Tensor, Option<Tensor>, Option<Tensor>, Option<Tensor>);
 
 #[expect(clippy::too_many_arguments, reason = "they are FBGEMM's")]
-fn bucketize(
+pub fn bucketize(
     lengths: &Tensor,
     ids: &Tensor,
     wants_positions: bool,

@@ -1,3 +1,5 @@
+//! Checks the bands, and has threads fill whole rows of each target.
+
 use super::{Bands, ROW_LEN};
 use crate::check::{self, Item};
 use crate::error::{Result, ensure};

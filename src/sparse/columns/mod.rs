@@ -5,6 +5,8 @@
 mod cpu;
 mod cuda;
 
+use std::slice;
+
 use super::regroup::ROW_LEN;
 use crate::check::{self, Item};
 use crate::error::{Result, ensure, invalid};
@@ -23,14 +25,26 @@ enum Bands<'a> {
 
 pub const PERMUTE_POOLED: Op = op!(
     "_permute_pooled_embs(Tensor[] pooled_embs, Tensor[] lists, bool is_transposed) -> Tensor[]",
-    permute_pooled,
+    permute_pooled_for_python,
 );
 
-fn permute_pooled(sources: &[Tensor], lists: &[Tensor], is_reversed: bool) -> Result<Vec<Tensor>> {
-    let ([source], [offsets, permute, permuted_offsets, inverse]) = (sources, lists) else {
+fn permute_pooled_for_python(
+    sources: &[Tensor],
+    lists: &[Tensor],
+    is_reversed: bool,
+) -> Result<Vec<Tensor>> {
+    let ([source], Ok(lists)) = (sources, <&[Tensor; 4]>::try_from(lists)) else {
         return Err(invalid!("takes one matrix and four lists"));
     };
-    ensure!(source.rank() == 2, "pooled_embs must be 2-D, got shape {:?}", source.sizes());
+    Ok(vec![permute_pooled(source, lists.each_ref(), is_reversed)?])
+}
+
+pub fn permute_pooled(
+    source: &Tensor,
+    [offsets, permute, permuted_offsets, inverse]: [&Tensor; 4],
+    is_reversed: bool,
+) -> Result<Tensor> {
+    check::rank("pooled_embs", source, 2)?;
     check::indices("permute_list", permute, source.device())?;
     for (name, list, extra, what) in [
         ("offset_dim_list", offsets, 1, "one more than permute_list"),
@@ -41,23 +55,33 @@ fn permute_pooled(sources: &[Tensor], lists: &[Tensor], is_reversed: bool) -> Re
         check::count(name, list.numel(), permute.numel() + extra, what)?;
     }
     let bands = Bands::Permuted { offsets, permute, permuted_offsets };
-    bands.apply(sources, &source.sizes()[1..], is_reversed)
+    Ok(bands.apply(slice::from_ref(source), &source.sizes()[1..], is_reversed)?.remove(0))
 }
 
 pub const PERMUTE_MULTI: Op = op!(
     "_permute_multi_embedding(Tensor[] pooled_embs, Tensor[] tables, SymInt[] out_lengths, \
      bool is_transposed) -> Tensor[]",
-    permute_multi,
+    permute_multi_for_python,
 );
 
-/// The tables of widths are only counted, because the tensors have their own.
-fn permute_multi(
+fn permute_multi_for_python(
     sources: &[Tensor],
     tables: &[Tensor],
     widths: &[i64],
     is_reversed: bool,
 ) -> Result<Vec<Tensor>> {
-    let ([first, ..], [rows, in_shapes, out_shapes]) = (sources, tables) else {
+    let [rows, in_shapes, out_shapes] = tables else { return Err(invalid!("takes three tables")) };
+    permute_multi(sources, [rows, in_shapes, out_shapes], widths, is_reversed)
+}
+
+/// The tables of widths are only counted, because the tensors have their own.
+pub fn permute_multi(
+    sources: &[Tensor],
+    [rows, in_shapes, out_shapes]: [&Tensor; 3],
+    widths: &[i64],
+    is_reversed: bool,
+) -> Result<Vec<Tensor>> {
+    let Some(first) = sources.first() else {
         return Err(invalid!("pooled_embs must have at least one tensor"));
     };
     let counts = [sources.len(), widths.len()];

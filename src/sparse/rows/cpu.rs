@@ -1,3 +1,5 @@
+//! One lookup after the other, whose target's rows the threads share out.
+
 use super::Lookup;
 use crate::check;
 use crate::error::Result;

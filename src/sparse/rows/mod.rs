@@ -33,7 +33,7 @@ pub const GROUP_SELECT: Op = op!(
 );
 
 /// Only the transpose needs to be told the rows of each matrix.
-fn select_in_group(
+pub fn select_in_group(
     sources: &[Tensor],
     picks: &[Tensor],
     num_rows: &[i64],
@@ -78,7 +78,7 @@ pub const BATCH_SELECT: Op = op!(
 
 /// The matrices are in one flat tensor, and so are the picked rows: matrix after matrix, or side by
 /// side.
-fn select_in_batch(
+pub fn select_in_batch(
     sources: &[Tensor],
     picks: &[Tensor],
     counts: &[i64],
@@ -90,7 +90,7 @@ fn select_in_batch(
     let ([source], [picks]) = (sources, picks) else {
         return Err(invalid!("takes one tensor of inputs, and one of indices"));
     };
-    ensure!(source.rank() == 1, "inputs must be 1-D, got shape {:?}", source.sizes());
+    check::rank("inputs", source, 1)?;
     check::indices("indices", picks, source.device())?;
     check::same_length(("input_num_indices", counts.len()), ("input_rows", rows.len()))?;
     check::same_length(("input_num_indices", counts.len()), ("input_columns", widths.len()))?;

@@ -1,3 +1,5 @@
+//! Checks the moves, and has threads make them a run of rows at a time.
+
 use std::borrow::Cow;
 
 use bytemuck::cast_slice_mut;
@@ -50,6 +52,10 @@ impl<'a> HostStarts<'a> {
     fn at(&self, segment: usize) -> i64 {
         segment.checked_sub(self.omitted).map_or(0, |place| self.offsets[place])
     }
+
+    fn num_started_by(&self, row: usize) -> usize {
+        self.offsets.partition_point(|&start| start <= row as i64) + self.omitted
+    }
 }
 
 struct HostMoves<'a> {
@@ -70,7 +76,13 @@ impl<'a> HostMoves<'a> {
     }
 
     /// Has threads fill each run of rows from the row of the source at which it begins.
-    fn fill(&self, output: &mut Tensor, fill: impl Fn(usize, &mut [u8]) + Sync) {
+    /// `run_len` says how many of the picks that it is given, from the first on, make one run.
+    fn fill(
+        &self,
+        output: &mut Tensor,
+        run_len: impl Fn(&[i64]) -> usize + Sync,
+        fill: impl Fn(usize, &mut [u8]) + Sync,
+    ) {
         let num_rows = output.sizes()[0];
         let output = output.bytes_mut();
         let row_bytes = output.len() / num_rows;
@@ -80,19 +92,13 @@ impl<'a> HostMoves<'a> {
             let end = first + rows.len() / row_bytes;
             // Counted from `first`.
             let start_of = |segment| (self.output.at(segment) as usize).clamp(first, end) - first;
-            let num_started = self.output.offsets.partition_point(|&start| start <= first as i64);
-            let first_segment = (num_started + self.output.omitted).saturating_sub(1);
-            let mut filled = start_of(first_segment);
+            let mut segment = self.output.num_started_by(first).saturating_sub(1);
+            let end_segment = self.output.num_started_by(end - 1).min(self.picks.len());
+            let mut filled = start_of(segment);
             rows[..filled * row_bytes].fill(0);
-            let mut segment = first_segment;
-            while segment < self.picks.len() && first + filled < end {
-                // Neighbours that move equally far make one run, as the bags of a feature do.
+            while segment < end_segment {
                 let shift = self.shift_of(segment);
-                segment = (segment + 1..self.picks.len())
-                    .find(|&next| {
-                        self.output.at(next) >= end as i64 || self.shift_of(next) != shift
-                    })
-                    .unwrap_or(self.picks.len());
+                segment += run_len(&self.picks[segment..end_segment]);
                 let run = filled * row_bytes..start_of(segment) * row_bytes;
                 fill((first + filled).wrapping_add(shift), &mut rows[run]);
                 filled = start_of(segment);
@@ -107,6 +113,12 @@ pub fn check(
     (size_name, size): (&str, usize),
     num_source_rows: Option<usize>,
 ) -> Result<()> {
+    if moves.is_from_lengths
+        && fits(moves.source, num_source_rows)
+        && fits(moves.output, Some(size))
+    {
+        return Ok(());
+    }
     let HostMoves { picks, source, output } = HostMoves::of(moves)?;
     for (segment, &pick) in picks.iter().enumerate() {
         let pick = check::below(Item(moves.name, segment), pick, source.count())?;
@@ -136,21 +148,36 @@ pub fn check(
     Ok(())
 }
 
+/// Of offsets that we have summed.
+fn fits(starts: Starts, num_rows: Option<usize>) -> bool {
+    let total = starts.offsets.elements::<i64>().last();
+    total.zip(num_rows).is_some_and(|(&total, num_rows)| total as usize <= num_rows)
+}
+
 pub fn copy(moves: &Moves, source: &Rows, output: &mut Tensor) -> Result<()> {
     let (bytes, row_bytes) = (source.tensor.bytes(), source.row_bytes());
-    HostMoves::of(moves)?
-        .fill(output, |first, run| run.copy_from_slice(&bytes[first * row_bytes..][..run.len()]));
+    // Segments keep their lengths, so neighbours move as one, as the bags of a feature do.
+    let num_neighbours = |picks: &[i64]| {
+        picks.iter().zip(picks[0]..).take_while(|&(&pick, next)| pick == next).count()
+    };
+    HostMoves::of(moves)?.fill(output, num_neighbours, |first, run| {
+        run.copy_from_slice(&bytes[first * row_bytes..][..run.len()]);
+    });
     Ok(())
 }
 
 pub fn origins(moves: &Moves, output: &mut Tensor) -> Result<()> {
-    fn count<T>(run: &mut [T], value: impl Fn(usize) -> T) {
-        run.iter_mut().enumerate().for_each(|(row, origin)| *origin = value(row));
+    fn count<W: Wide>(mut next: W, step: W, run: &mut [u8]) {
+        for origin in cast_slice_mut(run) {
+            (*origin, next) = (next, next.plus(step));
+        }
     }
     let dtype = output.dtype();
-    HostMoves::of(moves)?.fill(output, |first, run| match dtype {
-        DType::I32 => count(cast_slice_mut(run), |row| first.wrapping_add(row) as i32),
-        _ => count(cast_slice_mut(run), |row| first.wrapping_add(row) as i64),
+    // A segment may be longer or shorter than its source, so each makes a run of its own.
+    let one_segment = |_: &[i64]| 1;
+    HostMoves::of(moves)?.fill(output, one_segment, |first, run| match dtype {
+        DType::I32 => count(first as i32, 1, run),
+        _ => count(first as i64, 1, run),
     });
     Ok(())
 }

@@ -12,6 +12,9 @@ pub struct Moves<'a> {
     pub picks: &'a Tensor,
     pub source: Starts<'a>,
     pub output: Starts<'a>,
+    /// Whether we have summed both lists. The CPU's scan refuses bad lengths and picks, so only
+    /// the totals are then left to check.
+    pub is_from_lengths: bool,
 }
 
 /// Where segments begin, and the last one ends.
@@ -54,7 +57,7 @@ impl<'a> Rows<'a> {
 impl<'a> Moves<'a> {
     pub fn new(name: &'a str, picks: &'a Tensor, source: &'a Tensor, output: &'a Tensor) -> Self {
         let [source, output] = [source, output].map(|offsets| Starts { offsets, omitted: 0 });
-        Self { name, picks, source, output }
+        Self { name, picks, source, output, is_from_lengths: false }
     }
 
     fn is_empty(&self) -> bool {

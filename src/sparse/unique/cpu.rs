@@ -1,3 +1,5 @@
+//! The steps before and after the sorts, as `csrc/sparse/unique.cu` has them.
+
 use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
 
 use super::{Batch, Distinct, Keys};

@@ -45,7 +45,7 @@ struct Distinct {
 }
 
 /// Waits for a GPU twice: for how many bits to sort, and for the size of the result.
-fn unique(
+pub fn unique(
     first_ids: &Tensor,
     first_features: &Tensor,
     offsets: &Tensor,

@@ -1,7 +1,5 @@
 //! The twin of the struct in `csrc/embedding/bounds.cu`.
 
-use std::ptr;
-
 use super::Input;
 use crate::cuda::{self, Indices, MutableIndices, Status, Stream, WithScratch};
 use crate::error::Result;
@@ -31,7 +29,7 @@ pub fn repair(
     offsets: &InPlace,
     num_faults: Option<&InPlace>,
 ) -> Result<()> {
-    check(gpu, input, [ids, offsets], num_faults.map_or(ptr::null_mut(), InPlace::as_target), true)
+    check(gpu, input, [ids, offsets], cuda::optional_in_place(num_faults), true)
 }
 
 pub fn count_faults(gpu: i32, input: Input, ids: &InPlace, offsets: &InPlace) -> Result<Tensor> {
@@ -51,7 +49,7 @@ fn check(
         ids: MutableIndices::in_place(ids),
         offsets: MutableIndices::in_place(offsets),
         rows_per_table: Indices::of(input.rows_per_table),
-        first_bags: input.first_bags.map(Indices::of).unwrap_or_default(),
+        first_bags: Indices::optional(input.first_bags),
         batch_size: input.batch_size,
         num_faults,
         repairs,

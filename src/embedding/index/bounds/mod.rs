@@ -50,21 +50,12 @@ pub fn check_bounds(
 ) -> Result<()> {
     let device = rows_per_table.device();
     let num_features = bags::count_features("rows_per_table", rows_per_table, 0, device)?;
-    let bags = match first_bags {
-        Some(first_bags) => {
-            check::indices("B_offsets", first_bags, device)?;
-            check::sizes("B_offsets", first_bags, &[num_features + 1])?;
-            Bags::of_any_features(ids, offsets, device)?
-        }
-        None => Bags::new(ids, offsets, num_features, device)?,
-    };
+    let bags = Bags::with_first_bags(ids, offsets, first_bags, num_features, device)?;
     // The last offset becomes the number of ids.
     if offsets.dtype() == DType::I32 {
         check::countable("with int32 offsets, indices", ids)?;
     }
-    check::device("warning", warning, device)?;
-    check::dtype("warning", warning, &[DType::I64])?;
-    check::sizes("warning", warning, &[1])?;
+    check::counter("warning", warning, device)?;
 
     let input = Input { rows_per_table, ids, offsets, first_bags, batch_size: bags.batch_size };
     let warning = match mode {

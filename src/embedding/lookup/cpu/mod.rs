@@ -5,8 +5,8 @@ mod rows;
 
 use self::rows::Source;
 use super::{Lookup, Pooling};
-use crate::embedding::bags::FeatureColumns;
 use crate::embedding::batch::Block;
+use crate::embedding::columns::FeatureColumns;
 use crate::error::{Result, ensure};
 use crate::offsets::Place;
 use crate::prefetch::prefetch_line;

@@ -1,0 +1,11 @@
+//! The Rust API, as a program that depends on serrate would call it.
+
+mod bridge;
+mod cache;
+mod embedding;
+mod features;
+mod fp8;
+mod jagged;
+mod sparse;
+mod support;
+mod training;
