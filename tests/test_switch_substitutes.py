@@ -108,6 +108,21 @@ def test_configs_have_fbgemms_members_and_defaults():
 
 
 @pytest.mark.peer("fbgemm")
+@pytest.mark.parametrize("suffix", ["_common", "_inference", "_training"])
+def test_an_enum_is_under_each_path_that_repeats_it(suffix):
+    provided = [*UPSTREAMS[0].modules.items(), *MODULES.items()]
+    enums = {
+        name
+        for _, names in provided
+        for name, each in names.items()
+        if isinstance(each, enum.EnumMeta)
+    }
+    path = f"fbgemm_gpu.split_table_batched_embeddings_ops{suffix}"
+    ours = {name for each, names in provided if each == path for name in names}
+    assert enums & set(vars(importlib.import_module(path))) <= ours
+
+
+@pytest.mark.peer("fbgemm")
 def test_unoffered_ops_have_fbgemms_schemas():
     for feature, schemas in UNOFFERED_OPS.items():
         for schema in schemas:

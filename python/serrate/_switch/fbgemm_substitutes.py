@@ -8,9 +8,12 @@ from typing import Any, NamedTuple
 from serrate._switch import fbgemm_codec as codec
 from serrate._switch.unoffered import placeholders, refuse
 from serrate._tbe.enums import (
+    BoundsCheckMode,
+    CacheAlgorithm,
     EmbeddingLocation,
     PoolingMode,
     RecordCacheMetrics,
+    SparseType,
     UVMCacheStatsIndex,
 )
 
@@ -74,7 +77,7 @@ MODULES: Mapping[str, Mapping[str, object]] = {
         **_SSD_CONFIGS,
     },
     "fbgemm_gpu.split_table_batched_embeddings_ops_inference": {
-        **_by_name(EmbeddingLocation, PoolingMode),
+        **_by_name(BoundsCheckMode, CacheAlgorithm, EmbeddingLocation, PoolingMode, SparseType),
         **placeholders(
             _INFERENCE, "IntNBitTableBatchedEmbeddingBagsCodegen", "rounded_row_size_in_bytes"
         ),

@@ -1,4 +1,4 @@
-"""The names that `install()` takes. A new op or wrapper needs one more line here."""
+"""The names that `install()` takes. A new one needs a line here or in `fbgemm_sparse.py`."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
