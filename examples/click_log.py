@@ -1,4 +1,4 @@
-"""Runs a click log through all four op families, and trains a click model on it.
+"""Runs a click log through feature, jagged, embedding and FP8 ops, and trains a model on it.
 
 Every stage is checked against plain PyTorch. The log is a CSV file, compressed or not, with the
 columns of the Open Bandit Dataset (https://github.com/st-tech/zr-obp).

@@ -113,6 +113,23 @@ def test_meta_tensors_get_the_real_shapes(name):
     assert all(tensor.is_meta for tensor in meta)
 
 
+@pytest.mark.parametrize("name", SAMPLES)
+def test_none_for_a_tensor_is_named(name):
+    op, args = getattr(ops, name), SAMPLES[name](5, "cpu")
+    if len(tensors_of(args)) == 1:
+        return  # Without any tensor, PyTorch itself finds no kernel.
+    for index, argument in enumerate(op.default._schema.arguments[: len(args)]):
+        if str(argument.type) == "Tensor":
+            with pytest.raises(RuntimeError, match=r"^\w+: \w+ must be a tensor, got None"):
+                op(*args[:index], None, *args[index + 1 :])
+
+
+@pytest.mark.parametrize("name", ["uvm_storage", "is_uvm_tensor", "uvm_to_cpu", "uvm_to_cpu_clone"])
+def test_none_for_a_tensor_in_host_memory_is_named(name):
+    with pytest.raises(RuntimeError, match=f"^{name}: t must be a tensor, got None"):
+        getattr(ops, name)(None)
+
+
 @every_sized_op
 def test_a_tensor_left_on_meta_never_gives_unwritten_memory(name):
     op, args = getattr(ops, name), SAMPLES[name](5, "cpu")

@@ -35,7 +35,7 @@ def log_text(num_rows=200):
 def test_demo(device):
     process = run_python("-m", "serrate", "--device", device)
     assert_succeeds(process)
-    assert process.stdout.count(" agree ") == 7
+    assert process.stdout.count(" agree ") == 8
     assert f"torch {torch.__version__}" in process.stdout
 
 

@@ -12,6 +12,11 @@ from torch.autograd import forward_ad
 from serrate._registry import Kernel, native_op
 
 
+def fast_apply(function: type[torch.autograd.Function]) -> Kernel:
+    """`function.apply` without its Python half, which only serves torch.func."""
+    return cast(Any, super(torch.autograd.Function, function)).apply
+
+
 def differentiable(
     kernel: Kernel, function: type[torch.autograd.Function], num_sources: int = 1
 ) -> Kernel:
@@ -25,8 +30,7 @@ def differentiable(
     one tuple because autograd inspects each argument. `setup_context`, like
     `torch.library.register_autograd`, would triple the time.
     """
-    # The Python half of `apply` only serves torch.func.
-    record = cast(Any, super(torch.autograd.Function, function)).apply
+    record = fast_apply(function)
 
     def call(*args: Any) -> Any:
         sources = args[:num_sources]
@@ -66,7 +70,7 @@ def linear_op(name: str, fake: Kernel, transpose: Callable[..., Sequence[Any]]) 
         def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
             return None, *run(op, grads, ctx.saved_tensors, *ctx.constants)
 
-    record = cast(Any, super(torch.autograd.Function, Linear)).apply
+    record = fast_apply(Linear)
 
     def run(kernel: Kernel, sources: Sequence[Tensor], indices: Any, *constants: Any) -> Any:
         if (is_grad_enabled() and _any_requires_grad(*sources)) or forward_ad._current_level >= 0:

@@ -41,6 +41,17 @@ def _jagged(device: torch.device, batch_size: int) -> Iterator[_Trial]:
     )
 
 
+def _sparse(device: torch.device, batch_size: int) -> Iterator[_Trial]:
+    lengths = torch.randint(0, 21, (26, batch_size), device=device)
+    num_ids = int(lengths.sum())
+    ids, permute = torch.randint(10**6, (num_ids,), device=device), torch.randperm(26).to(device)
+    yield _Trial(
+        "permute_2D_sparse_data",
+        lambda: _ops.permute_2D_sparse_data(permute, lengths, ids, None, num_ids)[1],
+        lambda: _reference.jagged_index_select(ids, lengths.sum(1), permute)[0],
+    )
+
+
 def _features(device: torch.device, batch_size: int) -> Iterator[_Trial]:
     values = list(torch.randn(100, batch_size, device=device))
     boundaries = list(torch.randn(100, 64, device=device).sort().values)
@@ -103,7 +114,7 @@ def run(device: torch.device) -> int:
 
     torch.manual_seed(0)
     num_wrong = 0
-    for family in (_jagged, _features, _embedding, _fp8):
+    for family in (_jagged, _sparse, _features, _embedding, _fp8):
         for name, ours, plain in family(device, 8192 if on_gpu else 512):
             try:
                 torch.testing.assert_close(ours(), plain())

@@ -1,4 +1,4 @@
-"""Each op in plain PyTorch, for `python -m serrate`, the tests and the benchmarks to check against.
+"""Ops in plain PyTorch, for `python -m serrate`, the tests and the benchmarks to check against.
 
 These trust their inputs, and share no code with the kernels.
 """

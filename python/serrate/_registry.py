@@ -147,11 +147,28 @@ def python_op(schema: str, fake: Kernel) -> Callable[[KernelT], KernelT]:
     return register
 
 
+def _naming_none(schema: str, function: Kernel) -> Kernel:
+    """PyTorch lets None pass for a tensor. To look for it only after a failure costs no time."""
+
+    def kernel(*args: Any) -> Any:
+        try:
+            return function(*args)
+        except (AttributeError, RuntimeError):
+            parsed = torch._C.parse_schema(schema)
+            for argument, value in zip(parsed.arguments, args, strict=False):
+                if value is None and isinstance(argument.type, torch.TensorType):
+                    message = f"{parsed.name}: {argument.name} must be a tensor, got None"
+                    raise RuntimeError(message) from None
+            raise
+
+    return kernel
+
+
 def composite_op(schema: str) -> Callable[[KernelT], KernelT]:
     """Registers a Python function of other ops. Gradients and tracing see through it."""
 
     def register(function: KernelT) -> KernelT:
-        _add(Op(schema, {COMPOSITE: function}, is_native=False))
+        _add(Op(schema, {COMPOSITE: _naming_none(schema, function)}, is_native=False))
         return function
 
     return register

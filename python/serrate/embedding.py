@@ -1,6 +1,6 @@
 """FBGEMM's table-batched embeddings: the two modules that train, and the functions under them.
 
-The functions have the argument lists of 2022. Each calls the op of the same name, and runs on the
+The functions have FBGEMM's argument lists of 2022. Each calls an op in `torch.ops.serrate`, on the
 GPU or the CPU. None has a gradient. A lookup ignores `unused`. Without an `output_dtype` it returns
 float32, or float64 for such tables.
 """

@@ -49,8 +49,7 @@ class DenseTableBatchedEmbeddingBagsCodegen(EmbeddingModule):
             "hash_size_cumsum", [*layout.per_feature(layout.first_rows), self.total_hash_size]
         )
         self._describe("weights_offsets", layout.per_feature(part.offsets))
-        count = torch.zeros(1, dtype=torch.int64, device=device)
-        self.register_buffer("bounds_check_warning", count, persistent=False)
+        self._add_zeros("bounds_check_warning", 1, is_saved=False)
 
     def forward(
         self,

@@ -2,13 +2,14 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import Any, Protocol, cast
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch._C import _are_functorch_transforms_active, is_grad_enabled
 from torch.autograd.function import once_differentiable
 
+from serrate._autograd import fast_apply
 from serrate._tbe.alarm import Alarm
 from serrate._tbe.cache import Cache, Claim, uncompiled
 from serrate._tbe.enums import BoundsCheckMode, PoolingMode, SparseType
@@ -241,5 +242,4 @@ def _backward_through(
         return _backward(ctx, request, sample_weights, tensors)
 
 
-# The Python half of `apply` only serves torch.func, which it refuses.
-_record = cast(Any, super(torch.autograd.Function, _Trained)).apply
+_record = fast_apply(_Trained)

@@ -42,6 +42,8 @@ def _clamped(op: str, rows: Tensor, features: Tensor, num_rows: int) -> Tensor:
             f"{op}: cache_index_table_map must have total_cache_hash_size = {num_rows} entries, "
             f"got {features.numel()}"
         )
+    if rows.dtype not in (torch.int32, torch.int64):
+        return rows  # The op words that error.
     is_narrow = rows.dtype == torch.int32
     return rows.clamp(-1, min(num_rows, 2**31 - 1) if is_narrow else num_rows)
 
