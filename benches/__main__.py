@@ -102,20 +102,21 @@ def main() -> None:
     options = parser.parse_args()
     device = torch.device(options.device)
 
-    cases = dict(named for family in FAMILIES for named in family.cases(device))
+    cases = {name: (family, make) for family in FAMILIES for name, make in family.cases(device)}
     chosen = [name for name in cases if re.search(options.pattern, name)]
     if not chosen:
         parser.error(f"no case matches {options.pattern!r}. The cases: {'; '.join(cases)}")
 
     def build(name: str) -> Case:
         torch.manual_seed(0)
-        return cases[name]()
+        return cases[name][1]()
 
     # Wall times come first, because the profiler slows every launch once it has been started.
     results = {}
     for name in chosen:
         print(f"checking {name}", file=sys.stderr)
-        results[name] = check_and_time_wall(build(name))
+        family = cases[name][0].__name__.removeprefix("benches.")
+        results[name] = {"family": family, **check_and_time_wall(build(name))}
 
     copy_rate = timing.copy_rate(device)
     run = describe_run(device, copy_rate)
@@ -127,17 +128,20 @@ def main() -> None:
         "| --- | --- |" + " ---: |" * 7,
     ]
     print(*lines, sep="\n")
-    for name, result in results.items():
-        if device.type == "cuda":
-            add_device_times(build(name), result)
-        result["floor_us"] = result["floor_bytes"] / copy_rate
-        rows = list(table_rows(name, result))
-        print(*rows, sep="\n", flush=True)
-        lines += rows
-
-    options.out.mkdir(parents=True, exist_ok=True)
-    (options.out / "benchmarks.md").write_text("\n".join(lines) + "\n")
-    (options.out / "benchmarks.json").write_text(json.dumps({**run, "cases": results}, indent=1))
+    run["cases"] = {}
+    try:
+        for name, result in results.items():
+            result["floor_us"] = result["floor_bytes"] / copy_rate
+            if device.type == "cuda":
+                add_device_times(build(name), result)
+            rows = list(table_rows(name, result))
+            print(*rows, sep="\n", flush=True)
+            lines += rows
+            run["cases"][name] = result
+    finally:  # A run that is interrupted keeps its finished cases.
+        options.out.mkdir(parents=True, exist_ok=True)
+        (options.out / "benchmarks.md").write_text("\n".join(lines) + "\n")
+        (options.out / "benchmarks.json").write_text(json.dumps(run, indent=1))
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from torch import Size, Tensor
 
 import serrate
 from benches import peers
-from benches.case import OURS, PLAIN, Case, Cases, Contenders, assert_equal, num_batches
+from benches.case import OURS, PLAIN, Case, Cases, Contenders, assert_equal, num_batches, scaled
 from benches.jagged_shapes import SHAPES, TINY, Layout, Shape
 from serrate import _reference
 
@@ -249,7 +249,7 @@ def offsets_range(shape: Shape, device: torch.device) -> Case:
 
 
 def complete_cumsum(sizes: tuple[int, ...], device: torch.device) -> Case:
-    lengths = torch.randint(100, sizes, device=device)
+    lengths = torch.randint(100, (*sizes[:-1], scaled(sizes[-1])), device=device)
     contenders = {name: ops.asynchronous_complete_cumsum for name, ops in libraries().items()}
     return Case(
         {**contenders, PLAIN: _reference.complete_cumsum},

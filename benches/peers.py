@@ -17,6 +17,13 @@ import torch
 
 REQUIREMENTS = ("cuda", "fbgemm", "recis", "torchrec", "trtllm")
 _PACKAGES = {"fbgemm": "fbgemm_gpu", "recis": "recis", "torchrec": "torchrec"}
+_ignored: set[str] = set()
+
+
+def ignore_all() -> None:
+    """From now on, no peer counts as installed."""
+    _ignored.update(set(REQUIREMENTS) - {"cuda"})
+    is_available.cache_clear()
 
 
 def _variable(peer: str) -> str:
@@ -26,6 +33,8 @@ def _variable(peer: str) -> str:
 @cache
 def is_available(name: str) -> bool:
     """Loads the peer, if it is there. One that is there and fails to load raises."""
+    if name in _ignored:
+        return False
     if name == "cuda":
         return torch.cuda.is_available()
     if name == "torchrec":
@@ -38,7 +47,7 @@ def is_available(name: str) -> bool:
 
 def is_installed(name: str) -> bool:
     spec = importlib.util.find_spec(_PACKAGES[name]) if name in _PACKAGES else None
-    return spec is not None and spec.origin is not None
+    return spec is not None and spec.origin is not None and name not in _ignored
 
 
 def recis_op(name: str) -> Callable[..., Any] | None:

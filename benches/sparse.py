@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from benches import peers
-from benches.case import OURS, Case, Cases, num_batches, shrunk
+from benches.case import OURS, Case, Cases, num_batches, scaled, shrunk
 from benches.embedding_shapes import SHAPES, Batches, Shape
 from serrate._reference import complete_cumsum
 
@@ -203,7 +203,7 @@ def expand(device: torch.device) -> Call:
 
 
 def invert(size: int, device: torch.device) -> Call:
-    return "invert_permute", (shuffled(size, device),)
+    return "invert_permute", (shuffled(scaled(size), device),)
 
 
 def sums(shape: Shape, of_features: bool, device: torch.device) -> Call:

@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch.utils._pytree import tree_leaves
 
-from tests import sparse_samples
+from tests import sparse_samples, stateful_samples
 
 
 def _offsets(size, device):
@@ -263,24 +263,7 @@ SAMPLES = {
 DIFFERENTIABLE = [*(name for name in SAMPLES if "jagged" in name), *sparse_samples.DIFFERENTIABLE]
 SAMPLES |= sparse_samples.SAMPLES
 # These compute no tensor, so they have no result to compare, and tests of their own instead.
-WITHOUT_SAMPLE = [
-    "bounds_check_indices",
-    "get_infos_metadata",
-    "is_uvm_tensor",
-    "lfu_cache_populate",
-    "lru_cache_populate",
-    "lxu_cache_flush",
-    "lxu_cache_locking_counter_decrement",
-    "lxu_cache_slot",
-    "new_host_mapped_tensor",
-    "new_managed_tensor",
-    "new_unified_tensor",
-    "new_vanilla_managed_tensor",
-    "uvm_storage",
-    "uvm_to_cpu",
-    "uvm_to_cpu_clone",
-    "uvm_to_device",
-]
+WITHOUT_SAMPLE = list(stateful_samples.SAMPLES)
 # Their last tensor is read on the host, or not at all.
 LAST_MAY_STAY_ON_CPU = [
     "fused_uint64_mod",

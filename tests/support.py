@@ -1,6 +1,7 @@
 """Helpers that several test files share."""
 
 import contextlib
+import os
 import re
 import subprocess
 import sys
@@ -14,6 +15,8 @@ import serrate  # noqa: F401
 
 ROOT = Path(__file__).parents[1]
 HAS_TORCHSCRIPT = hasattr(torch.jit, "script")  # The newest torch has dropped it.
+# `make sanitize` sets this for compute-sanitizer.
+IS_SANITIZED = os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING") == "1"
 REFERENCE_PAGES = (
     "ops.md",
     "jagged.md",

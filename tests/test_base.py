@@ -1,10 +1,9 @@
 """Importing, and the error paths of the layer that every op stands on."""
 
-import ctypes
-
 import pytest
 import torch
 
+from benches.memory import heap_bytes
 from tests.samples import SAMPLES
 from tests.support import assert_succeeds, ops, run_python
 
@@ -56,15 +55,6 @@ def test_a_failed_allocation_of_rusts_is_survived():
     args[5] = torch.zeros(1, dtype=torch.int32).expand(2**55)  # The CPU kernel widens its ids.
     with pytest.raises(RuntimeError, match="CPU out of memory"):
         ops.dense_embedding_codegen_forward_unweighted_cuda(*args)
-
-
-def heap_bytes():
-    class Mallinfo(ctypes.Structure):
-        _fields_ = [("fields", ctypes.c_size_t * 10)]
-
-    mallinfo = ctypes.CDLL(None).mallinfo2
-    mallinfo.restype = Mallinfo
-    return mallinfo().fields[7]  # uordblks
 
 
 @pytest.mark.parametrize("total_L", [3, -1])

@@ -151,6 +151,13 @@ def test_the_cache_benchmarks(device):
     assert "the rows that changed are those that were looked up" in output
 
 
+def test_the_soak(device):
+    ops = "^jagged_to_padded_dense|^fused_hash|^_embedding_backward__update"
+    output = run_training("-m", "benches.soak", "--tiny", "--device", device, "--ops", ops)
+    assert int(re.search(r"(\d+) calls of", output)[1]) >= 5000
+    assert output.count("|   10x |") == 5
+
+
 def test_a_dlrm_that_trains_differently_is_not_timed():
     with pytest.raises(SystemExit, match="serrate and FBGEMM disagree"):
         dlrm.check({"serrate": [0.7, 5.0], "FBGEMM": [0.7, 5.1]})
@@ -194,6 +201,24 @@ def test_benchmarks_write_a_table_and_json(tmp_path, device):
         assert name in table
         assert "PyTorch" in case["times"] or name == "E6 step"
         assert case["times"]["serrate"]["wall_us" if device == "cpu" else "device_us"]["median"] > 0
+
+
+def test_the_chart_shows_losses_to_a_peers_fastest_kernel(tmp_path):
+    def case(**times):
+        clocks = {name: {"wall_us": {"median": time}} for name, time in times.items()}
+        return {"family": "embedding", "floor_us": 1, "times": clocks}
+
+    cases = {
+        "won": case(serrate=2, FBGEMM=8, PyTorch=1),
+        "lost": case(serrate=2, FBGEMM=8, **{"FBGEMM v2 bare": 1}),
+        "tied": case(serrate=2, FBGEMM=2),
+        "sweep alone": case(serrate=2),
+    }
+    paths = tmp_path / "benchmarks.json", tmp_path / "speed.svg"
+    paths[0].write_text(json.dumps({"device": "abacus", "cases": cases}))
+    assert_succeeds(run_python("-m", "benches.chart", *paths))
+    texts = set(re.findall(r">([^<>]+)</text>", paths[1].read_text()))
+    assert {"Lookups", "median 1.0x", "fastest in 1 of 3", "Lookups, sweep", "no peer"} <= texts
 
 
 def test_a_wrong_answer_is_not_timed():
