@@ -20,9 +20,15 @@ REQUIRE ?= $(if $(HAS_GPU),cuda$(COMMA))fbgemm,torchrec
 
 NATIVE := $(shell find csrc -type f)
 SOURCES := Cargo.toml Cargo.lock pyproject.toml $(NATIVE) \
-	$(shell find build src python -type f ! -name '*.pyc')
+	$(wildcard build/*.rs) $(shell find src python -type f ! -name '*.pyc')
 
-.PHONY: demo test test-newest-torch install-newest-torch sanitize bench lint format
+# The release's compiler targets glibc 2.28, whatever this machine has.
+CONDA ?= micromamba
+MANYLINUX := $(CURDIR)/target/manylinux
+RELEASE_ARCHITECTURES := 8.0 9.0 10.0
+
+.PHONY: demo test test-newest-torch install-newest-torch sanitize soak bench lint format \
+	release test-installs check-sdist
 
 demo: .venv/.serrate
 	$(BIN)/python -m serrate
@@ -44,13 +50,11 @@ install-newest-torch:
 	$(NEWEST)/pip install --quiet --upgrade torch --group test --group torchrec
 	$(NEWEST)/pip install --quiet --upgrade --no-deps torchrec
 
-# Without PyTorch's memory cache, and with padding: an overrun into a neighbour would go unseen.
 sanitize: .venv/.serrate .venv/.fbgemm .venv/.torchrec .venv/.group-test
-	for tool in 'memcheck --padding 4096' racecheck synccheck; do \
-		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
-			--kernel-name kns=serrate $(BIN)/python -m pytest --require $(REQUIRE) \
-			--numprocesses 4 -m 'cuda and not unsanitized' || exit; \
-	done
+	PYTEST_ADDOPTS="--require=$(REQUIRE) $$PYTEST_ADDOPTS" build/sanitize.sh $(BIN)/python
+
+soak: .venv/.serrate .venv/.group-test
+	$(BIN)/python -m benches.soak
 
 bench: .venv/.serrate .venv/.fbgemm .venv/.torchrec
 	$(BIN)/python -m benches --require $(REQUIRE)
@@ -61,6 +65,7 @@ bench: .venv/.serrate .venv/.fbgemm .venv/.torchrec
 lint: .venv/.group-demo .venv/.group-lint .venv/.group-nvcc
 	cargo fmt --check
 	$(CARGO) clippy --locked --all-targets --all-features --features tch/doc-only -- --deny warnings
+	RUSTDOCFLAGS='--deny warnings' $(CARGO) doc --locked --no-deps --features tch,tch/doc-only
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
@@ -71,6 +76,41 @@ format: .venv/.group-lint
 	$(BIN)/clang-format -i $(NATIVE)
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
+
+# The wheel is built from the sdist. maturin fails if it needs more than manylinux_2_28 offers.
+release: $(MANYLINUX)/.created .venv/.group-release
+	rm -rf dist/release dist/unchecked
+	CXX=$(MANYLINUX)/bin/x86_64-conda-linux-gnu-g++ \
+		CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_LINKER=$(MANYLINUX)/bin/x86_64-conda-linux-gnu-gcc \
+		MATURIN_PEP517_ARGS='--compatibility manylinux_2_28 --auditwheel check' \
+		TORCH_CUDA_ARCH_LIST='$(RELEASE_ARCHITECTURES)' \
+		env -u CARGO_TARGET_DIR -u CUDA_HOME $(BIN)/python -m build --outdir dist/unchecked
+	PATH=$(MANYLINUX)/bin:$$PATH $(BIN)/python build/check_wheel.py dist/unchecked/*.whl \
+		$(RELEASE_ARCHITECTURES)
+	mv dist/unchecked dist/release
+
+# After `make release`. The git URL installs the last commit.
+test-installs: .venv/.group-demo
+	build/test-install.sh $(BIN)/python $(CURDIR)/dist/release/*.whl
+	build/test-install.sh $(BIN)/python $(CURDIR)/dist/release/*.tar.gz
+	build/test-install.sh $(BIN)/python git+file://$(CURDIR)@$$(git rev-parse HEAD)
+
+# Names each file that the build needs and the sdist lacks.
+check-sdist: .venv/.group-release
+	rm -rf target/sdist
+	$(BIN)/maturin sdist --out target/sdist
+	tar --list --file target/sdist/*.tar.gz | cut -d/ -f2- > target/sdist/files
+	! git ls-files Cargo.* LICENSE README.md pyproject.toml build csrc python src \
+		| grep --invert-match --line-regexp --fixed-strings --file target/sdist/files
+
+# conda-forge's gcc would otherwise have each library search this folder at run time.
+$(MANYLINUX)/.created:
+	@command -v $(CONDA) >/dev/null || { echo "make release takes its compiler from conda-forge:" \
+		"install micromamba, or name another client, as in CONDA=conda" >&2; exit 1; }
+	$(CONDA) create --yes --prefix $(@D) --override-channels --channel conda-forge \
+		gxx_impl_linux-64=12 sysroot_linux-64=2.28 cuda-cuobjdump=13.0
+	sed -i 's/%{!static:-rpath [^}]*}//' $(@D)/lib/gcc/*/*/specs
+	touch $@
 
 .venv/.created:
 	$(PYTHON) -m venv .venv
