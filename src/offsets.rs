@@ -35,17 +35,6 @@ impl Place {
         })
     }
 
-    #[inline]
-    fn past(num_passed: usize, item: usize, offsets: &[i64]) -> Self {
-        let item = item as i64;
-        let (latest, next) = (num_passed.checked_sub(1), offsets.get(num_passed));
-        Self {
-            segment: next.and(latest),
-            position: latest.map(|latest| item.abs_diff(offsets[latest]) as usize),
-            items_left: next.map_or(usize::MAX, |&next| next.saturating_sub(item).max(1) as usize),
-        }
-    }
-
     /// The segment and the position in it.
     pub fn inside(&self) -> Option<(usize, usize)> {
         self.segment.zip(self.position)
@@ -61,12 +50,18 @@ pub struct Walk {
 impl Walk {
     #[inline]
     pub fn to(&mut self, item: usize, offsets: &[i64]) -> Place {
-        let is_passed = |offset: &i64| *offset <= item as i64;
+        let item = item as i64;
+        let is_passed = |offset: &i64| *offset <= item;
         let num_passed = match self.num_passed {
             Some(known) => known + offsets[known..].iter().copied().take_while(is_passed).count(),
             None => offsets.partition_point(is_passed),
         };
         self.num_passed = Some(num_passed);
-        Place::past(num_passed, item, offsets)
+        let (latest, next) = (num_passed.checked_sub(1), offsets.get(num_passed));
+        Place {
+            segment: next.and(latest),
+            position: latest.map(|latest| item.abs_diff(offsets[latest]) as usize),
+            items_left: next.map_or(usize::MAX, |&next| next.saturating_sub(item).max(1) as usize),
+        }
     }
 }

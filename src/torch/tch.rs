@@ -171,6 +171,7 @@ impl Output for Tensor {
     }
 }
 
+/// Implements [`Output`] for types that a Rust program gets as they are.
 macro_rules! unchanged {
     ($($Type:ty),*) => {$(
         impl Output for $Type {
@@ -182,6 +183,8 @@ macro_rules! unchanged {
         }
     )*};
 }
+
+pub(crate) use unchanged;
 
 unchanged!(i64, tch::Tensor);
 

@@ -14,7 +14,7 @@ use super::seed::seed_for;
 use crate::Error;
 use crate::cuda::upload_as;
 use crate::error::{Result, ensure, invalid};
-use crate::torch::tch::{Input, Output, run, undeclared};
+use crate::torch::tch::{Input, Output, run, unchanged, undeclared};
 use crate::torch::{self, DType};
 
 /// Embedding tables that a fused optimizer trains: one call looks up the bags of all features, and
@@ -220,13 +220,7 @@ impl Tables {
     }
 }
 
-impl Output for Tables {
-    type Tch = Self;
-
-    fn into_tch(self) -> Self {
-        self
-    }
-}
+unchanged!(Tables);
 
 fn code_of(output_kind: Kind) -> Result<i64> {
     match output_kind {

@@ -1,7 +1,5 @@
 //! The twins of the structs in `csrc/embedding/cache/moves.cu`.
 
-use std::ptr;
-
 use super::{Part, Store};
 use crate::cuda::{self, Indices, Status, Stream};
 use crate::embedding::backward::Storage;
@@ -58,7 +56,7 @@ impl<'a> CachedPart<'a> {
             starts: Indices::of(part.starts),
             tables: part.tables,
             cache: part.cache,
-            seed: store.seed.map_or(ptr::null(), Tensor::as_ptr),
+            seed: cuda::optional_input(store.seed),
             width: store.width as u32,
         }
     }
