@@ -60,6 +60,18 @@ def forbidding_syncs():
         torch.cuda.set_sync_debug_mode("default")
 
 
+@contextlib.contextmanager
+def gpu_memory_left(num_bytes):
+    """Beyond what PyTorch's memory cache holds already."""
+    total = torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
+    allowed = torch.cuda.memory_reserved() + num_bytes
+    torch.cuda.set_per_process_memory_fraction(min(allowed / total, 1.0))
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+
+
 def _placed(tensor, sizes, pick):
     return pick(tensor.new_zeros(sizes)).copy_(tensor)
 

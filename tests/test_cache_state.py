@@ -1,7 +1,7 @@
 """A module with a row cache is sized, shown, saved, loaded and copied."""
 
 import copy
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import partial
 
 import pytest
@@ -29,7 +29,7 @@ from tests.cache_support import (
     saved,
     train_alike,
 )
-from tests.support import assert_same_bits, raises
+from tests.support import assert_same_bits, gpu_memory_left, raises
 from tests.training_support import (
     Batch,
     specs,
@@ -180,20 +180,10 @@ def test_it_shrinks_to_fit_with_its_states(monkeypatch):
         build(cache_reserved_memory=1_490_000)
 
 
-@contextmanager
-def gpu_memory_left(num_bytes):
-    torch.cuda.empty_cache()
-    limit = torch.cuda.memory_reserved() + num_bytes
-    torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.mem_get_info()[1])
-    try:
-        yield
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
-
-
 @pytest.mark.cuda
 @pytest.mark.unsanitized
 def test_it_trains_within_pytorchs_limit():
+    torch.cuda.empty_cache()
     with gpu_memory_left(500_000_000):
         tables = specs([128], "cuda", 2 * 10**6, [CACHED])
         reserved = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
@@ -214,6 +204,7 @@ def test_a_prefetch_that_runs_out_of_memory_loses_no_update():
     for megabytes in range(0, 600, 24):
         for module in modules:
             step(module, bag(module, range(32)))
+        torch.cuda.empty_cache()
         with gpu_memory_left(megabytes * 10**6), suppress(RuntimeError):
             modules[0].prefetch(strangers.ids, strangers.offsets)
         has_failed.append(held(modules[0]) == set(range(32)))

@@ -1,10 +1,11 @@
 import os
 import signal
+from contextlib import nullcontext
 
 import pytest
 import torch
 
-from tests.support import IS_SANITIZED
+from tests.support import IS_SANITIZED, gpu_memory_left
 
 GPU_BYTES = 1 << 30
 
@@ -31,10 +32,6 @@ def share_of_the_gpu(request):
         if "PYTEST_XDIST_WORKER" in os.environ:
             os._exit(1)
         pytest.exit("an earlier test has lost the CUDA context", returncode=1)
-    total = torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
-    if not IS_SANITIZED:  # Only the memory cache has a limit.
-        allowed = torch.cuda.memory_reserved() + GPU_BYTES
-        torch.cuda.set_per_process_memory_fraction(min(allowed / total, 1.0))
-    yield
-    if not IS_SANITIZED:
-        torch.cuda.set_per_process_memory_fraction(1.0)
+    # Only the memory cache has a limit.
+    with nullcontext() if IS_SANITIZED else gpu_memory_left(GPU_BYTES):
+        yield
