@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from benches import peers
-from benches.case import OURS, Case, Cases, num_batches, scaled, shrunk
+from benches.case import OURS, Case, Cases, num_batches, scaled, shrunk, tensors_of
 from benches.embedding_shapes import SHAPES, Batches, Shape
 from serrate._reference import complete_cumsum
 
@@ -72,10 +72,6 @@ def cases(device: torch.device) -> Cases:
         yield f"sparse {name}", partial(forward, call, device)
     for name in _TRAINED:
         yield f"sparse {name} + gradient", partial(with_gradient, calls[name], device)
-
-
-def tensors_of(nest: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(nest) if isinstance(leaf, Tensor)]
 
 
 def forward(call: Callable[[torch.device], Call], device: torch.device) -> Case:

@@ -3,8 +3,8 @@
 from functools import partial
 
 import torch
-from torch.utils._pytree import tree_leaves
 
+from benches.case import tensors_of
 from tests import sparse_samples, stateful_samples
 
 
@@ -279,8 +279,7 @@ OURS_ALONE += ["lru_cache_find_uncached", "radix_sort_pairs", "warp_bitonic_sort
 
 def with_gradients(args):
     """Makes the floating arguments require a gradient, and returns them."""
-    tensors = (arg for arg in tree_leaves(args) if isinstance(arg, torch.Tensor))
-    return [tensor.requires_grad_() for tensor in tensors if tensor.is_floating_point()]
+    return [tensor.requires_grad_() for tensor in tensors_of(args) if tensor.is_floating_point()]
 
 
 def gradients(results, sources):
@@ -292,4 +291,4 @@ def gradients(results, sources):
 
 
 def first_tensor(nest):
-    return next(leaf for leaf in tree_leaves(nest) if isinstance(leaf, torch.Tensor))
+    return tensors_of(nest)[0]

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
+from benches.case import tensors_of
 from serrate._registry import OPS
 from tests.samples import (
     DIFFERENTIABLE,
@@ -22,10 +23,6 @@ from tests.support import REFERENCE_PAGES, ROOT, assert_same_bits, forbidding_sy
 
 every_op = pytest.mark.parametrize("name", SAMPLES)
 every_sized_op = pytest.mark.parametrize("name", [name for name in SAMPLES if name not in UNSIZED])
-
-
-def tensors_of(nest):
-    return [leaf for leaf in tree_flatten(nest)[0] if isinstance(leaf, torch.Tensor)]
 
 
 def moved(nest, device):

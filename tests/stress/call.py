@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from tests.support import ops
 
@@ -13,10 +12,6 @@ _UNDECLARED_WRITES = {
     *("weights", "momentum1", "momentum2", "iter", "alarm"),
     *("cache", "parts", "lxu_cache_state", "changed", "stamps", "counts", "stats"),
 }
-
-
-def tensors_of(nest):
-    return [leaf for leaf in tree_leaves(nest) if isinstance(leaf, torch.Tensor)]
 
 
 @dataclass(frozen=True)

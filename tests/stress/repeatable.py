@@ -5,9 +5,9 @@ from functools import partial
 import torch
 from torch.utils._pytree import tree_map_only
 
+from benches.case import tensors_of
 from tests.samples import DIFFERENTIABLE, with_gradients
 from tests.stress import mutations
-from tests.stress.call import tensors_of
 from tests.stress.subjects import SUBJECTS, call_of
 from tests.stress.trial import arguments_on
 

@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from benches.case import tensors_of
 from benches.memory import quick_collections
 from tests.stateful_samples import ALLOCATORS, OF_HOST_MEMORY
-from tests.stress.call import tensors_of
 from tests.stress.subjects import SUBJECTS, call_of
 from tests.stress.trial import Faults, arguments_on, assert_same_outcome, on_host, perform
 from tests.support import run_python

@@ -9,11 +9,11 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from benches.case import tensors_of
 from serrate._ops.embedding.host_memory import view_from
 from serrate._registry import OPS, _public
 from tests.samples import DIFFERENTIABLE
 from tests.stateful_samples import ALLOCATORS, OF_HOST_MEMORY
-from tests.stress.call import tensors_of
 from tests.support import IS_SANITIZED, assert_same_bits, ops
 
 _M_PERTURB = -6
