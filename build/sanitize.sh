@@ -8,15 +8,17 @@ export python=$1 logs=${LOGS:-results/sanitize}
 shift
 jobs=${JOBS:-4}
 export OMP_NUM_THREADS=1 PYTHONUNBUFFERED=1
-# Without PyTorch's memory cache, and with padding: an overrun into a neighbour would go unseen.
-export PYTORCH_NO_CUDA_MEMORY_CACHING=1
 
 sanitize() {
     local tool=$1 share=$2 options=(--error-exitcode 1 --kernel-name kns=serrate)
     local log=$logs/$tool-${share##*/}.log
     # For backtraces on the host it would keep Python's frames alive, and all that they hold.
     options+=(--show-backtrace device)
-    [[ $tool == memcheck ]] && options+=(--padding 4096)
+    # With PyTorch's memory cache, or without padding, an overrun into a neighbour would go unseen.
+    if [[ $tool == memcheck ]]; then
+        export PYTORCH_NO_CUDA_MEMORY_CACHING=1
+        options+=(--padding 4096)
+    fi
     # Verbose, so that a report stands beside its test, and an interrupted run shows what is left.
     if compute-sanitizer --tool "$tool" "${options[@]}" \
         "$python" -m pytest --verbose --durations 5 "@$share" &> "$log"; then
