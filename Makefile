@@ -11,6 +11,9 @@ CARGO = PATH=$(BIN):$$PATH PYO3_PYTHON=$(BIN)/python LIBTORCH_USE_PYTORCH=1 \
 # So that lint, the tests and the wheel compile each kernel once between them.
 export SERRATE_KERNEL_CACHE ?= $(CURDIR)/target/kernels
 
+# Idle threads would otherwise spin on the cores that other workers need.
+PYTEST = OMP_WAIT_POLICY=passive $(1)/python -m pytest --numprocesses auto --maxprocesses 8
+
 COMMA := ,
 HAS_GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 FBGEMM := $(if $(HAS_GPU),fbgemm-gpu,fbgemm-gpu-cpu)==1.6.0
@@ -27,22 +30,25 @@ CONDA ?= micromamba
 MANYLINUX := $(CURDIR)/target/manylinux
 RELEASE_ARCHITECTURES := 8.0 9.0 10.0
 
-.PHONY: demo test test-newest-torch install-newest-torch sanitize soak bench lint format \
-	release test-installs check-sdist
+.PHONY: demo test build-tests test-newest-torch install-newest-torch sanitize soak bench lint \
+	format release test-installs check-sdist
 
 demo: .venv/.serrate
 	$(BIN)/python -m serrate
 
-test: .venv/.serrate .venv/.fbgemm .venv/.torchrec .venv/.group-test .venv/.group-nvcc
+test: .venv/.serrate build-tests
 	$(CARGO) test --locked --features tch
 	$(if $(HAS_GPU),$(CARGO) test --locked --features tch --test tch -- --ignored)
-	$(BIN)/python -m pytest --require $(REQUIRE) --numprocesses auto --maxprocesses 8
+	$(call PYTEST,$(BIN)) --require $(REQUIRE)
+
+build-tests: .venv/.fbgemm .venv/.torchrec .venv/.group-test .venv/.group-nvcc
+	$(CARGO) test --locked --features tch --no-run
 
 # The very same wheel, under the newest TorchRec and without FBGEMM.
 test-newest-torch: dist/.built install-newest-torch
 	$(NEWEST)/pip install --quiet --force-reinstall --no-deps dist/*.whl
 	$(NEWEST)/python -m serrate
-	$(NEWEST)/python -m pytest --require torchrec --numprocesses auto --maxprocesses 8
+	$(call PYTEST,$(NEWEST)) --require torchrec
 
 install-newest-torch:
 	$(PYTHON) -m venv .venv-newest
