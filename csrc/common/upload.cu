@@ -1,5 +1,5 @@
-// Copies a small table from the host to the GPU as kernel parameters. Unlike a memcpy, that never
-// waits for the stream, and a CUDA graph keeps its own copy of the table.
+// Copies small tables from the host to the GPU as kernel parameters. Unlike a memcpy, that never
+// waits for the stream, and a CUDA graph keeps its own copy of the tables.
 
 #include <algorithm>
 #include <cstring>
@@ -8,19 +8,35 @@
 
 namespace serrate {
 
-struct UploadArgs {
-  const int64_t* source;
-  int64_t* target;
-  int64_t size;
+constexpr int kMaxTables = 3;
+
+// Where the tables go. They lie back to back in the source.
+struct Targets {
+  int64_t* tables[kMaxTables];
+  int64_t sizes[kMaxTables];  // in words
+
+  __device__ void set(int64_t position, int64_t word) const {
+#pragma unroll
+    for (int table = 0; table < kMaxTables; position -= sizes[table++]) {
+      if (0 <= position && position < sizes[table]) tables[table][position] = word;
+    }
+  }
 };
 
-static_assert(sizeof(UploadArgs) == 24);
+struct UploadArgs {
+  const int64_t* source;
+  int64_t size;
+  Targets targets;
+};
+
+static_assert(sizeof(UploadArgs) == 64);
 
 namespace {
 
 template <int Capacity>
 struct Parcel {
-  int64_t* target;
+  Targets targets;
+  int64_t first;
   int64_t size;
   int64_t words[Capacity];
 };
@@ -28,14 +44,14 @@ struct Parcel {
 template <int Capacity>
 __global__ void upload_kernel(const __grid_constant__ Parcel<Capacity> parcel) {
   const int64_t index = thread_in_grid();
-  if (index < parcel.size) parcel.target[index] = parcel.words[index];
+  if (index < parcel.size) parcel.targets.set(parcel.first + index, parcel.words[index]);
 }
 
 template <int Capacity>
 cudaError_t upload_in_parcels(const UploadArgs& args, cudaStream_t stream) {
   cudaError_t status = cudaSuccess;
   for (int64_t first = 0; first < args.size && status == cudaSuccess; first += Capacity) {
-    Parcel<Capacity> parcel = {args.target + first, std::min<int64_t>(args.size - first, Capacity)};
+    Parcel<Capacity> parcel = {args.targets, first, std::min<int64_t>(args.size - first, Capacity)};
     std::copy_n(args.source + first, parcel.size, parcel.words);
     // A warp reads parameters one address at a time, so the warps go to different multiprocessors.
     status =

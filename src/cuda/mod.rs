@@ -14,7 +14,7 @@ pub use failure::LaunchFailure;
 pub use indices::{Indices, MutableIndices};
 pub use mapped::{MappedMemory, is_shared_with_host};
 pub use number::{Number, VectorType};
-pub use upload::{upload, upload_as, upload_structs};
+pub use upload::{upload, upload_all, upload_structs};
 
 use crate::error::Result;
 use crate::torch::{CudaGuard, DType, Device, InPlace, Tensor};

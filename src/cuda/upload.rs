@@ -1,6 +1,6 @@
 //! Calls `csrc/common/upload.cu`.
 
-use std::iter;
+use std::{iter, ptr};
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
@@ -9,49 +9,76 @@ use crate::error::Result;
 use crate::list;
 use crate::torch::{DType, Device, Element, Tensor};
 
+const MAX_TABLES: usize = 3;
+const WORD_BYTES: usize = size_of::<i64>();
+
 #[repr(C)]
 struct UploadArgs {
     source: *const i64,
-    target: *mut u8,
     size: usize,
+    tables: [*mut u8; MAX_TABLES],
+    sizes: [usize; MAX_TABLES],
 }
 
-const _: () = assert!(size_of::<UploadArgs>() == 24);
+const _: () = assert!(size_of::<UploadArgs>() == 64);
 
 unsafe extern "C" {
     fn serrate_upload(args: &UploadArgs, stream: Stream) -> Status;
 }
 
 /// Makes a tensor of a small table. It never waits for a GPU, and a CUDA graph can capture it.
-pub fn upload(words: &[i64], device: Device) -> Result<Tensor> {
-    upload_as(words, &[words.len()], device)
+pub fn upload<T: Element>(elements: &[T], device: Device) -> Result<Tensor> {
+    upload_all([(elements, &[elements.len()])], device).map(|[tensor]| tensor)
 }
 
-/// The same for any elements, in any shape.
-pub fn upload_as<T: Element>(elements: &[T], sizes: &[usize], device: Device) -> Result<Tensor> {
-    let num_words = size_of_val(elements).div_ceil(size_of::<i64>());
+/// The same for a few tables, each with its sizes, in one launch.
+pub fn upload_all<T: Element, const N: usize>(
+    tables: [(&[T], &[usize]); N],
+    device: Device,
+) -> Result<[Tensor; N]> {
+    let padded =
+        tables.map(|(elements, _)| elements.len().next_multiple_of(WORD_BYTES / size_of::<T>()));
+    let num_words = padded.iter().sum::<usize>() * size_of::<T>() / WORD_BYTES;
     let mut words = list::of(iter::repeat_n(0_i64, num_words))?;
-    cast_slice_mut(&mut words)[..elements.len()].copy_from_slice(elements);
-    let mut tensor = Tensor::empty(&[size_of_val(&*words) / size_of::<T>()], T::DTYPE, device)?;
-    match device {
-        Device::Cpu => tensor.bytes_mut().copy_from_slice(cast_slice(&words)),
-        Device::Cuda(gpu) => copy_words(gpu, &words, &mut tensor)?,
+    let (mut tensors, mut start) = (Vec::with_capacity(N), 0);
+    for ((elements, _), len) in iter::zip(tables, padded) {
+        let table = &mut cast_slice_mut::<_, T>(&mut words)[start..][..len];
+        table[..elements.len()].copy_from_slice(elements);
+        let mut tensor = Tensor::empty(&[len], T::DTYPE, device)?;
+        if device == Device::Cpu {
+            tensor.bytes_mut().copy_from_slice(cast_slice(table));
+        }
+        tensors.push(tensor);
+        start += len;
     }
-    tensor.into_front(sizes)
+    if let Device::Cuda(gpu) = device {
+        copy_words(gpu, &words, &mut tensors)?;
+    }
+    let shaped = iter::zip(tensors, tables).map(|(tensor, (_, sizes))| tensor.into_front(sizes));
+    Ok(shaped.collect::<Result<Vec<_>>>()?.try_into().ok().expect("there are N"))
 }
 
 /// For the twins of structs, which only a kernel reads.
 pub fn upload_structs<T: Copy>(items: &[T], gpu: i32) -> Result<Tensor> {
     let mut tensor = Tensor::empty(&[size_of_val(items)], DType::U8, Device::Cuda(gpu))?;
-    copy_words(gpu, items, &mut tensor)?;
+    copy_words(gpu, items, std::slice::from_mut(&mut tensor))?;
     Ok(tensor)
 }
 
-fn copy_words<T>(gpu: i32, items: &[T], target: &mut Tensor) -> Result<()> {
+/// Fills the targets in turn. Each has whole words.
+fn copy_words<T>(gpu: i32, items: &[T], targets: &mut [Tensor]) -> Result<()> {
     const { assert!(align_of::<T>() == align_of::<i64>()) };
-    assert_eq!(size_of_val(items), target.numel() * target.dtype().size());
-    let size = size_of_val(items) / size_of::<i64>();
-    let args = UploadArgs { source: items.as_ptr().cast(), target: target.as_mut_ptr(), size };
-    // SAFETY: both have `size` words, and the launcher has read the source when it returns.
+    let mut args = UploadArgs {
+        source: items.as_ptr().cast(),
+        size: size_of_val(items) / WORD_BYTES,
+        tables: [ptr::null_mut(); MAX_TABLES],
+        sizes: [0; MAX_TABLES],
+    };
+    for (table, target) in targets.iter_mut().enumerate() {
+        args.tables[table] = target.as_mut_ptr();
+        args.sizes[table] = target.numel() * target.dtype().size() / WORD_BYTES;
+    }
+    assert_eq!(args.size, args.sizes.iter().sum::<usize>());
+    // SAFETY: both sides have `size` words, and the launcher has read the source when it returns.
     unsafe { launch(gpu, serrate_upload, &args) }
 }

@@ -40,7 +40,8 @@ fn lay_out(offsets: &Tensor, batch_sizes: &[i64], dims: &[i64]) -> Result<(Tenso
             start += sizes[rank] * dim;
         }
     }
-    Ok((cuda::upload(&first_bags, offsets.device())?, cuda::upload(&starts, offsets.device())?))
+    let sizes = ([first_bags.len()], [starts.len()]);
+    Ok(cuda::upload_all([(&first_bags, &sizes.0), (&starts, &sizes.1)], offsets.device())?.into())
 }
 
 #[derive(Clone, Copy)]

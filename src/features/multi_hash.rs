@@ -195,7 +195,7 @@ impl<'a> Parameters<'a> {
         if first.device() == device {
             return Ok(Self::Converted(converted));
         }
-        let (mut words, mut offsets) = (Vec::new(), Vec::new());
+        let (mut words, mut offsets) = (Vec::<i64>::new(), Vec::new());
         for tensor in &converted {
             offsets.push(words.len());
             words.extend_from_slice(tensor.elements());

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use crate::check::{self, Item};
-use crate::cuda::upload_as;
+use crate::cuda::upload_all;
 use crate::error::{Result, invalid};
 use crate::torch::{Op, Str, Tensor, op};
 
@@ -71,13 +71,15 @@ pub fn regroup_arguments(
         }
     }
 
-    let vector = |widths: &[i32]| upload_as(widths, &[widths.len()], model.device());
-    Ok((
-        upload_as::<i32>(bytemuck::cast_slice(&rows), &[num_rows, ROW_LEN], model.device())?,
-        vector(&source_widths)?,
-        vector(&target_widths)?,
-        target_widths.into_iter().map(i64::from).collect(),
-    ))
+    let [rows, sources, targets] = upload_all(
+        [
+            (bytemuck::cast_slice(&rows), &[num_rows, ROW_LEN]),
+            (&source_widths, &[keys.len()]),
+            (&target_widths, &[groups.len()]),
+        ],
+        model.device(),
+    )?;
+    Ok((rows, sources, targets, target_widths.into_iter().map(i64::from).collect()))
 }
 
 /// Returns the first of them.

@@ -3,7 +3,7 @@
 use bytemuck::cast_slice;
 
 use crate::check::Item;
-use crate::cuda::upload_as;
+use crate::cuda::upload_all;
 use crate::embedding::backward::{Extent, MAX_DIM, NUM_PARTS, Place, TableLayout};
 use crate::embedding::batch::{Field, NUM_FIELDS, Pooling};
 use crate::embedding::buffer::PLACED_ON_DEVICE;
@@ -139,12 +139,13 @@ impl Layout {
 
         let dims = || tables.iter().map(|table| table.dim as i64);
         let (max_dim, is_in_fours) = (dims().fold(0, i64::max), dims().all(|dim| dim % 4 == 0));
-        let upload = |words: &[i64], num_rows: usize| {
-            upload_as(words, &[num_rows, words.len() / num_rows], device).map(Tensor::into_tch)
-        };
+        let words: &[i64] = cast_slice(&tables);
+        let features = (&features[..], &[NUM_FIELDS, features.len() / NUM_FIELDS][..]);
+        let tables = (words, &[tables.len(), words.len() / tables.len()][..]);
+        let [features, tables] = upload_all([features, tables], device)?.map(Tensor::into_tch);
         Ok(Self {
-            features: upload(&features, NUM_FIELDS)?,
-            tables: upload(cast_slice(&tables), tables.len())?,
+            features,
+            tables,
             shape: [total_dim, max_dim, num_rows, is_in_fours.into(), pooling as i64],
         })
     }

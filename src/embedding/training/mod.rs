@@ -12,7 +12,7 @@ use super::format::Format;
 use super::lookup;
 use super::seed::seed_for;
 use crate::Error;
-use crate::cuda::upload_as;
+use crate::cuda::upload;
 use crate::error::{Result, ensure, invalid};
 use crate::torch::tch::{Input, Output, run, unchanged, undeclared};
 use crate::torch::{self, DType};
@@ -202,8 +202,7 @@ impl Tables {
 
     fn next_step(&self, device: torch::Device) -> Result<torch::Tensor> {
         let step = [self.hyperparameters.step(self.num_steps.saturating_add(1))];
-        let floats: &[f32] = bytemuck::cast_slice(&step);
-        upload_as(floats, &[floats.len()], device)
+        upload::<f32>(bytemuck::cast_slice(&step), device)
     }
 
     fn factors(&self, per_sample_weights: Option<&Tensor>) -> Result<Option<torch::Tensor>> {
