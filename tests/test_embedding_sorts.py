@@ -11,7 +11,7 @@ from tests.support import LAYOUTS, assert_same_bits, ops, raises
 
 index_dtypes = pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
 # Around a warp and whole tiles, with enough tiles to need a scan, and with larger tiles.
-SIZES = [0, 1, 33, 4095, 4096, 4097, 30_000, 530_001]
+SIZES = [0, 1, 33, 4095, 4096, 4097, 12_288, 12_289, 30_000, 530_001]
 
 
 def padded(values, size, fill=0):

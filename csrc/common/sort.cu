@@ -4,7 +4,8 @@
 // its number of passes, and by tiles that wait for each other: on an H100 it takes 44 us for 10,000
 // keys. This one takes up to 10 bits in a pass, not 8, and no tile waits. A pass has three kernels,
 // in which a block owns a tile of keys, or a few digits:
-//   count    counts[tile][digit] = how many of the tile's keys have that digit.
+//   count    counts[tile][digit] = how many of the tile's keys have that digit. The fewest tiles
+//            skip this: each scatter block then counts them all.
 //   scan     sums each digit's counts over the earlier tiles, and over all. Few tiles skip this.
 //   scatter  sorts the tile by digit in shared memory, and moves each run of keys to its place.
 
@@ -38,6 +39,7 @@ constexpr int kManyKeysPerThread = 16;
 constexpr int kFewKeysPerThread = 4;  // for short lists, which need the blocks more
 constexpr int64_t kMaxShortList = 1 << 19;
 constexpr int kMaxDigitBits = 10;
+constexpr int kMaxTilesWithoutCount = 12;
 constexpr int kMaxTilesWithoutScan = 24;
 // Beyond the L2 cache, runs must be long enough to fill sectors.
 constexpr int64_t kMaxCachedKeys = 1 << 23;
@@ -75,6 +77,14 @@ struct Pass {
   uint32_t shift;
   uint32_t mask;
 
+  __host__ __device__ bool has_count_kernel() const {
+    return KeysPerThread == kManyKeysPerThread || num_tiles > kMaxTilesWithoutCount;
+  }
+
+  __device__ static Key clamped(int64_t key) {
+    return min(max(key, int64_t{~kLargest}), int64_t{kLargest});
+  }
+
   __device__ uint32_t digit_of(Key key) const {
     return static_cast<std::make_unsigned_t<Key>>(key ^ ~kLargest) >> shift & mask;
   }
@@ -108,8 +118,7 @@ struct Pass {
     }
 #pragma unroll
     for (int i = 0; i < KeysPerThread; ++i) {
-      const Key clamped = min(max(wide[i], int64_t{~kLargest}), int64_t{kLargest});
-      items[i] = place_of(i) < size ? clamped : kLargest;
+      items[i] = place_of(i) < size ? clamped(wide[i]) : kLargest;
     }
   }
 };
@@ -238,11 +247,38 @@ struct Ranking {
   }
 };
 
+// Counts this thread's digits in the tiles before the block's own, and in all. The whole block
+// calls this, and may then reuse `counts`.
+template <class Key, int KeysPerThread>
+__device__ void count_all(const Pass<Key, KeysPerThread>& pass, Counts (&counts)[2][kThreads],
+                          Counts& before, Counts& totals) {
+  counts[0][threadIdx.x] = counts[1][threadIdx.x] = {};
+  __syncthreads();
+  constexpr int kInFlight = 16;
+  const int size = pass.keys.size, start = pass.tile_start();
+  for (int first = threadIdx.x; first < size; first += kInFlight * kThreads) {
+    int64_t wide[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) wide[i] = pass.keys[min(first + i * kThreads, size - 1)];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const int position = first + i * kThreads;
+      uint32_t* of_digits = reinterpret_cast<uint32_t*>(counts[position >= start]);
+      if (position < size) atomicAdd(of_digits + pass.digit_of(pass.clamped(wide[i])), 1);
+    }
+  }
+  __syncthreads();
+  before = counts[0][threadIdx.x];
+  totals = Plus{}(before, counts[1][threadIdx.x]);
+  __syncthreads();
+}
+
 template <class Key, class Value, int KeysPerThread>
 __global__ __launch_bounds__(kThreads, sizeof(Key) + sizeof(Value) > 8 ? 2 : 3) void scatter_kernel(
     const __grid_constant__ Pass<Key, KeysPerThread> pass) {
   __shared__ Counts moves[kThreads];
   __shared__ union {
+    Counts counts[2][kThreads];
     Ranking ranking;
     Key keys[kThreads * KeysPerThread];
     Value values[kThreads * KeysPerThread];
@@ -252,7 +288,9 @@ __global__ __launch_bounds__(kThreads, sizeof(Key) + sizeof(Value) > 8 ? 2 : 3) 
   pass.load(keys);
   const bool has_digits = threadIdx.x < pass.num_groups;
   Counts before = {}, totals = {};
-  if (has_digits && pass.num_tiles > kMaxTilesWithoutScan) {
+  if (!pass.has_count_kernel()) {
+    count_all(pass, shared.counts, before, totals);
+  } else if (has_digits && pass.num_tiles > kMaxTilesWithoutScan) {
     before = pass.counts_at(blockIdx.x, threadIdx.x);
     totals = pass.counts_at(pass.num_tiles, threadIdx.x);
   } else if (has_digits) {
@@ -309,7 +347,9 @@ __global__ __launch_bounds__(kThreads, sizeof(Key) + sizeof(Value) > 8 ? 2 : 3) 
 template <class Key, class Value, int KeysPerThread>
 cudaError_t run_pass(const Pass<Key, KeysPerThread>& pass, cudaStream_t stream) {
   const Grid tiles = {pass.num_tiles, kThreads};
-  cudaError_t status = launch(count_kernel<Key, KeysPerThread>, tiles, stream, pass);
+  cudaError_t status = cudaSuccess;
+  if (pass.has_count_kernel())
+    status = launch(count_kernel<Key, KeysPerThread>, tiles, stream, pass);
   if (!status && pass.num_tiles > kMaxTilesWithoutScan) {
     status = launch(scan_kernel<Key, KeysPerThread>, {pass.num_groups, kThreads}, stream, pass);
   }
