@@ -215,7 +215,7 @@ def test_what_arrives_from_other_ranks_is_permuted_as_by_fbgemm(num_ranks, dtype
         agree("keyed_jagged_index_select_dim1", values, lengths, offsets, bags, len(bags), weights)
 
 
-@pytest.mark.parametrize("size", [0, 1, 33, 4096, 4097, 50_000])
+@pytest.mark.parametrize("size", [0, 1, 33, 1024, 1025, 4096, 4097, 50_000])
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
 def test_invert(size, dtype, device):
     permute = torch.randperm(size, dtype=dtype, device=device)

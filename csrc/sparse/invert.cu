@@ -18,7 +18,7 @@ static_assert(sizeof(InvertArgs) == 40);
 namespace {
 
 constexpr int kThreads = 1024;
-constexpr int kItemsOfLoneThread = 4;
+constexpr int kMaxItemsOfLoneThread = 4;
 
 template <class T>
 __global__ __launch_bounds__(kThreads) void invert_kernel(const InvertArgs args) {
@@ -28,32 +28,38 @@ __global__ __launch_bounds__(kThreads) void invert_kernel(const InvertArgs args)
   if (place < size) atomicMax(static_cast<T*>(args.inverse) + place, T(i));
 }
 
-template <class T>
+template <class T, int ItemsPerThread>
 __global__ __launch_bounds__(kThreads) void lone_block_kernel(const InvertArgs args) {
-  __shared__ uint32_t inverse[kThreads * kItemsOfLoneThread];
+  __shared__ uint32_t inverse[kThreads * ItemsPerThread];
   const uint32_t size = args.permute.size;
   const auto item = [](int k) { return k * kThreads + threadIdx.x; };
-  uint64_t places[kItemsOfLoneThread];
+  uint64_t places[ItemsPerThread];
 #pragma unroll
-  for (int k = 0; k < kItemsOfLoneThread; ++k) {
+  for (int k = 0; k < ItemsPerThread; ++k) {
     places[k] = item(k) < size ? args.permute[item(k)] : size;
     inverse[item(k)] = 0;
   }
   __syncthreads();
 #pragma unroll
-  for (int k = 0; k < kItemsOfLoneThread; ++k) {
+  for (int k = 0; k < ItemsPerThread; ++k) {
     if (places[k] < size) atomicMax(&inverse[places[k]], item(k));
   }
   __syncthreads();
-  for (uint32_t i = threadIdx.x; i < size; i += kThreads)
-    static_cast<T*>(args.inverse)[i] = inverse[i];
+#pragma unroll
+  for (int k = 0; k < ItemsPerThread; ++k) {
+    if (item(k) < size) static_cast<T*>(args.inverse)[item(k)] = inverse[item(k)];
+  }
 }
 
 template <class T>
 cudaError_t invert(const InvertArgs& args, cudaStream_t stream) {
   const int64_t size = args.permute.size;
-  if (size <= kThreads * kItemsOfLoneThread) {
-    return launch(lone_block_kernel<T>, {1, kThreads}, stream, args);
+  if (size <= kThreads) {
+    const int num_threads = ceil_div(size, kWarpSize) * kWarpSize;
+    return launch(lone_block_kernel<T, 1>, {1, num_threads}, stream, args);
+  }
+  if (size <= kThreads * kMaxItemsOfLoneThread) {
+    return launch(lone_block_kernel<T, kMaxItemsOfLoneThread>, {1, kThreads}, stream, args);
   }
   const cudaError_t status = cudaMemsetAsync(args.inverse, 0, size * sizeof(T), stream);
   return status ? status : launch(invert_kernel<T>, Grid::of_threads(size, kThreads), stream, args);
