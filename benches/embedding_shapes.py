@@ -57,6 +57,8 @@ SWEPT_BAGS: dict[str, tuple[int, int, Callable[[Tensor], Tensor]]] = {
     "0..1000 skewed": (1000, 1024, lambda u: u**30),
     "0..4, rarely 1000": (1000, 4096, lambda u: torch.where(u < 0.999, u * 0.004, 1)),
 }
+#: For narrow rows, whose plan changes once the GPU cannot hold all bags at a time.
+MANY_LONG_BAGS = {"0..200 B=4096": (200, 4096, SWEPT_BAGS["0..200"][2])}
 
 
 def sweep(dims: Sequence[int] = (4, 20, 64, 128, 256, 1024)) -> dict[str, Shape]:
@@ -64,7 +66,8 @@ def sweep(dims: Sequence[int] = (4, 20, 64, 128, 256, 1024)) -> dict[str, Shape]
     for dim in dims:
         for dtype in (torch.float32, torch.float16):
             name, rows = f"sweep D={dim} {str(dtype)[6:]}", [2**25 // max(dim, 32)] * 16
-            for bags, (length, batch_size, spread) in SWEPT_BAGS.items():
+            patterns = SWEPT_BAGS | MANY_LONG_BAGS if dim <= 20 else SWEPT_BAGS
+            for bags, (length, batch_size, spread) in patterns.items():
                 shape = Shape(rows, [length] * 16, dim, batch_size, dtype=dtype, spread=spread)
                 shapes[f"{name} L={bags}"] = shape
                 shapes[f"{name} L={bags} weighted"] = replace(shape, is_weighted=True)

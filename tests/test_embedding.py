@@ -123,6 +123,18 @@ def test_long_bags_of_narrow_rows(dim, batch_size, dtype):
     assert_same_bits(lookup(**keywords), lookup(**on_cpu(keywords)))
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    ("dim", "longest", "is_weighted"),
+    [(4, 70, False), (20, 70, False), (1, 540, False), (8, 70, True)],
+)
+def test_more_long_bags_of_narrow_rows_than_a_wave_holds(dim, longest, is_weighted):
+    lengths = torch.randint(longest, (2, 16_501))
+    lengths[1, [0, 99]] = 3000
+    keywords, _ = arguments([dim, dim], lengths, "cuda", torch.float16, is_weighted=is_weighted)
+    assert_same_bits(lookup(**keywords), lookup(**on_cpu(keywords)))
+
+
 def uneven_features(device):
     """Enough bags for the GPU to give busy features more blocks than idle ones."""
     longest = torch.tensor([0, 1, 150, 2, 0, 0, 30, 1, 9, 0])

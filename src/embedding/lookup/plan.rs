@@ -51,7 +51,8 @@ pub enum Depth {
 
 impl Workload {
     pub fn plan(&self) -> Plan {
-        if let Some(plan) = self.in_one_deepest_wave().or_else(|| self.in_one_deep_wave()) {
+        let in_one_wave = self.in_one_deepest_wave().or_else(|| self.in_one_deep_wave());
+        if let Some(plan) = in_one_wave.or_else(|| self.in_many_deep_waves()) {
             return plan;
         }
         let length = self.mean_length();
@@ -84,12 +85,11 @@ impl Workload {
 
     fn in_one_deepest_wave(&self) -> Option<Plan> {
         let (bags, row_bytes) = (self.bags_in_one_wave(), self.row_bytes());
-        let has_kernel = !self.is_general && matches!(self.element_bytes, 2 | 4);
         // More for a block would hurt where one feature has most of the ids.
         let fits = bags <= 64 && row_bytes <= 256 && bags * row_bytes <= 4096;
         // Whole warps are faster for still longer bags.
         let is_long = (32..=16 * row_bytes).contains(&self.mean_length());
-        (has_kernel && fits && is_long).then(|| {
+        (self.has_deepest_kernel() && fits && is_long).then(|| {
             let has_threads_for = |piece_bytes| bags * row_bytes <= THREADS * piece_bytes;
             let is_thin = has_threads_for(4) || row_bytes <= 48 && !has_threads_for(8);
             Plan {
@@ -111,6 +111,33 @@ impl Workload {
             max_piece_bytes: (self.row_bytes() / 16).next_power_of_two().clamp(4, 16),
             depth: Depth::Deep,
         })
+    }
+
+    /// With more bags than a wave holds, blocks hide each other's waits. Each then does best with
+    /// enough bags to keep its threads busy, so that few bags count as long.
+    fn in_many_deep_waves(&self) -> Option<Plan> {
+        let (length, row_bytes) = (self.mean_length(), self.row_bytes());
+        if length < 24 || self.bags_in_one_wave() <= 64 {
+            return None;
+        }
+        let (bags, max_piece_bytes, depth) = match row_bytes {
+            ..=128 if self.is_general => {
+                (64, 1 << (row_bytes / 2).clamp(4, 16).ilog2(), Depth::Deep)
+            }
+            _ if !self.has_deepest_kernel() => return None,
+            // Whole warps are faster for these.
+            ..=32 if length > 256 => (8, MAX_PIECE_BYTES, Depth::Medium),
+            ..=96 => {
+                let staged = (2 * STAGED_ROWS / length).clamp(16, 64);
+                (1 << staged.ilog2(), if row_bytes <= 8 { 4 } else { 8 }, Depth::Deepest)
+            }
+            _ => return None,
+        };
+        Some(Plan { deal: self.deal_evenly(bags), parts_shift: 0, max_piece_bytes, depth })
+    }
+
+    fn has_deepest_kernel(&self) -> bool {
+        !self.is_general && matches!(self.element_bytes, 2 | 4)
     }
 
     /// Rounded, and capped far above every threshold.
@@ -152,12 +179,15 @@ impl Workload {
         const MAX_ROWS_PER_THREAD: usize = 128;
         let length = self.mean_length();
 
-        // Several bags for each thread spread a block's set-up, as long as blocks fill the GPU.
+        // Several bags for each thread spread a block's set-up, as long as blocks fill the GPU. If
+        // set-up is all that they do, a second wave costs more than a first one that is not full.
+        let is_all_set_up = self.is_general && length <= 1;
+        let enough_blocks = if is_all_set_up { WAVE_OF_BLOCKS / 2 + 1 } else { WAVE_OF_BLOCKS };
         let several = (1..=MAX_BAGS_PER_THREAD.ilog2())
             .rev()
             .filter(|shift| length << shift <= MAX_ROWS_PER_THREAD)
             .map(|shift| (side_by_side << shift).min(MAX_BAGS_PER_BLOCK))
-            .find(|&bags| num_blocks(bags) >= WAVE_OF_BLOCKS);
+            .find(|&bags| num_blocks(bags) >= enough_blocks);
 
         // With fewer bags than it has threads for, a block gives the long ones to whole warps.
         several.unwrap_or_else(|| {
@@ -175,11 +205,14 @@ impl Workload {
 
     fn depth(&self, part_bytes: usize, num_blocks: usize) -> Depth {
         let length = self.mean_length();
+        let is_busy_converting =
+            self.element_bytes == 2 && part_bytes >= 1024 && num_blocks >= 8 * WAVE_OF_BLOCKS;
         match self.is_general {
             // Registers that no other block is waiting for are free.
             _ if num_blocks <= WAVE_OF_BLOCKS / 2 => Depth::Deep,
             true if length >= 16 => Depth::Deep,
             true => Depth::Shallow,
+            false if is_busy_converting => Depth::Medium,
             false if length >= 32 && part_bytes >= 256 => Depth::Deep,
             false if length < 4 && part_bytes <= 256 => Depth::Shallow,
             false => Depth::Medium,
@@ -258,7 +291,7 @@ mod tests {
     /// The GPU tests of long bags of narrow rows count on this.
     #[test]
     fn long_bags_of_narrow_rows_get_the_deepest_kernel() {
-        for (dim, batch_size) in [(4, 300), (20, 4000), (33, 7000), (64, 4000)] {
+        for (dim, batch_size) in [(4, 300), (20, 4000), (33, 7000), (64, 4000), (20, 16_501)] {
             let workload = Workload {
                 num_features: 2,
                 batch_size,
