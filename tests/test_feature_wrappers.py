@@ -250,3 +250,18 @@ class TestOnTheGpu:
     def test_a_zero_in_a_list_of_moduli_raises(self):
         with raises("fused_uint64_mod: mods[1] must not be zero"):
             features.fused_uint64_mod_gpu([draw_ids((9,), "cuda")] * 2, [3, 0])
+
+
+def test_a_subclass_of_the_columns_sees_the_op(device):
+    seen = []
+
+    class Watched(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            seen.append(function)
+            return super().__torch_function__(function, types, args, kwargs)
+
+    ids = [draw_ids((3,), device), draw_ids((4,), device)]
+    encoded = features.fused_ids_encode_gpu([ids[0], ids[1].as_subclass(Watched)], [1, 2])
+    assert ops.ids_encode.default in seen
+    assert_same_bits(encoded.as_subclass(torch.Tensor), features.fused_ids_encode_gpu(ids, [1, 2]))

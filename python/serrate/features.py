@@ -8,10 +8,11 @@ take all columns in one tensor, which spares the host its work for each.
 from array import array
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import has_torch_function
 
 from serrate._packed import (
     PackedBucketize,
@@ -43,7 +44,6 @@ __all__ = [
     "sdbmhash",
 ]
 
-_Result = TypeVar("_Result")
 _ops = torch.ops.serrate
 
 
@@ -203,9 +203,7 @@ def _op_for(
     return by_tensor.default, torch.tensor(operands, dtype=torch.int64, device="cpu")
 
 
-def _call_checked(
-    check: Callable[[int | None], None], op: Callable[..., _Result], *args: Any
-) -> _Result:
+def _call_checked(check: Callable[[int | None], None], op: Any, *args: Any) -> Any:
     """Calls `op`. `check` makes RecIS's assertions on that many columns, or on all.
 
     The op holds every column to the dtype and device of the first. A Python loop over hundreds
@@ -213,7 +211,10 @@ def _call_checked(
     """
     try:
         check(1)
-        return op(*args)
+        if torch.compiler.is_compiling() or has_torch_function(args[0]):
+            return op(*args)
+        # `torch.ops` would look at each tensor of each list once more.
+        return torch._C._dispatch_call_boxed(op._handle, *args)
     except (AssertionError, RuntimeError):
         check(None)
         raise
