@@ -41,6 +41,14 @@ def test_the_dense_modules_gradient(device, pooling, precision):
         assert_close(batch.weights.grad, of_weights, 2e-5)
 
 
+def test_a_second_derivative_is_refused(device):
+    module = dense([8], device)
+    output = Batch.random(module, 5).through(module)
+    (gradient,) = torch.autograd.grad(output.square().sum(), module.weights, create_graph=True)
+    with raises("trying to differentiate twice"):
+        gradient.sum().backward()
+
+
 def test_the_dense_module_notices_rows_that_changed_before_their_weights_gradient(device):
     module = dense([8], device)
     batch = Batch.random(module, is_weighted=True)

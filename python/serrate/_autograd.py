@@ -9,7 +9,7 @@ from torch import Tensor
 from torch._C import _any_requires_grad, _are_functorch_transforms_active, is_grad_enabled
 from torch.autograd import forward_ad
 
-from serrate._registry import Kernel, native_op
+from serrate._registry import Kernel, native_op, traceable_op
 
 
 def fast_apply(function: type[torch.autograd.Function]) -> Kernel:
@@ -87,5 +87,4 @@ def gradient_op(
     name: str, fake: Kernel, function: type[torch.autograd.Function], num_sources: int = 1
 ) -> Kernel:
     """Registers a Rust op that computes a gradient and has no public op of its own."""
-    native_op(name, fake)
-    return differentiable(getattr(torch.ops.serrate, name).default, function, num_sources)
+    return differentiable(traceable_op(name, fake), function, num_sources)

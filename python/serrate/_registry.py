@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch._library.effects import EffectType
+from torch.compiler import is_compiling
 from torch.library import Library, fallthrough_kernel
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -133,6 +134,17 @@ def native_op(
     if is_ordered:
         _LIBRARY._register_effectful_op(f"serrate::{name}", EffectType.ORDERED)
     return kernel
+
+
+def traceable_op(name: str, fake: Kernel, *, is_ordered: bool = False) -> Kernel:
+    """A `native_op` for code that `torch.compile` traces, which knows only `torch.ops`."""
+    cheapest = native_op(name, fake, is_ordered=is_ordered)
+    op = getattr(torch.ops.serrate, name).default
+
+    def call(*args: Any) -> Any:
+        return op(*args) if is_compiling() else cheapest(*args)
+
+    return call
 
 
 def python_op(schema: str, fake: Kernel) -> Callable[[KernelT], KernelT]:

@@ -10,6 +10,7 @@ from torch._C import _are_functorch_transforms_active, is_grad_enabled
 from torch.autograd.function import once_differentiable
 
 from serrate._autograd import fast_apply
+from serrate._ops.embedding.training import look_up_rows
 from serrate._tbe.alarm import Alarm
 from serrate._tbe.cache import Cache, Claim, uncompiled
 from serrate._tbe.enums import BoundsCheckMode, PoolingMode, SparseType
@@ -179,10 +180,10 @@ def _forward(
         *(module.output_dtype, size, output, lookup.is_fatal, *reporting),
     )
     if module._cache is None:
-        result, claim = _ops._embedding_forward.default(*arguments, []), None
+        result, claim = look_up_rows(*arguments, []), None
     else:
         with module._cache.for_forward((ids, offsets, segments, size)) as (cache, claim):
-            result = _ops._embedding_forward.default(*arguments, cache)
+            result = look_up_rows(*arguments, cache)
     return result if output is None else output, claim
 
 
@@ -207,18 +208,22 @@ class _Trained(torch.autograd.Function):
         return result
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        module: Tables = ctx.module
-        lookup, (ids, offsets, sample_weights, _, *segments) = module._lookup, ctx.saved_tensors
-        shape = lookup.shape_if_placed if ctx.is_placed else lookup.shape
-        request = gradient, ctx.step, lookup.tables, lookup.features, shape, ids, offsets, segments
-        if module._cache is None:
-            gradients = _backward(ctx, request, sample_weights, [])
-        else:
-            gradients = uncompiled(_backward_through)(module._cache, ctx, request, sample_weights)
-        # Other modules have written the rest of a shared output, and each reads only its own part.
-        return None, *gradients, gradient if ctx.is_placed else None
+        # The guard is slow, and matters only with `create_graph`.
+        return (_guarded_gradients if is_grad_enabled() else _gradients)(ctx, gradient)
+
+
+def _gradients(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    module: Tables = ctx.module
+    lookup, (ids, offsets, sample_weights, _, *segments) = module._lookup, ctx.saved_tensors
+    shape = lookup.shape_if_placed if ctx.is_placed else lookup.shape
+    request = gradient, ctx.step, lookup.tables, lookup.features, shape, ids, offsets, segments
+    if module._cache is None:
+        gradients = _backward(ctx, request, sample_weights, [])
+    else:
+        gradients = uncompiled(_backward_through)(module._cache, ctx, request, sample_weights)
+    # Other modules have written the rest of a shared output, and each reads only its own part.
+    return None, *gradients, gradient if ctx.is_placed else None
 
 
 def _backward(
@@ -242,4 +247,5 @@ def _backward_through(
         return _backward(ctx, request, sample_weights, tensors)
 
 
+_guarded_gradients = once_differentiable(_gradients)
 _record = fast_apply(_Trained)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from serrate._ops.embedding.int8 import RANGE_BYTES
-from serrate._ops.embedding.training import is_repeated_pass, seed_for
+from serrate._ops.embedding.training import is_repeated_pass, seed_for, update_rows
 from serrate._tbe import storage
 from serrate._tbe.alarm import Alarm
 from serrate._tbe.base import default_device
@@ -380,9 +380,8 @@ class SplitTableBatchedEmbeddingBagsCodegen(CachingModule):
             ids = torch.maximum(keys, keys[:1])[None]
             return torch.sparse_coo_tensor(ids, rows, table.shape, check_invariants=False)
         seed = seed_for(weights[0], torch.float32, self.stochastic_rounding)
-        op = _ops._embedding_backward__update.default
         parts = weights, momentum1, momentum2
-        op(*request, sample_weights, self._optimizer.code, *parts, cache, seed)
+        update_rows(*request, sample_weights, self._optimizer.code, *parts, cache, seed)
         return None
 
     def _move_to(self, device: torch.device) -> None:

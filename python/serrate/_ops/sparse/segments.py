@@ -95,29 +95,34 @@ def _fake_expand(permute: Tensor, source: Tensor, output: Tensor, size: int) -> 
 class MoveSegments(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, kernel: Kernel, constants: tuple[Any, ...], *sources: Tensor | None
+        ctx: Any, kernel: Kernel, constants: tuple[Any, ...], values: Tensor, weights: Tensor | None
     ) -> Any:
-        lengths, *moved, segments, output_offsets, source_offsets = kernel(*sources, *constants)
+        results = kernel(values, weights, *constants)
+        segments, output_offsets, source_offsets = results[3:]
         source_offsets = constants[1] if source_offsets is None else source_offsets
         ctx.save_for_backward(segments, source_offsets, output_offsets)
-        ctx.shapes = [None if source is None else source.shape for source in sources]
+        ctx.shapes = values.shape, None if weights is None else weights.shape
         ctx.set_materialize_grads(False)
-        results = zip(moved, ctx.needs_input_grad[2:], strict=True)
-        ctx.mark_non_differentiable(*(r for r, needed in results if r is not None and not needed))
-        return lengths, *moved
+        if weights is not None:
+            moved = zip(results[1:3], ctx.needs_input_grad[2:], strict=True)
+            ctx.mark_non_differentiable(*(result for result, is_needed in moved if not is_needed))
+        return results[:3]
 
     @staticmethod
-    def backward(ctx: Any, _: None, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(
+        ctx: Any, _: None, of_values: Tensor | None, of_weights: Tensor | None
+    ) -> tuple[Tensor | None, ...]:
         segments, source_offsets, output_offsets = ctx.saved_tensors
         selection = segments, source_offsets.long().contiguous(), output_offsets
+        values_shape, weights_shape = ctx.shapes
 
         def add_up(grad: Tensor | None, shape: torch.Size) -> Tensor | None:
             if grad is None:
                 return None
-            rows = grad if grad.dim() == 2 else grad[:, None]
-            return index_add(rows, selection, ctx.shapes[0].numel()).view(shape)
+            rows = grad if grad.dim() == 2 else grad.unsqueeze(1)
+            return index_add(rows, selection, values_shape.numel()).view(shape)
 
-        return None, None, *map(add_up, grads, ctx.shapes)
+        return None, None, add_up(of_values, values_shape), add_up(of_weights, weights_shape)
 
 
 class SelectByOffsets(torch.autograd.Function):
