@@ -19,6 +19,11 @@ pub fn task_len(num_items: usize, item_bytes: usize) -> usize {
     num_items.div_ceil(num_threads() * TASKS_PER_THREAD).max(fewest)
 }
 
+/// The longest task that leaves no thread without one.
+pub fn share_len(num_items: usize) -> usize {
+    num_items.div_ceil(num_threads())
+}
+
 /// Hands each task to whichever thread is free. Tasks own disjoint parts of the output, as
 /// `chunks_mut` yields them.
 pub fn for_each<I>(tasks: I, work: impl Fn(I::Item) + Sync)

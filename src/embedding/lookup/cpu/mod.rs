@@ -14,6 +14,8 @@ use crate::torch::{Tensor, parallel};
 
 /// A feature's results are too far apart in the output for the CPU to foresee them.
 const SAMPLES_AHEAD: usize = 4;
+/// A task visits every table, and finds each cold. So many samples repay that.
+const SAMPLES_PER_VISIT: usize = 256;
 
 pub fn pool(
     lookup: &Lookup,
@@ -26,7 +28,8 @@ pub fn pool(
     let dtype = output.dtype();
     let sample_bytes = output.sizes()[1] * dtype.size();
     let mean_length = source.ids.len().div_ceil(offsets.len());
-    let task_len = parallel::task_len(batch_size, sample_bytes * (1 + mean_length));
+    let task_len = parallel::task_len(batch_size, sample_bytes * (1 + mean_length))
+        .max(parallel::share_len(batch_size).min(SAMPLES_PER_VISIT));
     let tasks = output.bytes_mut().chunks_mut(task_len * sample_bytes).enumerate();
     parallel::for_each(tasks, |(task, samples)| {
         // One table at a time, so that its hot rows stay in the cache.

@@ -18,6 +18,8 @@ use crate::torch::{DType, Element, Tensor};
 const NARROW_DIM: usize = 128;
 /// How many wider rows are added at a time.
 const WINDOW: usize = 12;
+/// Narrow rows are added so soon that they must be requested earlier.
+const NARROW_ROWS_AHEAD: usize = 32;
 
 pub struct Feature<'a> {
     pub table: Table<'a>,
@@ -103,9 +105,14 @@ fn pool_floats<'t, W: Float>(feature: &Feature, targets: impl Iterator<Item = &'
     let cpu = Cpu { has_f16c: target_cfg_f!(target_feature = "f16c") };
     let row = move |position| row_of::<W>(items, dim, *ids.get(position)?);
     let mut sums_so_far = vec![0.0; dim];
+    let ahead = if dim <= NARROW_DIM { NARROW_ROWS_AHEAD } else { PREFETCH_DISTANCE };
+    // No earlier row requests the first ones, and a task may have few more of this feature.
+    let first = feature.offsets.first().map_or(0, |&offset| (offset as usize).min(ids.len()));
+    (first..first + ahead).filter_map(row).for_each(|row| prefetch(&row[..dim.min(NARROW_DIM)]));
+
     for (bag, target) in feature.bags().zip(targets) {
         if dim <= NARROW_DIM || bag.positions.len() <= WINDOW {
-            let whole_bag = Window { bag: &bag, positions: bag.positions.clone(), row, cpu };
+            let whole_bag = Window { bag: &bag, positions: bag.positions.clone(), row, ahead, cpu };
             whole_bag.add(&mut sums_so_far, target);
             continue;
         }
@@ -115,7 +122,8 @@ fn pool_floats<'t, W: Float>(feature: &Feature, targets: impl Iterator<Item = &'
             let located: [_; WINDOW + PREFETCH_DISTANCE] = std::array::from_fn(|i| row(start + i));
             let positions = start..bag.positions.end.min(start + WINDOW);
             let row = |position| located[position - start];
-            Window { bag: &bag, positions, row, cpu }.add(&mut sums_so_far, target);
+            Window { bag: &bag, positions, row, ahead: PREFETCH_DISTANCE, cpu }
+                .add(&mut sums_so_far, target);
         }
     }
 }
@@ -124,8 +132,9 @@ fn pool_floats<'t, W: Float>(feature: &Feature, targets: impl Iterator<Item = &'
 struct Window<'a, Locate> {
     bag: &'a Bag<'a, f32>,
     positions: Range<usize>,
-    /// Knows the rows up to `PREFETCH_DISTANCE` past the window too.
+    /// Knows the rows up to `ahead` past the window too, which are prefetched.
     row: Locate,
+    ahead: usize,
     cpu: Cpu,
 }
 
@@ -157,7 +166,7 @@ impl<'r, W: Float, Locate: Fn(usize) -> Option<&'r [W]>> Window<'_, Locate> {
         while let Some(so_far) = sums_so_far[column..].first_chunk_mut::<N>() {
             let mut sums = if positions.start == bag.positions.start { [0.0; N] } else { *so_far };
             for position in positions.clone() {
-                if let Some(upcoming) = self.piece::<N>(position + PREFETCH_DISTANCE, column) {
+                if let Some(upcoming) = self.piece::<N>(position + self.ahead, column) {
                     prefetch(upcoming);
                 }
                 if let Some(values) = self.piece::<N>(position, column) {
