@@ -73,6 +73,11 @@ impl<S: Sum> Bag<'_, S> {
     #[inline(always)]
     fn store(&self, sums: &mut [S], column: usize, target: &mut [u8]) {
         sums.iter_mut().for_each(|sum| *sum = sum.times(self.factor));
+        // With a constant length, short bags are spared a call of `memmove`.
+        if self.dtype == S::DTYPE {
+            let bytes: &[u8] = bytemuck::cast_slice(sums);
+            return target[column * size_of::<S>()..][..bytes.len()].copy_from_slice(bytes);
+        }
         let size = self.dtype.size();
         S::narrow(sums, self.dtype, &mut target[column * size..][..sums.len() * size]);
     }
