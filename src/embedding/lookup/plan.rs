@@ -1,7 +1,7 @@
 //! Shapes the grid of a lookup from the sizes that the host can see.
 //!
 //! `csrc/embedding/pooled.cu` explains the terms. No plan changes a result. The thresholds were
-//! fitted on an H100, to every plan's time on 430 shapes: the benchmarks' sweep and others between.
+//! fitted on an H100, to the times of many plans on 600 shapes: the benchmarks' sweep and others between.
 
 const THREADS: usize = 128;
 const MAX_BAGS_PER_BLOCK: usize = 256;
@@ -117,21 +117,19 @@ impl Workload {
     /// enough bags to keep its threads busy, so that few bags count as long.
     fn in_many_deep_waves(&self) -> Option<Plan> {
         let (length, row_bytes) = (self.mean_length(), self.row_bytes());
-        if length < 24 || self.bags_in_one_wave() <= 64 {
+        if length < 24 || row_bytes > 128 || self.bags_in_one_wave() <= 64 {
             return None;
         }
-        let (bags, max_piece_bytes, depth) = match row_bytes {
-            ..=128 if self.is_general => {
-                (64, 1 << (row_bytes / 2).clamp(4, 16).ilog2(), Depth::Deep)
-            }
-            _ if !self.has_deepest_kernel() => return None,
+        let (bags, max_piece_bytes, depth) = if self.is_general {
+            (32, 1 << (row_bytes / 4).clamp(4, 16).ilog2(), Depth::Deep)
+        } else if !self.has_deepest_kernel() {
+            return None;
+        } else if row_bytes <= 32 && length > 256 {
             // Whole warps are faster for these.
-            ..=32 if length > 256 => (8, MAX_PIECE_BYTES, Depth::Medium),
-            ..=96 => {
-                let staged = (2 * STAGED_ROWS / length).clamp(16, 64);
-                (1 << staged.ilog2(), if row_bytes <= 8 { 4 } else { 8 }, Depth::Deepest)
-            }
-            _ => return None,
+            (8, MAX_PIECE_BYTES, Depth::Medium)
+        } else {
+            let staged = (2 * STAGED_ROWS / length).clamp(16, 64);
+            (1 << staged.ilog2(), if row_bytes <= 8 { 4 } else { 8 }, Depth::Deepest)
         };
         Some(Plan { deal: self.deal_evenly(bags), parts_shift: 0, max_piece_bytes, depth })
     }
