@@ -1,7 +1,7 @@
 //! Shapes the grid of a lookup from the sizes that the host can see.
 //!
 //! `csrc/embedding/pooled.cu` explains the terms. No plan changes a result. The thresholds were
-//! fitted on an H100, to the times of many plans on 600 shapes: the benchmarks' sweep and others between.
+//! fitted on an H100, to the times of many plans on 600 shapes, the benchmarks' sweep among them.
 
 const THREADS: usize = 128;
 const MAX_BAGS_PER_BLOCK: usize = 256;
