@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from serrate._ops.embedding.training import dense_gradient
 from serrate._tbe import storage
 from serrate._tbe.base import EmbeddingModule, default_device
 from serrate._tbe.enums import BoundsCheckMode, EmbeddingLocation, PoolingMode, SparseType
@@ -82,5 +83,4 @@ class DenseTableBatchedEmbeddingBagsCodegen(EmbeddingModule):
         cache: list[Tensor],
         num_distinct: int | None,
     ) -> Tensor:
-        op = torch.ops.serrate._embedding_backward__dense.default
-        return op(*request, sample_weights, buffers[0])
+        return dense_gradient(*request, sample_weights, buffers[0])

@@ -10,13 +10,12 @@ from torch._C import _are_functorch_transforms_active, is_grad_enabled
 from torch.autograd.function import once_differentiable
 
 from serrate._autograd import fast_apply
-from serrate._ops.embedding.training import look_up_rows
+from serrate._ops.embedding.training import lay_out_segments, look_up_rows, sample_weight_gradients
 from serrate._tbe.alarm import Alarm
 from serrate._tbe.cache import Cache, Claim, uncompiled
 from serrate._tbe.enums import BoundsCheckMode, PoolingMode, SparseType
 from serrate._tbe.layout import Layout, Part, require
 
-_ops = torch.ops.serrate
 _INT8 = SparseType.INT8.as_int()
 
 #: The arguments with which every op of the backward pass begins.
@@ -81,9 +80,7 @@ class Lookup:
                 f"features, all of one length, got lengths {[len(sizes) for sizes in batch_sizes]}"
             )
         flat = [size for sizes in batch_sizes for size in sizes]
-        first_bags, starts = _ops._embedding_forward__segments.default(
-            offsets, flat, self.feature_dims
-        )
+        first_bags, starts = lay_out_segments(offsets, flat, self.feature_dims)
         if output is None or output_starts is None:
             features = zip(batch_sizes, self.feature_dims, strict=True)
             return [first_bags, starts], sum([sum(sizes) * dim for sizes, dim in features])
@@ -232,7 +229,7 @@ def _backward(
     """The gradients of the tables and of the per-sample weights."""
     of_tables = of_sample_weights = None
     if ctx.needs_input_grad[2]:
-        of_sample_weights = _ops._embedding_backward__sample_weights.default(
+        of_sample_weights = sample_weight_gradients(
             *request, ctx.buffers[:2], cache, ctx.feature_requires_grad
         )
     if ctx.needs_input_grad[1]:

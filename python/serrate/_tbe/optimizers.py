@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from serrate._ops.embedding.training import counted_step
+from serrate._ops.embedding.training import counted_step, new_step
 from serrate._tbe.enums import EmbOptimType, WeightDecayMode
 
 PER_ROW, PER_COLUMN = True, False
@@ -100,7 +100,7 @@ class Settings:
         return self._shared_step() if count is None else counted_step(self._on_device, count)
 
     def _new_step(self) -> Tensor:
-        return torch.ops.serrate._embedding_forward__step.default(self._on_device, None, False)
+        return new_step(self._on_device, None, False)
 
     def _shared_step(self) -> Tensor:
         """Uncounted steps on one stream share a copy until a setting changes, and save a launch."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from serrate._ops.embedding.int8 import RANGE_BYTES
-from serrate._ops.embedding.training import is_repeated_pass, seed_for, update_rows
+from serrate._ops.embedding.training import is_repeated_pass, seed_for, sparse_gradient, update_rows
 from serrate._tbe import storage
 from serrate._tbe.alarm import Alarm
 from serrate._tbe.base import default_device
@@ -29,8 +29,6 @@ from serrate._tbe.lookup import Request, look_up
 from serrate._tbe.offered import refuse, refuse_unless
 from serrate._tbe.optimizers import OPTIMIZERS, OptimizerArgs, Settings
 from serrate._tbe.placement import Spec, locations_of, parts_of
-
-_ops = torch.ops.serrate
 
 
 class DoesNotHavePrefix(Exception):
@@ -373,8 +371,9 @@ class SplitTableBatchedEmbeddingBagsCodegen(CachingModule):
         weights, momentum1, momentum2 = buffers[:2], buffers[2:4], buffers[4:]
         if self._overflow is not None:
             table = weights[self.use_cpu]
-            op = _ops._embedding_backward__sparse.default
-            keys, rows = op(*request, sample_weights, table, num_distinct, self._overflow.word)
+            keys, rows = sparse_gradient(
+                *request, sample_weights, table, num_distinct, self._overflow.word
+            )
             # Spare rows are zero. They repeat the first id, or an optimizer might move another row.
             keys = keys.masked_fill(keys == len(table), 0)
             ids = torch.maximum(keys, keys[:1])[None]

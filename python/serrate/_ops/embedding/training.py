@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from serrate._ops.embedding.lookup import fake_output
-from serrate._registry import native_op, python_op, traceable_op
+from serrate._registry import python_op, traceable_op
 
 _UNPOOLED = 2
 _NUM_BIAS_CORRECTIONS = 2
@@ -59,14 +59,18 @@ def _fake_sample_weights(*args: Any) -> Tensor:
 
 
 look_up_rows = traceable_op("_embedding_forward", _fake_forward)
-native_op("_embedding_forward__segments", _fake_segments)
+lay_out_segments = traceable_op("_embedding_forward__segments", _fake_segments)
 # Or the compiler would put it off until the backward pass, when the learning rate may have changed.
-_step = native_op("_embedding_forward__step", _fake_step, is_ordered=True)
-native_op("_embedding_backward__dense", lambda *args: args[-1].new_empty(args[-1].shape))
-native_op("_embedding_backward__sparse", _fake_sparse)
+new_step = traceable_op("_embedding_forward__step", _fake_step, is_ordered=True)
+dense_gradient = traceable_op(
+    "_embedding_backward__dense", lambda *args: args[-1].new_empty(args[-1].shape)
+)
+sparse_gradient = traceable_op("_embedding_backward__sparse", _fake_sparse)
 # The update is invisible to tracing, which would drop it, or move it before the rows are read.
 update_rows = traceable_op("_embedding_backward__update", lambda *args: None, is_ordered=True)
-native_op("_embedding_backward__sample_weights", _fake_sample_weights, is_ordered=True)
+sample_weight_gradients = traceable_op(
+    "_embedding_backward__sample_weights", _fake_sample_weights, is_ordered=True
+)
 
 
 def seed_for(tables: Tensor, source: torch.dtype, is_stochastic: bool) -> Tensor | None:
@@ -89,4 +93,4 @@ def counted_step(settings: Tensor, count: Tensor) -> Tensor:
 
     This is an op so that a compiled forward pass asks each time that it runs.
     """
-    return _step(settings, count, not is_repeated_pass())
+    return new_step(settings, count, not is_repeated_pass())
