@@ -32,6 +32,7 @@ struct Bags {
 
   __device__ bool need_a_search() const { return blocks_per_id > 0 || segments.exist(); }
 
+  // A whole warp calls this.
   __device__ BagRange search(uint32_t block) const {
     return segments.exist() ? deal_by_segments(block) : deal_by_ids(block);
   }
@@ -58,28 +59,29 @@ struct Bags {
     return {first_bag, first_sample, segments.feature_of(segment), segment, count};
   }
 
-  // Whatever the offsets hold, every bag is in exactly one block's range.
+  // The search goes 32 ways at a time, so up to 32 features cost one wait for memory. Whatever the
+  // offsets hold, every bag is in exactly one block's range.
   __device__ BagRange deal_by_ids(uint32_t block) const {
-    const uint32_t least = min_blocks.value;
-    struct Start {
-      uint32_t feature, block;
-    } low = {0, 0}, high = {num_features, num_blocks};
-    while (high.feature - low.feature > 1) {
-      const uint32_t feature = (low.feature + high.feature) / 2;
-      const uint32_t extra = __float2uint_rz(offsets[feature * batch_size] * blocks_per_id);
-      const uint32_t earliest = low.block + (feature - low.feature) * least;
-      const uint32_t latest = high.block - (high.feature - feature) * least;
-      const Start middle = {feature, min(max(feature * least + extra, earliest), latest)};
-      if (block < middle.block) {
-        high = middle;
-      } else {
-        low = middle;
+    const uint32_t lane = threadIdx.x % kWarpSize, least = min_blocks.value;
+    // The features that are left begin at `first`, and share the extra blocks from low to high.
+    uint32_t first = 0, low = 0, high = num_blocks - num_features * least;
+    for (int shift = (31 - __clz((num_features - 1) | 1)) / 5 * 5; shift >= 0; shift -= 5) {
+      const uint32_t feature = min(first + (uint64_t{lane} << shift), uint64_t{num_features});
+      const uint32_t stated = __float2uint_rz(offsets[feature * batch_size] * blocks_per_id);
+      uint32_t before = feature == num_features ? high : min(lane > 0 ? stated : low, high);
+#pragma unroll
+      for (int distance = 1; distance < kWarpSize; distance *= 2) {
+        before = max(before, __shfl_up_sync(kWholeWarp, before, distance));
       }
+      const int next = __popc(__ballot_sync(kWholeWarp, feature * least + before <= block));
+      first += (next - 1) << shift;
+      low = __shfl_sync(kWholeWarp, before, next - 1);
+      if (next < kWarpSize) high = __shfl_sync(kWholeWarp, before, next);
     }
-    const uint32_t too_few = (batch_size - 1) / (high.block - low.block);
+    const uint32_t too_few = (batch_size - 1) / (least + high - low);
     const uint32_t count =
         too_few - bag_multiple.divide_narrow(too_few).remainder + bag_multiple.value;
-    return range(low.feature, block - low.block, min(count, kMaxBagsPerBlock));
+    return range(first, block - (first * least + low), min(count, kMaxBagsPerBlock));
   }
 
   __device__ BagRange range(uint32_t feature, uint32_t index, uint32_t count) const {

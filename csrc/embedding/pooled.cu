@@ -286,7 +286,8 @@ __global__ __launch_bounds__(kThreads, BlocksPerSm) void pooled_kernel(
   const auto [part, block] = args.blocks_per_part.divide_narrow(blockIdx.x);
   BagRange bags;
   if (args.bags.need_a_search()) {
-    if (threadIdx.x == kThreads - 1) share.bags = args.bags.search(block);
+    if (threadIdx.x >= kThreads - kWarpSize) bags = args.bags.search(block);
+    if (threadIdx.x == kThreads - 1) share.bags = bags;
     __syncthreads();
     bags = share.bags;
     if (bags.count == 0) return;
