@@ -59,6 +59,8 @@ SWEPT_BAGS: dict[str, tuple[int, int, Callable[[Tensor], Tensor]]] = {
 }
 #: For narrow rows, whose plan changes once the GPU cannot hold all bags at a time.
 MANY_LONG_BAGS = {"0..200 B=4096": (200, 4096, SWEPT_BAGS["0..200"][2])}
+#: The longest bag of each feature, where one has nearly all the ids.
+ONE_HISTORY = [2] * 7 + [1000] + [2] * 8
 
 
 def sweep(dims: Sequence[int] = (4, 20, 64, 128, 256, 1024)) -> dict[str, Shape]:
@@ -71,6 +73,9 @@ def sweep(dims: Sequence[int] = (4, 20, 64, 128, 256, 1024)) -> dict[str, Shape]
                 shape = Shape(rows, [length] * 16, dim, batch_size, dtype=dtype, spread=spread)
                 shapes[f"{name} L={bags}"] = shape
                 shapes[f"{name} L={bags} weighted"] = replace(shape, is_weighted=True)
+            shape = Shape(rows, ONE_HISTORY, dim, 2048, dtype=dtype, spread=lambda u: u)
+            shapes[f"{name} one history"] = shape
+            shapes[f"{name} one history weighted"] = replace(shape, is_weighted=True)
             shapes[f"{name} unpooled"] = Shape(
                 rows, [30] * 16, dim, 256, dtype=dtype, is_pooled=False
             )

@@ -126,7 +126,7 @@ def test_long_bags_of_narrow_rows(dim, batch_size, dtype):
 @pytest.mark.cuda
 @pytest.mark.parametrize(
     ("dim", "longest", "is_weighted"),
-    [(4, 70, False), (20, 70, False), (1, 540, False), (8, 70, True)],
+    [(4, 70, False), (20, 70, False), (20, 150, False), (1, 540, False), (8, 70, True)],
 )
 def test_more_long_bags_of_narrow_rows_than_a_wave_holds(dim, longest, is_weighted):
     lengths = torch.randint(longest, (2, 16_501))
@@ -159,6 +159,23 @@ def test_features_with_very_uneven_bags(device):
 def test_hostile_feature_starts_leave_no_bag_out(starts):
     keywords, _ = uneven_features("cuda")
     keywords["offsets"][4001::4001][[1, 4, 6]] = torch.tensor(starts, device="cuda")
+    assert_same_bits(lookup(**keywords), lookup(**on_cpu(keywords)))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(("dim", "is_weighted"), [(4, False), (4, True), (128, False)])
+@pytest.mark.parametrize(
+    ("num_features", "batch_size"), [(2, 4000), (32, 250), (33, 250), (1025, 9)]
+)
+def test_every_feature_is_found_among_many(num_features, batch_size, dim, is_weighted):
+    """A block's search for its feature takes one, two or three rounds."""
+    longest = torch.tensor([40, 1, 0, 9]).repeat(num_features)[:num_features, None]
+    lengths = (torch.rand(num_features, batch_size) * (longest + 1)).long()
+    options = {"is_weighted": is_weighted, "table_of": [0] * num_features}
+    keywords, _ = arguments([dim], lengths, "cuda", **options)
+    assert_same_bits(lookup(**keywords), lookup(**on_cpu(keywords)))
+    starts = keywords["offsets"][batch_size :: 3 * batch_size]
+    starts.copy_(torch.randint_like(starts, -99, 2 * len(keywords["indices"])))
     assert_same_bits(lookup(**keywords), lookup(**on_cpu(keywords)))
 
 

@@ -1,7 +1,7 @@
 //! Shapes the grid of a lookup from the sizes that the host can see.
 //!
 //! `csrc/embedding/pooled.cu` explains the terms. No plan changes a result. The thresholds were
-//! fitted on an H100, to the times of many plans on 600 shapes, the benchmarks' sweep among them.
+//! fitted on an H100, to the times of many plans on over a thousand shapes, even and uneven.
 
 const THREADS: usize = 128;
 const MAX_BAGS_PER_BLOCK: usize = 256;
@@ -51,10 +51,59 @@ pub enum Depth {
 
 impl Workload {
     pub fn plan(&self) -> Plan {
-        let in_one_wave = self.in_one_deepest_wave().or_else(|| self.in_one_deep_wave());
-        if let Some(plan) = in_one_wave.or_else(|| self.in_many_deep_waves()) {
-            return plan;
+        self.for_narrow_rows().unwrap_or_else(|| self.for_any_rows())
+    }
+
+    /// A bag of narrow rows has few threads, so it takes as long as their chain of waits for memory.
+    /// A deep kernel shortens the chain, and the fewer waves there are, the less often it comes.
+    fn for_narrow_rows(&self) -> Option<Plan> {
+        let (length, row_bytes) = (self.mean_length(), self.row_bytes());
+        let in_one_wave = (self.num_features * self.batch_size).div_ceil(WAVE_OF_BLOCKS / 2);
+        // A short mean may hide a feature of long bags, which only a deal by ids can help.
+        let is_worth_a_search =
+            self.num_segments.is_none() && (16..=8192 / row_bytes).contains(&in_one_wave);
+        let shortest = if is_worth_a_search { 4 } else { 24 };
+        if row_bytes > 256 || length < shortest || !matches!(self.element_bytes, 2 | 4) {
+            return None;
         }
+        // Whole warps are faster for the longest bags of the narrowest rows.
+        if !self.is_general && in_one_wave <= 64 && length > 16 * row_bytes {
+            return None;
+        }
+        if !self.is_general && in_one_wave > 64 && length > 256 && row_bytes <= 32 {
+            let (deal, depth) = (self.deal_evenly(8), Depth::Medium);
+            return Some(Plan { deal, parts_shift: 0, max_piece_bytes: MAX_PIECE_BYTES, depth });
+        }
+
+        // Blocks that do not search stay small, in case their feature is a busy one.
+        let is_searched = self.num_segments.is_none() && (self.is_general || length <= 64);
+        let (depth, few_bags) =
+            if self.is_general { (Depth::Deep, 32) } else { (Depth::Deepest, 16) };
+        let staged_bags = if is_searched { 2 * STAGED_ROWS / length } else { 0 };
+        let mut bags = in_one_wave.min(1 << staged_bags.clamp(few_bags, 128).ilog2());
+        if self.is_general && length < 24 {
+            // Or so few threads would have work that most bags would count as long.
+            bags = bags.max(256 / row_bytes);
+        }
+
+        // Narrower pieces put more of a block's threads to work.
+        let max_piece_bytes = match bags * row_bytes {
+            ..=512 => 4,
+            ..=2560 if is_searched && (33..=48).contains(&row_bytes) => 4,
+            4097.. if self.is_general => MAX_PIECE_BYTES,
+            _ => 8,
+        };
+        // A busy feature's blocks have up to this many times fewer bags.
+        let max_cut = if bags * row_bytes < 4096 { 8 } else { 4 };
+        let deal = if is_searched && self.num_features > 1 {
+            self.deal_by_ids(bags, bags.div_ceil(max_cut))
+        } else {
+            self.deal_evenly(bags)
+        };
+        Some(Plan { deal, parts_shift: 0, max_piece_bytes, depth })
+    }
+
+    fn for_any_rows(&self) -> Plan {
         let length = self.mean_length();
         // Narrower parts keep more of a table's popular rows in the cache, for more reads of ids.
         let max_part_bytes = if length >= 16 { 1024 } else { 2048 };
@@ -75,67 +124,6 @@ impl Workload {
             self.deal_evenly(bags)
         };
         Plan { deal, parts_shift, max_piece_bytes, depth: self.depth(part_bytes, num_blocks(bags)) }
-    }
-
-    /// Long bags of narrow rows leave most of a block waiting for the longest. If a deep kernel can
-    /// hold all bags at once, that wait comes once, and not once for each wave.
-    fn bags_in_one_wave(&self) -> usize {
-        (self.num_features * self.batch_size).div_ceil(WAVE_OF_BLOCKS / 2)
-    }
-
-    fn in_one_deepest_wave(&self) -> Option<Plan> {
-        let (bags, row_bytes) = (self.bags_in_one_wave(), self.row_bytes());
-        // More for a block would hurt where one feature has most of the ids.
-        let fits = bags <= 64 && row_bytes <= 256 && bags * row_bytes <= 4096;
-        // Whole warps are faster for still longer bags.
-        let is_long = (32..=16 * row_bytes).contains(&self.mean_length());
-        (self.has_deepest_kernel() && fits && is_long).then(|| {
-            let has_threads_for = |piece_bytes| bags * row_bytes <= THREADS * piece_bytes;
-            let is_thin = has_threads_for(4) || row_bytes <= 48 && !has_threads_for(8);
-            Plan {
-                deal: self.deal_evenly(bags),
-                parts_shift: 0,
-                max_piece_bytes: if is_thin { 4 } else { 8 },
-                depth: Depth::Deepest,
-            }
-        })
-    }
-
-    fn in_one_deep_wave(&self) -> Option<Plan> {
-        let bags = self.bags_in_one_wave();
-        let narrowest = if self.is_general { 0 } else { 32 };
-        let is_narrow = (narrowest..=256).contains(&self.row_bytes());
-        (is_narrow && self.mean_length() >= 32 && (9..=16).contains(&bags)).then(|| Plan {
-            deal: self.deal_evenly(bags),
-            parts_shift: 0,
-            max_piece_bytes: (self.row_bytes() / 16).next_power_of_two().clamp(4, 16),
-            depth: Depth::Deep,
-        })
-    }
-
-    /// With more bags than a wave holds, blocks hide each other's waits. Each then does best with
-    /// enough bags to keep its threads busy, so that few bags count as long.
-    fn in_many_deep_waves(&self) -> Option<Plan> {
-        let (length, row_bytes) = (self.mean_length(), self.row_bytes());
-        if length < 24 || row_bytes > 128 || self.bags_in_one_wave() <= 64 {
-            return None;
-        }
-        let (bags, max_piece_bytes, depth) = if self.is_general {
-            (32, 1 << (row_bytes / 4).clamp(4, 16).ilog2(), Depth::Deep)
-        } else if !self.has_deepest_kernel() {
-            return None;
-        } else if row_bytes <= 32 && length > 256 {
-            // Whole warps are faster for these.
-            (8, MAX_PIECE_BYTES, Depth::Medium)
-        } else {
-            let staged = (2 * STAGED_ROWS / length).clamp(16, 64);
-            (1 << staged.ilog2(), if row_bytes <= 8 { 4 } else { 8 }, Depth::Deepest)
-        };
-        Some(Plan { deal: self.deal_evenly(bags), parts_shift: 0, max_piece_bytes, depth })
-    }
-
-    fn has_deepest_kernel(&self) -> bool {
-        !self.is_general && matches!(self.element_bytes, 2 | 4)
     }
 
     /// Rounded, and capped far above every threshold.
@@ -227,7 +215,7 @@ impl Workload {
     }
 
     /// A feature with bags of the mean length still gets `bags_per_block`.
-    fn deal_by_ids(&self, bags_per_block: usize, side_by_side: usize) -> Deal {
+    fn deal_by_ids(&self, bags_per_block: usize, bag_multiple: usize) -> Deal {
         /// What a bag costs besides its rows.
         const ROWS_PER_BAG: usize = 3;
         let even = self.batch_size.div_ceil(bags_per_block);
@@ -237,7 +225,7 @@ impl Workload {
         let num_blocks = self.num_features * (even + even / 16 + 1).max(min_blocks + 1);
         let for_ids = num_blocks - self.num_features * min_blocks;
         let blocks_per_id = for_ids as f32 / self.num_ids as f32;
-        Deal { num_blocks, min_blocks, bag_multiple: side_by_side, blocks_per_id }
+        Deal { num_blocks, min_blocks, bag_multiple, blocks_per_id }
     }
 }
 
@@ -267,10 +255,11 @@ mod tests {
 
     #[test]
     fn every_plan_covers_the_batch() {
+        let either = |element_bytes| [(element_bytes, false), (element_bytes, true)];
         for (num_features, batch_size) in [(1, 1), (3, 5), (26, 8191), (700, 257), (1, 1 << 24)] {
             for length in [0, 1, 4, 9, 23, 24, 100, 1000, 1 << 36] {
                 for total_dim in [1, 7, 20 * num_features, 128 * num_features, (1 << 31) - 1] {
-                    for element_bytes in [1, 2, 4, 8] {
+                    for (element_bytes, is_general) in [1, 2, 4, 8].into_iter().flat_map(either) {
                         assert_covers_the_batch(Workload {
                             num_features,
                             batch_size,
@@ -278,7 +267,7 @@ mod tests {
                             num_ids: length * num_features * batch_size,
                             total_dim,
                             element_bytes,
-                            is_general: false,
+                            is_general,
                         });
                     }
                 }
@@ -286,35 +275,39 @@ mod tests {
         }
     }
 
+    fn in_float32(num_features: usize, batch_size: usize, length: usize, dim: usize) -> Plan {
+        Workload {
+            num_features,
+            batch_size,
+            num_segments: None,
+            num_ids: num_features * batch_size * length,
+            total_dim: num_features * dim,
+            element_bytes: 4,
+            is_general: false,
+        }
+        .plan()
+    }
+
     /// The GPU tests of long bags of narrow rows count on this.
     #[test]
     fn long_bags_of_narrow_rows_get_the_deepest_kernel() {
         for (dim, batch_size) in [(4, 300), (20, 4000), (33, 7000), (64, 4000), (20, 16_501)] {
-            let workload = Workload {
-                num_features: 2,
-                batch_size,
-                num_segments: None,
-                num_ids: 2 * 40 * batch_size,
-                total_dim: 2 * dim,
-                element_bytes: 4,
-                is_general: false,
-            };
-            assert!(matches!(workload.plan().depth, Depth::Deepest), "{workload:?}");
+            for length in [40, 75] {
+                let plan = in_float32(2, batch_size, length, dim);
+                assert!(matches!(plan.depth, Depth::Deepest), "{dim}, {batch_size}");
+                assert_eq!(plan.deal.blocks_per_id > 0.0, length == 40, "{dim}, {batch_size}");
+            }
         }
     }
 
     /// The GPU tests of uneven features count on this.
     #[test]
     fn a_large_batch_of_middling_bags_is_dealt_by_ids() {
-        let workload = Workload {
-            num_features: 10,
-            batch_size: 4001,
-            num_segments: None,
-            num_ids: 386_000,
-            total_dim: 1280,
-            element_bytes: 4,
-            is_general: false,
-        };
-        assert!(workload.plan().deal.blocks_per_id > 0.0);
+        for (num_features, batch_size) in [(10, 4001), (2, 4000), (32, 250), (33, 250), (1025, 9)] {
+            for dim in [4, 128] {
+                let deal = in_float32(num_features, batch_size, 9, dim).deal;
+                assert!(deal.blocks_per_id > 0.0, "{num_features}, {dim}");
+            }
+        }
     }
 }
