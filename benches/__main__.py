@@ -56,9 +56,10 @@ def add_device_times(case: Case, result: dict[str, Any]) -> None:
 def peak_bytes(function: Callable[..., Any], batch: tuple[Any, ...]) -> int:
     """The most GPU memory that a call holds at once, its result included."""
     torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
+    # As requested: the allocator adds up to a megabyte to a block, depending on what it has cached.
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     function(*batch)
-    return torch.cuda.max_memory_allocated() - before
+    return int(torch.cuda.memory_stats()["requested_bytes.all.peak"] - before)
 
 
 def table_rows(name: str, result: dict[str, Any]) -> Iterator[str]:
