@@ -34,6 +34,10 @@ fn main() -> Result<()> {
     let mut host = cc::Build::new();
     host.cpp(true).std("c++17");
     let mut flags: Vec<String> = NVCC_FLAGS.iter().map(ToString::to_string).collect();
+    if toolkit.version.0 >= 13 {
+        // A quarter smaller. Some drivers that run CUDA 12 cannot unpack it.
+        flags.push("--compress-mode=size".into());
+    }
     flags.extend(toolkit::gencode_flags(&architectures));
     // Cargo has an `OUT_DIR` for each profile and set of features, but the kernels are the same.
     let cache = env::var_os("SERRATE_KERNEL_CACHE").map_or(out_dir.clone(), PathBuf::from);
