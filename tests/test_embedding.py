@@ -90,7 +90,7 @@ def test_mixed_widths(dims, batch_size, max_length, dtype, is_weighted, mode, de
         pytest.param([2, 2052, 7, 600, 0, 9000], [1, 5, 130], id="parts of uneven rows"),
         pytest.param([4, 8, 12, 20, 36], [1, 0, 700, 127, 128, 129, 2], id="long bags by warps"),
         pytest.param([1, 2, 3, 33], [2] * 50 + [513] + [1] * 50, id="odd widths by warps"),
-        pytest.param([64, 516], [3] * 300 + [1000] + [2] * 300, id="a wide bag by warps"),
+        pytest.param([64, 516], [3] * 300 + [1000] + [2] * 300, id="a long bag of wide rows"),
     ],
 )
 def test_large_shapes(dims, lengths, dtype, mode, is_weighted, device):
@@ -111,7 +111,9 @@ def test_rows_are_added_in_order_past_missing_ones(dim, dtype, device):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("dtype", SPARSE_TYPES)
-@pytest.mark.parametrize(("dim", "batch_size"), [(4, 300), (20, 4000), (33, 7000), (64, 4000)])
+@pytest.mark.parametrize(
+    ("dim", "batch_size"), [(4, 300), (20, 4000), (3, 7000), (33, 1500), (64, 4000)]
+)
 def test_long_bags_of_narrow_rows(dim, batch_size, dtype):
     """Some blocks stage all their ids, and some have too many, or a bag for whole warps."""
     lengths = torch.randint(70, (2, batch_size))
@@ -138,7 +140,7 @@ def test_more_long_bags_of_narrow_rows_than_a_wave_holds(dim, longest, is_weight
 def uneven_features(device):
     """Enough bags for the GPU to give busy features more blocks than idle ones."""
     longest = torch.tensor([0, 1, 150, 2, 0, 0, 30, 1, 9, 0])
-    lengths = (torch.rand(len(longest), 4001) * (longest[:, None] + 1)).long()
+    lengths = (torch.rand(len(longest), 1001) * (longest[:, None] + 1)).long()
     return arguments([128] * len(longest), lengths, device)
 
 
@@ -155,17 +157,47 @@ def test_features_with_very_uneven_bags(device):
 
 
 @pytest.mark.cuda
+@pytest.mark.parametrize(
+    ("dim", "dtype", "is_weighted"),
+    [
+        (6, torch.float16, False),
+        (16, torch.float32, True),
+        (20, torch.float32, False),
+        (64, torch.float16, False),
+        (64, torch.bfloat16, True),
+        (96, torch.float32, False),
+        (128, torch.float32, True),
+        (136, torch.float16, True),
+        (600, torch.float32, False),
+        (32, torch.uint8, False),
+        (16, torch.float64, False),
+    ],
+)
+def test_busy_features_and_long_bags_are_cut_into_narrower_pieces(dim, dtype, is_weighted):
+    """The busier a feature, the fewer bags its blocks have. Idle ones hold a few long bags."""
+    longest = torch.tensor([200, 0, 70, 1, 30, 15] + [1] * 26)
+    lengths = (torch.rand(32, 257) * (longest[:, None] + 1)).long()
+    lengths[10, 3], lengths[11, [0, 1, 5]], lengths[12, 256] = 333, 130, 1100
+    options = {"is_weighted": is_weighted, "table_of": [0] * 32}
+    keywords, _ = arguments([dim], lengths, "cuda", dtype, "mean", **options)
+    assert_same_bits(lookup(**keywords), lookup(**on_cpu(keywords)))
+    keywords["indices"][::11] = 2**40
+    keywords["offsets"][[20, 150, 600]] = torch.tensor([-1, 2**62, 7], device="cuda")
+    assert_same_bits(lookup(**keywords), lookup(**on_cpu(keywords)))
+
+
+@pytest.mark.cuda
 @pytest.mark.parametrize("starts", [(-(2**63), 2**63 - 1, 5), (2**31, -1, 2**61), (9000, 7000, 0)])
 def test_hostile_feature_starts_leave_no_bag_out(starts):
     keywords, _ = uneven_features("cuda")
-    keywords["offsets"][4001::4001][[1, 4, 6]] = torch.tensor(starts, device="cuda")
+    keywords["offsets"][1001::1001][[1, 4, 6]] = torch.tensor(starts, device="cuda")
     assert_same_bits(lookup(**keywords), lookup(**on_cpu(keywords)))
 
 
 @pytest.mark.cuda
 @pytest.mark.parametrize(("dim", "is_weighted"), [(4, False), (4, True), (128, False)])
 @pytest.mark.parametrize(
-    ("num_features", "batch_size"), [(2, 4000), (32, 250), (33, 250), (1025, 9)]
+    ("num_features", "batch_size"), [(2, 4100), (32, 256), (33, 255), (1025, 9)]
 )
 def test_every_feature_is_found_among_many(num_features, batch_size, dim, is_weighted):
     """A block's search for its feature takes one, two or three rounds."""

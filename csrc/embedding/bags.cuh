@@ -18,6 +18,7 @@ struct BagRange {
   uint32_t feature;
   uint32_t segment;
   uint32_t count;
+  uint32_t num_halvings;  // that `count` has had, which makes its pieces as much narrower
 };
 
 struct Bags {
@@ -29,6 +30,7 @@ struct Bags {
   uint32_t num_features;
   uint32_t num_blocks;
   float blocks_per_id;
+  uint32_t max_halvings;  // of `bag_multiple`, for a feature with blocks to spare
 
   __device__ bool need_a_search() const { return blocks_per_id > 0 || segments.exist(); }
 
@@ -40,7 +42,7 @@ struct Bags {
   // Without a search, each feature has just enough blocks of `bag_multiple`.
   __device__ BagRange deal_evenly(uint32_t block) const {
     const auto [feature, index] = min_blocks.divide_narrow(block);
-    return range(feature, index, bag_multiple.value);
+    return range(feature, index, bag_multiple.value, 0);
   }
 
  private:
@@ -56,7 +58,7 @@ struct Bags {
     const int64_t first_sample = (block - first_blocks[segment]) * bag_multiple.value;
     const int64_t first_bag = segments.first_bags[segment] + first_sample;
     const uint32_t count = clamp(segments.first_bags[segment + 1] - first_bag, bag_multiple.value);
-    return {first_bag, first_sample, segments.feature_of(segment), segment, count};
+    return {first_bag, first_sample, segments.feature_of(segment), segment, count, 0};
   }
 
   // The search goes 32 ways at a time, so up to 32 features cost one wait for memory. Whatever the
@@ -79,15 +81,17 @@ struct Bags {
       if (next < kWarpSize) high = __shfl_sync(kWholeWarp, before, next);
     }
     const uint32_t too_few = (batch_size - 1) / (least + high - low);
-    const uint32_t count =
-        too_few - bag_multiple.divide_narrow(too_few).remainder + bag_multiple.value;
-    return range(first, block - (first * least + low), min(count, kMaxBagsPerBlock));
+    uint32_t count = too_few - bag_multiple.divide_narrow(too_few).remainder + bag_multiple.value;
+    uint32_t num_halvings = 0;
+    for (; num_halvings < max_halvings && count / 2 > too_few; ++num_halvings) count /= 2;
+    return range(first, block - (first * least + low), min(count, kMaxBagsPerBlock), num_halvings);
   }
 
-  __device__ BagRange range(uint32_t feature, uint32_t index, uint32_t count) const {
+  __device__ BagRange range(uint32_t feature, uint32_t index, uint32_t count,
+                            uint32_t num_halvings) const {
     const int64_t first = uint64_t{index} * count;
     count = clamp(batch_size - first, count);
-    return {feature * batch_size + first, first, feature, 0, count};
+    return {feature * batch_size + first, first, feature, 0, count, num_halvings};
   }
 };
 

@@ -8,7 +8,8 @@
 //
 // Speed is a matter of bytes in flight, so no thread should wait for another's bag. If the ids are
 // too many to stage at once, each warp goes its own way, a window of ids at a time. And a bag that
-// would keep its threads busy long after the rest have finished is given to whole warps instead.
+// would keep its threads busy long after the rest have finished gets more rows in flight: from more
+// threads with narrower pieces, or from whole warps.
 // Results do not depend on any of these choices, and repeat bit for bit.
 
 #include <algorithm>
@@ -101,6 +102,20 @@ struct Share {
   // A block with no longer bag is done sooner if it leaves them all to threads.
   static constexpr int64_t kAlwaysUsual = kIsDeepest ? 256 : kNeverLong;
 
+  // Outside the usual case, the registers that narrower pieces leave free hold more rows. That
+  // takes rows with no scale or format of their own, and works down to a piece of kLongWidth.
+  static constexpr int kMostRowsInFlight = sizeof(Row) <= 16 && sizeof(Sum) == sizeof(float)
+                                               ? std::min(4 * RowsInFlight, kDeepest)
+                                               : RowsInFlight;
+  static constexpr int kLongWidth = kMaxWidth * RowsInFlight / kMostRowsInFlight;
+  static constexpr uint32_t kWarpsElements = kWarps * WarpAdder<Table>::kElementsPerStep;
+
+  __device__ static constexpr int rows_in_flight(int piece_width) {
+    return piece_width == kMaxWidth   ? RowsInFlight
+           : piece_width > kLongWidth ? 2 * RowsInFlight
+                                      : kMostRowsInFlight;
+  }
+
   Table table;
   BagRange bags;
   Columns columns;  // of the table
@@ -146,20 +161,30 @@ struct Share {
     const uint32_t origin =
         reinterpret_cast<uintptr_t>(args.output.data) >> size_shift(args.output.format);
     alignment = found.alignment(args.tables) | (origin | start | stride) % Output::kStoreWidth;
-    const uint32_t widths = alignment | args.max_piece_bytes >> size_shift(args.tables.format);
-    piece_width = 1 << (__ffs(widths | kMaxWidth) - 1);
+    const int shift = size_shift(args.tables.format);
+    piece_width = 1 << (__ffs(alignment | args.max_piece_bytes >> shift | kMaxWidth) - 1);
+    // Half the bags keep as many threads busy if their pieces are half as wide, down to a register.
+    piece_width = max(piece_width >> bags.num_halvings, min(piece_width, max(4u >> shift, 1u)));
     num_long_bags = long_tasks.num_taken = short_tasks.num_taken = 0;
   }
 
-  // A bag is long if it has over twice a thread's fair share of rows, unless rows are so wide that
-  // the warps would have no more of them in flight than a thread has.
+  // A bag is long if it has over twice a thread's fair share of rows, unless whole warps would have
+  // no more of them in flight, and narrower pieces less than four times as many.
   __device__ int64_t longest_short_bag(int64_t num_ids) const {
-    constexpr int kElementsInFlight = kWarps * WarpAdder<Table>::kElementsPerStep;
-    if (columns.count >= kElementsInFlight / RowsInFlight) return INT64_MAX;
+    const uint32_t depth = rows_in_flight(piece_width);
+    if (uint64_t{columns.count} * depth >= kWarpsElements && kMostRowsInFlight < 4 * depth) {
+      return INT64_MAX;
+    }
     const uint32_t num_pieces = columns.count >> (__ffs(piece_width) - 1);
-    // From 17 columns on, a warp has fewer rows in flight than a thread of the deepest kernel.
-    const int never_long = kIsDeepest && columns.count > 16 ? 1024 : kNeverLong;
+    // From 17 columns on, a single warp has fewer rows in flight than the deepest thread.
+    const int never_long = depth == kDeepest && columns.count > 16 ? 1024 : kNeverLong;
     return never_long + max(num_ids, int64_t{0}) * num_pieces / (kThreads / 2);
+  }
+
+  // Warps load fewer elements at once than threads do, but more rows if there are few columns.
+  __device__ bool gives_long_bags_to_warps() const {
+    const uint64_t threads_elements = uint64_t{num_long_bags} * columns.count * kMostRowsInFlight;
+    return piece_width <= kLongWidth || threads_elements <= kWarpsElements / 2;
   }
 
   template <int N>
@@ -201,41 +226,46 @@ __device__ void pool_staged_bags(const PooledArgs& args, const Share<Table, Rows
 }
 
 // Otherwise a warp splits into teams with a lane for each piece. A task is a bag for each team, or
-// a slice of the columns of one if that takes several warps. A team stages its own ids.
+// a slice of the columns of one if that takes several warps. A team stages its own ids. One call
+// takes either the long bags or the others.
 template <int N, int RowsInFlight, class Table>
 __device__ void pool_in_windows(const PooledArgs& args, Share<Table, RowsInFlight>& share,
-                                int64_t max_length) {
+                                int64_t max_length, bool are_long) {
   const uint32_t lane = threadIdx.x % kWarpSize, num_pieces = share.columns.count / N;
   const uint32_t num_slices = (num_pieces - 1) / kWarpSize + 1;
   const uint32_t team_size = (num_pieces - 1) / num_slices + 1, num_teams = kWarpSize / team_size;
   const uint32_t team = lane / team_size, member = lane % team_size;
+  constexpr int kRows = Share<Table, RowsInFlight>::rows_in_flight(N);
   const int window = share.kStagedPerThread * team_size;
   auto* rows = share.of_warp[threadIdx.x / kWarpSize].rows + team * (window + 1);
+  TaskQueue& tasks = are_long ? share.long_tasks : share.short_tasks;
+  const uint32_t num_bags = are_long ? share.num_long_bags : share.bags.count;
 
-  for (uint32_t task = TaskQueue::first();; task = share.short_tasks.next()) {
-    const uint32_t first_bag = task / num_slices * num_teams, bag = first_bag + team;
-    if (first_bag >= share.bags.count) return;
+  for (uint32_t task = TaskQueue::first();; task = tasks.next()) {
+    const uint32_t first = task / num_slices * num_teams, index = min(first + team, num_bags - 1);
+    if (first >= num_bags) return;
+    const uint32_t bag = are_long ? share.long_bags[index] : index;
     const uint32_t piece = task % num_slices * team_size + member;
-    const bool has_bag =
-        team < num_teams && bag < share.bags.count && share.length_of(bag) <= max_length;
+    const bool has_bag = team < num_teams && first + team < num_bags &&
+                         (share.length_of(bag) > max_length) == are_long;
     Vector<SumOf<Table>, N> sums = {};
     for (int64_t done = 0;; done += window) {
       const int num_rows = has_bag ? clamp(share.length_of(bag) - done, window) : 0;
       if (!__any_sync(kWholeWarp, num_rows)) break;
       __syncwarp();
-      const int64_t position = share.offsets[has_bag ? bag : 0] + done;
+      const int64_t position = share.offsets[bag] + done;
       stage<RowsInFlight>(args.tables, share.table, position, num_rows, member, team_size, rows);
       __syncwarp();
-      add_as_thread<Table, RowsInFlight>(rows, piece < num_pieces ? num_rows : 0,
-                                         share.columns.first + piece * N, sums);
+      add_as_thread<Table, kRows>(rows, piece < num_pieces ? num_rows : 0,
+                                  share.columns.first + piece * N, sums);
     }
     if (has_bag && piece < num_pieces) share.store(args, bag, piece * N, sums);
   }
 }
 
-// A task is a slice of the columns of one bag: as wide as may be, but so that all warps get one.
+// A task is a slice of the columns of a long bag: as wide as may be, but so that all warps get one.
 template <int N, int RowsInFlight, class Table>
-__device__ void pool_long_bags(const PooledArgs& args, Share<Table, RowsInFlight>& share) {
+__device__ void pool_in_warps(const PooledArgs& args, Share<Table, RowsInFlight>& share) {
   constexpr uint32_t kMaxLanes = WarpAdder<Table>::kMaxLanesPerRow;
   const uint32_t lane = threadIdx.x % kWarpSize, width = share.columns.count;
   const uint32_t warps_per_bag = max(kWarps / share.num_long_bags, 1u);
@@ -273,6 +303,22 @@ __device__ void count_faults(const PooledArgs& args, const Share<Table, RowsInFl
   args.faults.report(num_faults);
 }
 
+// Describing a share is a chain of reads that can begin only once its feature is found. So an idle
+// warp guesses the feature, and brings the entries near it, and at both ends, into the L1 cache.
+__device__ void prefetch_description(const PooledArgs& args, uint32_t block) {
+  const uint32_t num_features = args.bags.num_features;
+  const uint32_t guess = __fdividef(block + 0.5f, args.bags.num_blocks) * num_features;
+  const uint32_t feature =
+      threadIdx.x < 2 ? threadIdx.x * num_features : guess + threadIdx.x % 8 - 3;
+  const auto read = [&](const Indices& list) {
+    return load_or_zeros<int>(feature < list.size, list.data + feature * list.stride_bytes);
+  };
+  const int bits = read(args.columns.dim_offsets) ^ read(args.tables.placements) ^
+                   read(args.tables.weights_offsets) ^ read(args.tables.rows_per_table);
+  // Any use keeps the loads, which are faster here than the prefetch instruction.
+  if (bits == INT32_MIN) finish_issuing_loads();
+}
+
 // Registers buy either many threads, or many rows in flight in each.
 template <class Table, int RowsInFlight, int BlocksPerSm>
 __global__ __launch_bounds__(kThreads, BlocksPerSm) void pooled_kernel(
@@ -284,6 +330,7 @@ __global__ __launch_bounds__(kThreads, BlocksPerSm) void pooled_kernel(
   if (args.faults.count) args.faults.check_the_end(ids, offsets);
 
   const auto [part, block] = args.blocks_per_part.divide_narrow(blockIdx.x);
+  if (threadIdx.x < kWarpSize) prefetch_description(args, block);
   BagRange bags;
   if (args.bags.need_a_search()) {
     if (threadIdx.x >= kThreads - kWarpSize) bags = args.bags.search(block);
@@ -315,7 +362,7 @@ __global__ __launch_bounds__(kThreads, BlocksPerSm) void pooled_kernel(
 
   const int64_t first_id = share.offsets[0], num_ids = share.offsets[bags.count] - first_id;
   const int64_t max_length = share.longest_short_bag(num_ids);
-  bool is_usual = static_cast<uint64_t>(num_ids) <= OwnShare::kStagedRows;
+  bool is_usual = static_cast<uint64_t>(num_ids) <= OwnShare::kStagedRows && bags.num_halvings == 0;
   const bool are_in_range =
       is_usual && stage<RowsInFlight>(args.tables, share.table, first_id, num_ids, threadIdx.x,
                                       kThreads, share.rows);
@@ -331,14 +378,20 @@ __global__ __launch_bounds__(kThreads, BlocksPerSm) void pooled_kernel(
     return with_width<kMaxWidth>(share.piece_width,
                                  [&](auto width) { pool_staged_bags<width>(args, share); });
   }
-  // The long bags go first, so that the short ones can fill the gaps.
-  if (share.num_long_bags > 0 && share.alignment % kWarpWidth == 0) {
-    pool_long_bags<kWarpWidth>(args, share);
-  } else if (share.num_long_bags > 0) {
-    pool_long_bags<1>(args, share);
+  // The long bags go first, so that the short ones can fill the gaps. The loop saves code.
+  const bool has_long_bags = share.num_long_bags > 0;
+  const bool uses_warps = has_long_bags && share.gives_long_bags_to_warps();
+  if (uses_warps && share.alignment % kWarpWidth == 0) {
+    pool_in_warps<kWarpWidth>(args, share);
+  } else if (uses_warps) {
+    pool_in_warps<1>(args, share);
   }
-  with_width<kMaxWidth>(share.piece_width,
-                        [&](auto width) { pool_in_windows<width>(args, share, max_length); });
+#pragma unroll 1
+  for (int are_long = has_long_bags && !uses_warps; are_long >= 0; --are_long) {
+    with_width<kMaxWidth>(are_long ? OwnShare::kLongWidth : share.piece_width, [&](auto width) {
+      pool_in_windows<width>(args, share, max_length, are_long);
+    });
+  }
 }
 
 template <class Row>

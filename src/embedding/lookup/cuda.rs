@@ -60,6 +60,7 @@ struct DeviceBags {
     num_features: u32,
     num_blocks: u32,
     blocks_per_id: f32,
+    max_halvings: u32,
 }
 
 #[repr(C)]
@@ -127,6 +128,7 @@ pub fn pool(
             min_blocks: deal.min_blocks.into(),
             bag_multiple: deal.bag_multiple.into(),
             blocks_per_id: deal.blocks_per_id,
+            max_halvings: deal.max_halvings,
         },
         columns: columns.on_device(),
         output,

@@ -9,6 +9,11 @@ const STAGED_ROWS: usize = 1024;
 const MAX_PIECE_BYTES: usize = 16;
 /// About as many as the GPU runs at once, and half as many of the deep kernel.
 const WAVE_OF_BLOCKS: usize = 1024;
+/// Enough to spread a block's set-up.
+const ROWS_PER_THREAD: usize = 128;
+/// The most bytes of a narrow row, and the fewest ids of a long bag.
+const NARROW_ROW: usize = 256;
+const LONG_BAG: usize = 24;
 
 /// Of a pooled lookup with a non-empty output.
 #[derive(Clone, Copy, Debug)]
@@ -37,6 +42,7 @@ pub struct Deal {
     pub min_blocks: usize,
     pub bag_multiple: usize,
     pub blocks_per_id: f32,
+    pub max_halvings: u32,
 }
 
 /// The twin of the enum in `csrc/embedding/pooled.cu`.
@@ -49,24 +55,70 @@ pub enum Depth {
     Deepest,
 }
 
+/// How rows are cut into parts for blocks, and those into pieces for threads.
+struct Cut {
+    parts_shift: u32,
+    max_piece_bytes: usize,
+    /// How many bags a block's threads are likely to cover at once.
+    side_by_side: usize,
+}
+
 impl Workload {
     pub fn plan(&self) -> Plan {
-        self.for_narrow_rows().unwrap_or_else(|| self.for_any_rows())
+        self.for_uneven_features()
+            .or_else(|| self.for_long_bags_of_narrow_rows())
+            .unwrap_or_else(|| self.for_any_bags())
+    }
+
+    /// A middling mean may hide a feature of very long bags, which only the kernel can see. Its
+    /// search delays each block, and the shortest bags and the smallest grids do not repay that.
+    fn for_uneven_features(&self) -> Option<Plan> {
+        let (length, row_bytes) = (self.mean_length(), self.row_bytes());
+        let (is_long, is_narrow) = (length >= LONG_BAG, row_bytes <= NARROW_ROW);
+        let fills_a_wave =
+            |row_bytes| self.num_bags() * row_bytes >= WAVE_OF_BLOCKS * THREADS * MAX_PIECE_BYTES;
+        let cannot_stage = |bags: usize| bags * length > STAGED_ROWS;
+        let Cut { parts_shift, max_piece_bytes, side_by_side } = self.cut(|threads, bags| {
+            !is_long && (threads < WAVE_OF_BLOCKS / 2 * THREADS || cannot_stage(bags))
+        });
+        let is_worth_it = if is_long && is_narrow {
+            // Or the plan that is made for these does better.
+            fills_a_wave(row_bytes) && !self.is_general && !cannot_stage(side_by_side)
+        } else {
+            fills_a_wave(row_bytes.max(NARROW_ROW))
+        };
+        if !(self.can_deal_by_ids() && (4..=64).contains(&length) && is_worth_it) {
+            return None;
+        }
+
+        let is_one_wave = self.num_blocks(side_by_side, parts_shift) <= WAVE_OF_BLOCKS;
+        // Half as many blocks of the deep kernel run at once, so each takes twice the work.
+        let (depth, scale) = match self.is_general {
+            true if is_one_wave || (length >= 12 && !is_narrow) => (Depth::Deep, 2),
+            true => (Depth::Shallow, 1),
+            false => (Depth::Medium, 1),
+        };
+        // A general block loses the most if its ids turn out too many to stage.
+        let max_ids = if self.is_general { STAGED_ROWS * 3 / 4 } else { STAGED_ROWS };
+        let bags = self
+            .several_bags_per_thread(side_by_side, scale * ROWS_PER_THREAD)
+            .filter(|&bags| bags * length <= max_ids)
+            .find(|&bags| scale * self.num_blocks(bags, parts_shift) >= WAVE_OF_BLOCKS * 3 / 4)
+            .unwrap_or(side_by_side);
+        let max_halvings = if is_narrow { 3 } else { 2 };
+        let deal = Deal { max_halvings, ..self.deal_by_ids(bags, side_by_side) };
+        Some(Plan { deal, parts_shift, max_piece_bytes, depth })
     }
 
     /// A bag of narrow rows has few threads, so it takes as long as their chain of waits for memory.
     /// A deep kernel shortens the chain, and the fewer waves there are, the less often it comes.
-    fn for_narrow_rows(&self) -> Option<Plan> {
+    fn for_long_bags_of_narrow_rows(&self) -> Option<Plan> {
         let (length, row_bytes) = (self.mean_length(), self.row_bytes());
-        let in_one_wave = (self.num_features * self.batch_size).div_ceil(WAVE_OF_BLOCKS / 2);
-        // A short mean may hide a feature of long bags, which only a deal by ids can help.
-        let is_worth_a_search =
-            self.num_segments.is_none() && (16..=8192 / row_bytes).contains(&in_one_wave);
-        let shortest = if is_worth_a_search { 4 } else { 24 };
-        if row_bytes > 256 || length < shortest || !matches!(self.element_bytes, 2 | 4) {
+        if row_bytes > NARROW_ROW || length < LONG_BAG || !matches!(self.element_bytes, 2 | 4) {
             return None;
         }
         // Whole warps are faster for the longest bags of the narrowest rows.
+        let in_one_wave = self.num_bags().div_ceil(WAVE_OF_BLOCKS / 2);
         if !self.is_general && in_one_wave <= 64 && length > 16 * row_bytes {
             return None;
         }
@@ -80,11 +132,7 @@ impl Workload {
         let (depth, few_bags) =
             if self.is_general { (Depth::Deep, 32) } else { (Depth::Deepest, 16) };
         let staged_bags = if is_searched { 2 * STAGED_ROWS / length } else { 0 };
-        let mut bags = in_one_wave.min(1 << staged_bags.clamp(few_bags, 128).ilog2());
-        if self.is_general && length < 24 {
-            // Or so few threads would have work that most bags would count as long.
-            bags = bags.max(256 / row_bytes);
-        }
+        let bags = in_one_wave.min(1 << staged_bags.clamp(few_bags, 128).ilog2());
 
         // Narrower pieces put more of a block's threads to work.
         let max_piece_bytes = match bags * row_bytes {
@@ -95,7 +143,7 @@ impl Workload {
         };
         // A busy feature's blocks have up to this many times fewer bags.
         let max_cut = if bags * row_bytes < 4096 { 8 } else { 4 };
-        let deal = if is_searched && self.num_features > 1 {
+        let deal = if is_searched && self.can_deal_by_ids() {
             self.deal_by_ids(bags, bags.div_ceil(max_cut))
         } else {
             self.deal_evenly(bags)
@@ -103,90 +151,85 @@ impl Workload {
         Some(Plan { deal, parts_shift: 0, max_piece_bytes, depth })
     }
 
-    fn for_any_rows(&self) -> Plan {
+    fn for_any_bags(&self) -> Plan {
         let length = self.mean_length();
-        // Narrower parts keep more of a table's popular rows in the cache, for more reads of ids.
-        let max_part_bytes = if length >= 16 { 1024 } else { 2048 };
-        let parts_shift = self.row_bytes().div_ceil(max_part_bytes).next_power_of_two().ilog2();
+        let Cut { parts_shift, max_piece_bytes, side_by_side } =
+            self.cut(|threads, _| length >= 8 && threads < 100_000);
         let part_bytes = self.row_bytes() >> parts_shift;
+        let num_blocks = |bags| self.num_blocks(bags, parts_shift);
 
-        let (piece_bytes, max_piece_bytes) = self.piece_bytes(part_bytes);
-        let side_by_side = (THREADS / part_bytes.div_ceil(piece_bytes)).max(1);
-        let num_blocks = |bags| (self.num_features * self.batch_size.div_ceil(bags)) << parts_shift;
-        let bags = self.bags_per_block(side_by_side, part_bytes, num_blocks);
+        // If set-up is all that blocks do, a second wave costs more than a first that is not full.
+        let is_all_set_up = self.is_general && length <= 1;
+        let enough_blocks = if is_all_set_up { WAVE_OF_BLOCKS / 2 + 1 } else { WAVE_OF_BLOCKS };
+        let mut bags = self
+            .several_bags_per_thread(side_by_side, ROWS_PER_THREAD)
+            .find(|&bags| num_blocks(bags) >= enough_blocks)
+            .unwrap_or(side_by_side);
 
-        // Looking for its bags delays a block, which the shortest bags and the smallest grids do not
-        // repay. Longer bags are dealt out so few at a time that no block is left with too much.
-        let is_searched = (4..24).contains(&length) && num_blocks(bags) >= WAVE_OF_BLOCKS;
-        let deal = if is_searched && self.num_segments.is_none() {
-            self.deal_by_ids(bags, side_by_side)
-        } else {
-            self.deal_evenly(bags)
+        // With fewer bags than it has threads for, a block gives the long ones to whole warps.
+        let has_too_many = |bags| {
+            let is_narrow_and_full = part_bytes <= 48 && bags * length > STAGED_ROWS;
+            length >= LONG_BAG && (num_blocks(bags) < WAVE_OF_BLOCKS / 2 || is_narrow_and_full)
         };
-        Plan { deal, parts_shift, max_piece_bytes, depth: self.depth(part_bytes, num_blocks(bags)) }
+        while (2..=side_by_side).contains(&bags) && has_too_many(bags) {
+            bags = 1 << (bags - 1).ilog2();
+        }
+
+        let depth = self.depth(part_bytes, num_blocks(bags));
+        Plan { deal: self.deal_evenly(bags), parts_shift, max_piece_bytes, depth }
+    }
+
+    fn num_bags(&self) -> usize {
+        self.num_features * self.batch_size
     }
 
     /// Rounded, and capped far above every threshold.
     fn mean_length(&self) -> usize {
-        let num_bags = self.num_features * self.batch_size;
-        ((self.num_ids + num_bags / 2) / num_bags).min(1 << 20)
+        ((self.num_ids + self.num_bags() / 2) / self.num_bags()).min(1 << 20)
     }
 
     fn row_bytes(&self) -> usize {
         self.total_dim.div_ceil(self.num_features) * self.element_bytes
     }
 
-    /// Of the pieces that the kernel is likely to take, and of the widest that it may.
-    fn piece_bytes(&self, part_bytes: usize) -> (usize, usize) {
-        const ENOUGH_THREADS: usize = 100_000;
-        let width = if (part_bytes / self.element_bytes).is_multiple_of(8) { 8 } else { 4 };
-        let (mut likely, mut widest) =
-            ((width * self.element_bytes).min(MAX_PIECE_BYTES), MAX_PIECE_BYTES);
-        // With few bags, narrower pieces put more threads to work, until a bag takes a whole warp.
-        let all_bytes = self.num_features * self.batch_size * self.row_bytes();
-        while self.mean_length() >= 8
-            && likely > 4
-            && all_bytes / likely < ENOUGH_THREADS
-            && part_bytes / likely <= 16
-        {
-            likely /= 2;
-            widest = likely;
-        }
-        (likely, widest)
+    fn num_blocks(&self, bags_per_block: usize, parts_shift: u32) -> usize {
+        (self.num_features * self.batch_size.div_ceil(bags_per_block)) << parts_shift
     }
 
-    fn bags_per_block(
+    /// Narrower pieces make more threads in the grid, and fewer bags side by side in a block. They
+    /// are taken while `wants_narrower` says so of those two numbers, until a bag has a whole warp.
+    fn cut(&self, wants_narrower: impl Fn(usize, usize) -> bool) -> Cut {
+        // Narrower parts keep more of a table's popular rows in the cache, for more reads of ids.
+        let max_part_bytes = if self.mean_length() >= 16 { 1024 } else { 2048 };
+        let parts_shift = self.row_bytes().div_ceil(max_part_bytes).next_power_of_two().ilog2();
+        let part_bytes = self.row_bytes() >> parts_shift;
+
+        let width = if (part_bytes / self.element_bytes).is_multiple_of(8) { 8 } else { 4 };
+        let mut piece_bytes = (width * self.element_bytes).min(MAX_PIECE_BYTES);
+        let mut max_piece_bytes = MAX_PIECE_BYTES;
+        loop {
+            let side_by_side = (THREADS / part_bytes.div_ceil(piece_bytes)).max(1);
+            let threads = self.num_bags() * self.row_bytes() / piece_bytes;
+            let can_narrow = piece_bytes > 4 && part_bytes / piece_bytes <= 16;
+            if !(can_narrow && wants_narrower(threads, side_by_side)) {
+                return Cut { parts_shift, max_piece_bytes, side_by_side };
+            }
+            piece_bytes /= 2;
+            max_piece_bytes = piece_bytes;
+        }
+    }
+
+    /// Numbers of bags for a block, largest first, that spread its set-up over more work.
+    fn several_bags_per_thread(
         &self,
         side_by_side: usize,
-        part_bytes: usize,
-        num_blocks: impl Fn(usize) -> usize,
-    ) -> usize {
-        const MAX_BAGS_PER_THREAD: usize = 8;
-        const MAX_ROWS_PER_THREAD: usize = 128;
+        max_rows_per_thread: usize,
+    ) -> impl Iterator<Item = usize> {
         let length = self.mean_length();
-
-        // Several bags for each thread spread a block's set-up, as long as blocks fill the GPU. If
-        // set-up is all that they do, a second wave costs more than a first one that is not full.
-        let is_all_set_up = self.is_general && length <= 1;
-        let enough_blocks = if is_all_set_up { WAVE_OF_BLOCKS / 2 + 1 } else { WAVE_OF_BLOCKS };
-        let several = (1..=MAX_BAGS_PER_THREAD.ilog2())
-            .rev()
-            .filter(|shift| length << shift <= MAX_ROWS_PER_THREAD)
-            .map(|shift| (side_by_side << shift).min(MAX_BAGS_PER_BLOCK))
-            .find(|&bags| num_blocks(bags) >= enough_blocks);
-
-        // With fewer bags than it has threads for, a block gives the long ones to whole warps.
-        several.unwrap_or_else(|| {
-            let has_too_many = |bags| {
-                let is_narrow_and_long = part_bytes <= 48 && bags * length > STAGED_ROWS;
-                length >= 24 && (num_blocks(bags) < WAVE_OF_BLOCKS / 2 || is_narrow_and_long)
-            };
-            let mut bags = side_by_side;
-            while bags > 1 && has_too_many(bags) {
-                bags = 1 << (bags - 1).ilog2();
-            }
-            bags
-        })
+        [8, 4, 2]
+            .into_iter()
+            .filter(move |per_thread| per_thread * length <= max_rows_per_thread)
+            .map(move |per_thread| (per_thread * side_by_side).min(MAX_BAGS_PER_BLOCK))
     }
 
     fn depth(&self, part_bytes: usize, num_blocks: usize) -> Depth {
@@ -205,13 +248,23 @@ impl Workload {
         }
     }
 
+    fn can_deal_by_ids(&self) -> bool {
+        self.num_segments.is_none() && self.num_features > 1
+    }
+
     fn deal_evenly(&self, bags_per_block: usize) -> Deal {
         let min_blocks = self.batch_size.div_ceil(bags_per_block);
         let num_blocks = match self.num_segments {
-            Some(count) => self.num_features * self.batch_size / bags_per_block + count,
+            Some(count) => self.num_bags() / bags_per_block + count,
             None => self.num_features * min_blocks,
         };
-        Deal { num_blocks, min_blocks, bag_multiple: bags_per_block, blocks_per_id: 0.0 }
+        Deal {
+            num_blocks,
+            min_blocks,
+            bag_multiple: bags_per_block,
+            blocks_per_id: 0.0,
+            max_halvings: 0,
+        }
     }
 
     /// A feature with bags of the mean length still gets `bags_per_block`.
@@ -225,7 +278,7 @@ impl Workload {
         let num_blocks = self.num_features * (even + even / 16 + 1).max(min_blocks + 1);
         let for_ids = num_blocks - self.num_features * min_blocks;
         let blocks_per_id = for_ids as f32 / self.num_ids as f32;
-        Deal { num_blocks, min_blocks, bag_multiple, blocks_per_id }
+        Deal { num_blocks, min_blocks, bag_multiple, blocks_per_id, max_halvings: 0 }
     }
 }
 
@@ -242,7 +295,7 @@ mod tests {
     /// The kernel's memory safety rests on these.
     fn assert_covers_the_batch(workload: Workload) {
         let Workload { num_features, batch_size, .. } = workload;
-        let Deal { num_blocks, min_blocks, bag_multiple, blocks_per_id } = workload.plan().deal;
+        let Deal { num_blocks, min_blocks, bag_multiple, blocks_per_id, .. } = workload.plan().deal;
         assert!((1..=MAX_BAGS_PER_BLOCK).contains(&bag_multiple), "{workload:?}");
         if blocks_per_id > 0.0 {
             assert!(min_blocks * MAX_BAGS_PER_BLOCK >= batch_size, "{workload:?}");
@@ -291,7 +344,9 @@ mod tests {
     /// The GPU tests of long bags of narrow rows count on this.
     #[test]
     fn long_bags_of_narrow_rows_get_the_deepest_kernel() {
-        for (dim, batch_size) in [(4, 300), (20, 4000), (33, 7000), (64, 4000), (20, 16_501)] {
+        for (dim, batch_size) in
+            [(4, 300), (20, 4000), (3, 7000), (33, 1500), (64, 4000), (4, 16_501)]
+        {
             for length in [40, 75] {
                 let plan = in_float32(2, batch_size, length, dim);
                 assert!(matches!(plan.depth, Depth::Deepest), "{dim}, {batch_size}");
@@ -303,10 +358,10 @@ mod tests {
     /// The GPU tests of uneven features count on this.
     #[test]
     fn a_large_batch_of_middling_bags_is_dealt_by_ids() {
-        for (num_features, batch_size) in [(10, 4001), (2, 4000), (32, 250), (33, 250), (1025, 9)] {
-            for dim in [4, 128] {
-                let deal = in_float32(num_features, batch_size, 9, dim).deal;
-                assert!(deal.blocks_per_id > 0.0, "{num_features}, {dim}");
+        for (num_features, batch_size) in [(10, 1001), (2, 4100), (32, 256), (33, 255), (1025, 9)] {
+            for (dim, length) in [(4, 9), (20, 5), (128, 9), (600, 5), (128, 60)] {
+                let deal = in_float32(num_features, batch_size, length, dim).deal;
+                assert!(deal.blocks_per_id > 0.0 && deal.max_halvings > 0, "{num_features}, {dim}");
             }
         }
     }
