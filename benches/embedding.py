@@ -9,14 +9,14 @@ from torch import Tensor
 
 from benches import peers
 from benches.case import OURS, PLAIN, Case, Cases
-from benches.embedding_shapes import SHAPES, Batches, Shape, sweep
+from benches.embedding_shapes import SHAPES, Batches, Shape, random_shapes, sweep
 from serrate import _reference
 
 
 def cases(device: torch.device) -> Cases:
     for name, shape in SHAPES.items():
         yield f"{name} lookup", partial(lookup, shape, device, has_modules=True)
-    for name, shape in sweep().items():
+    for name, shape in (sweep() | random_shapes()).items():
         yield f"{name} lookup", partial(lookup, shape, device, has_modules=False)
 
 

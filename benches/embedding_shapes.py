@@ -1,5 +1,6 @@
 """The tables and the batches of ids that the embedding benchmarks share."""
 
+import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
@@ -80,6 +81,40 @@ def sweep(dims: Sequence[int] = (4, 20, 64, 128, 256, 1024)) -> dict[str, Shape]
                 rows, [30] * 16, dim, 256, dtype=dtype, is_pooled=False
             )
     return shapes
+
+
+def random_shapes(count: int = 200, seed: int = 0) -> dict[str, Shape]:
+    """To judge plans by. Tune them with another seed."""
+    rng = random.Random(seed)
+    shapes: dict[str, Shape] = {}
+    while len(shapes) < count:
+        shape = _random_shape(rng)
+        num_ids = sum(shape.lengths) * shape.batch_size
+        if num_ids <= 2**24 and num_ids * shape.dim <= 2**30:
+            sizes = f"T={len(shape.rows)} B={shape.batch_size} D={shape.dim}"
+            shapes[f"sweep random {len(shapes)} {sizes} {str(shape.dtype)[6:]}"] = shape
+    return shapes
+
+
+def _random_shape(rng: random.Random) -> Shape:
+    def between(low: int, high: int) -> int:
+        return round(low * (high / low) ** rng.random())
+
+    features = range(rng.randint(2, 64))
+    dim = rng.choice([4, 8, 12, 16, 20, 32, 48, 64, 96, 128, 192, 256, 512, 1024])
+    alike = [between(1, 1024)] * len(features)
+    unlike = [between(1, 1024) for _ in features]
+    mostly_short = [length if rng.random() < 0.1 else rng.randint(1, 3) for length in unlike]
+    return Shape(
+        rows=[2**23 // max(dim, 32)] * len(features),
+        lengths=rng.choice([alike, unlike, mostly_short]),
+        dim=dim,
+        batch_size=between(256, 16_384),
+        exponent=rng.choice([0, 1.05]),
+        dtype=rng.choice([torch.float32, torch.float16]),
+        spread=rng.choice([torch.ones_like, lambda u: u, lambda u: u**4]),
+        is_weighted=rng.random() < 0.5,
+    )
 
 
 class Batches:
