@@ -35,6 +35,17 @@ def by_eye(device, ids, offsets, mode="sum"):
     return getattr(ops, NAME)(weights, *rest[:2], 3, 2, *rest[2:], MODES[mode], 0, False).tolist()
 
 
+def assert_matches_the_cpu(keywords):
+    assert_same_bits(lookup(**keywords), lookup(**on_cpu(keywords)))
+
+
+def assert_matches_the_cpu_even_if_spoiled(keywords, bad_bags):
+    assert_matches_the_cpu(keywords)
+    keywords["indices"][::11] = 2**40
+    keywords["offsets"][bad_bags] = torch.tensor([-1, 2**62, 7], device="cuda")
+    assert_matches_the_cpu(keywords)
+
+
 def test_by_eye(device):
     bags = ([0, 1, 2, 0, 1], [0, 2, 2, 3, 5])
     assert by_eye(device, *bags) == [[4, 6, 30], [0, 0, 30]]
@@ -116,25 +127,22 @@ def test_rows_are_added_in_order_past_missing_ones(dim, dtype, device):
 )
 def test_long_bags_of_narrow_rows(dim, batch_size, dtype):
     """Some blocks stage all their ids, and some have too many, or a bag for whole warps."""
-    lengths = torch.randint(70, (2, batch_size))
+    lengths = torch.randint(82, (2, batch_size))
     lengths[0, 5::97], lengths[1, 40:60], lengths[1, [0, 99]] = 256, 257, 3000
     keywords, _ = arguments([dim, dim], lengths, "cuda", dtype, "mean")
-    assert_same_bits(lookup(**keywords), lookup(**on_cpu(keywords)))
-    keywords["indices"][::11] = 2**40
-    keywords["offsets"][[20, 150, 170]] = torch.tensor([-1, 2**62, 7], device="cuda")
-    assert_same_bits(lookup(**keywords), lookup(**on_cpu(keywords)))
+    assert_matches_the_cpu_even_if_spoiled(keywords, bad_bags=[20, 150, 170])
 
 
 @pytest.mark.cuda
 @pytest.mark.parametrize(
     ("dim", "longest", "is_weighted"),
-    [(4, 70, False), (20, 70, False), (20, 150, False), (1, 540, False), (8, 70, True)],
+    [(4, 82, False), (20, 82, False), (20, 150, False), (1, 300, False), (8, 40, True)],
 )
 def test_more_long_bags_of_narrow_rows_than_a_wave_holds(dim, longest, is_weighted):
     lengths = torch.randint(longest, (2, 16_501))
     lengths[1, [0, 99]] = 3000
     keywords, _ = arguments([dim, dim], lengths, "cuda", torch.float16, is_weighted=is_weighted)
-    assert_same_bits(lookup(**keywords), lookup(**on_cpu(keywords)))
+    assert_matches_the_cpu(keywords)
 
 
 def uneven_features(device):
@@ -180,10 +188,7 @@ def test_busy_features_and_long_bags_are_cut_into_narrower_pieces(dim, dtype, is
     lengths[10, 3], lengths[11, [0, 1, 5]], lengths[12, 256] = 333, 130, 1100
     options = {"is_weighted": is_weighted, "table_of": [0] * 32}
     keywords, _ = arguments([dim], lengths, "cuda", dtype, "mean", **options)
-    assert_same_bits(lookup(**keywords), lookup(**on_cpu(keywords)))
-    keywords["indices"][::11] = 2**40
-    keywords["offsets"][[20, 150, 600]] = torch.tensor([-1, 2**62, 7], device="cuda")
-    assert_same_bits(lookup(**keywords), lookup(**on_cpu(keywords)))
+    assert_matches_the_cpu_even_if_spoiled(keywords, bad_bags=[20, 150, 600])
 
 
 @pytest.mark.cuda
@@ -191,24 +196,59 @@ def test_busy_features_and_long_bags_are_cut_into_narrower_pieces(dim, dtype, is
 def test_hostile_feature_starts_leave_no_bag_out(starts):
     keywords, _ = uneven_features("cuda")
     keywords["offsets"][1001::1001][[1, 4, 6]] = torch.tensor(starts, device="cuda")
-    assert_same_bits(lookup(**keywords), lookup(**on_cpu(keywords)))
+    assert_matches_the_cpu(keywords)
 
 
 @pytest.mark.cuda
 @pytest.mark.parametrize(("dim", "is_weighted"), [(4, False), (4, True), (128, False)])
 @pytest.mark.parametrize(
-    ("num_features", "batch_size"), [(2, 4100), (32, 256), (33, 255), (1025, 9)]
+    ("num_features", "batch_size"), [(3, 4100), (32, 256), (33, 255), (1025, 9)]
 )
 def test_every_feature_is_found_among_many(num_features, batch_size, dim, is_weighted):
     """A block's search for its feature takes one, two or three rounds."""
-    longest = torch.tensor([40, 1, 0, 9]).repeat(num_features)[:num_features, None]
+    longest = torch.tensor([1, 0, 9, 2]).repeat(num_features)[:num_features, None]
+    longest[: num_features // 8 + 1] = 60
     lengths = (torch.rand(num_features, batch_size) * (longest + 1)).long()
     options = {"is_weighted": is_weighted, "table_of": [0] * num_features}
     keywords, _ = arguments([dim], lengths, "cuda", **options)
-    assert_same_bits(lookup(**keywords), lookup(**on_cpu(keywords)))
+    assert_matches_the_cpu(keywords)
     starts = keywords["offsets"][batch_size :: 3 * batch_size]
     starts.copy_(torch.randint_like(starts, -99, 2 * len(keywords["indices"])))
-    assert_same_bits(lookup(**keywords), lookup(**on_cpu(keywords)))
+    assert_matches_the_cpu(keywords)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    ("dim", "is_weighted"), [(4, False), (20, True), (96, False), (600, False)]
+)
+@pytest.mark.parametrize(
+    ("num_features", "batch_size", "idle", "busy"),
+    [
+        pytest.param(40, 300, 0, 5, id="hardly any ids"),
+        pytest.param(31, 300, 1, 60, id="a short mean"),
+        pytest.param(5, 41, 30, 700, id="a long mean"),
+        pytest.param(4, 600, 1, 7, id="just not busy"),
+        pytest.param(4, 600, 1, 8, id="just busy"),
+    ],
+)
+def test_the_last_feature_has_longer_bags(num_features, batch_size, idle, busy, dim, is_weighted):
+    """Either deal can leave blocks of the grid without bags."""
+    lengths = torch.full((num_features, batch_size), idle)
+    lengths[-1] = busy
+    options = {"is_weighted": is_weighted, "table_of": [0] * num_features}
+    keywords, _ = arguments([dim], lengths, "cuda", **options)
+    assert_matches_the_cpu_even_if_spoiled(keywords, bad_bags=[20, 150, batch_size])
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(("dim", "batch_size"), [(4, 140_000), (256, 9000)])
+def test_a_block_sorts_bags_of_any_length(dim, batch_size):
+    """Every half octave, and a bag past the last class. Empty bags make the blocks large."""
+    lengths = torch.zeros(1, batch_size, dtype=torch.int64)
+    lengths[0, 1 + torch.randperm(255)[:24]] = (2 ** (torch.arange(24) / 2)).long()
+    lengths[0, 0] = 50_000
+    keywords, _ = arguments([dim], lengths, "cuda", torch.float16, "mean")
+    assert_matches_the_cpu(keywords)
 
 
 def test_features_share_tables_in_any_order(device):

@@ -16,6 +16,7 @@
 
 #include "common/divisor.cuh"
 #include "embedding/add.cuh"
+#include "embedding/bag_order.cuh"
 #include "embedding/bags.cuh"
 #include "embedding/columns.cuh"
 #include "embedding/output.cuh"
@@ -38,7 +39,7 @@ struct PooledArgs {
   bool take_mean;
 };
 
-static_assert(sizeof(PooledArgs) == 520);
+static_assert(sizeof(PooledArgs) == 552);
 
 namespace {
 
@@ -123,11 +124,11 @@ struct Share {
   uint32_t output_stride;
   uint32_t alignment;
   uint32_t piece_width;
-  uint32_t num_long_bags;
   TaskQueue long_tasks, short_tasks;
   int64_t offsets[kMaxBagsPerBlock + 1];  // clamped to the ids
-  uint8_t long_bags[kMaxBagsPerBlock];
+  BagOrder order;
   union {
+    BagRange found;  // by a search
     Row rows[kStagedRows];
     union {
       Row rows[kWarpSize * (kStagedPerThread + 1)];  // with a gap after each team's, for the banks
@@ -138,13 +139,14 @@ struct Share {
   __device__ int64_t length_of(uint32_t bag) const { return offsets[bag + 1] - offsets[bag]; }
 
   // One thread calls this.
-  __device__ void describe(const PooledArgs& args, uint32_t part) {
+  __device__ void describe(const PooledArgs& args, const BagRange& range, uint32_t part) {
     constexpr uint32_t kGrain = kWarpSize * Row::kMaxWidth;
+    bags = range;
     const Columns all = args.columns.of(bags.feature);
     const uint32_t part_width = (((all.count - 1) / kGrain >> args.parts_shift) + 1) * kGrain;
-    const Table found = Table::of(args.tables, bags.feature, all.count);
+    const Table own = Table::of(args.tables, bags.feature, all.count);
     const uint32_t first = min(uint64_t{part} * part_width, uint64_t{all.count});
-    table = found;
+    table = own;
     columns = {first, min(all.count - first, part_width), all.is_as_stated};
 
     int64_t start = all.first;
@@ -160,12 +162,12 @@ struct Share {
 
     const uint32_t origin =
         reinterpret_cast<uintptr_t>(args.output.data) >> size_shift(args.output.format);
-    alignment = found.alignment(args.tables) | (origin | start | stride) % Output::kStoreWidth;
+    alignment = own.alignment(args.tables) | (origin | start | stride) % Output::kStoreWidth;
     const int shift = size_shift(args.tables.format);
     piece_width = 1 << (__ffs(alignment | args.max_piece_bytes >> shift | kMaxWidth) - 1);
     // Half the bags keep as many threads busy if their pieces are half as wide, down to a register.
     piece_width = max(piece_width >> bags.num_halvings, min(piece_width, max(4u >> shift, 1u)));
-    num_long_bags = long_tasks.num_taken = short_tasks.num_taken = 0;
+    long_tasks.num_taken = short_tasks.num_taken = 0;
   }
 
   // A bag is long if it has over twice a thread's fair share of rows, unless whole warps would have
@@ -183,7 +185,8 @@ struct Share {
 
   // Warps load fewer elements at once than threads do, but more rows if there are few columns.
   __device__ bool gives_long_bags_to_warps() const {
-    const uint64_t threads_elements = uint64_t{num_long_bags} * columns.count * kMostRowsInFlight;
+    const uint64_t threads_elements =
+        uint64_t{order.num_long()} * columns.count * kMostRowsInFlight;
     return piece_width <= kLongWidth || threads_elements <= kWarpsElements / 2;
   }
 
@@ -198,6 +201,9 @@ struct Share {
     args.output.store(output_start + uint64_t{bag} * output_stride + column, sums);
   }
 };
+
+// Any more, and the medium kernel's eight blocks take another 32 KB from an H100's L1 cache.
+static_assert(sizeof(Share<PlainTable<FloatRow<float>>, 8>) <= 11776);
 
 // Deals the pieces of `num_bags` rows, `num_pieces` in each, to the block's threads in turn.
 template <class Visit>
@@ -230,7 +236,7 @@ __device__ void pool_staged_bags(const PooledArgs& args, const Share<Table, Rows
 // takes either the long bags or the others.
 template <int N, int RowsInFlight, class Table>
 __device__ void pool_in_windows(const PooledArgs& args, Share<Table, RowsInFlight>& share,
-                                int64_t max_length, bool are_long) {
+                                bool are_long) {
   const uint32_t lane = threadIdx.x % kWarpSize, num_pieces = share.columns.count / N;
   const uint32_t num_slices = (num_pieces - 1) / kWarpSize + 1;
   const uint32_t team_size = (num_pieces - 1) / num_slices + 1, num_teams = kWarpSize / team_size;
@@ -239,15 +245,15 @@ __device__ void pool_in_windows(const PooledArgs& args, Share<Table, RowsInFligh
   const int window = share.kStagedPerThread * team_size;
   auto* rows = share.of_warp[threadIdx.x / kWarpSize].rows + team * (window + 1);
   TaskQueue& tasks = are_long ? share.long_tasks : share.short_tasks;
-  const uint32_t num_bags = are_long ? share.num_long_bags : share.bags.count;
+  const uint32_t start = are_long ? 0 : share.order.num_long();
+  const uint32_t end = are_long ? share.order.num_long() : share.bags.count;
 
   for (uint32_t task = TaskQueue::first();; task = tasks.next()) {
-    const uint32_t first = task / num_slices * num_teams, index = min(first + team, num_bags - 1);
-    if (first >= num_bags) return;
-    const uint32_t bag = are_long ? share.long_bags[index] : index;
+    const uint32_t first = start + task / num_slices * num_teams;
+    if (first >= end) return;
+    const uint32_t bag = share.order.bags[min(first + team, end - 1)];
     const uint32_t piece = task % num_slices * team_size + member;
-    const bool has_bag = team < num_teams && first + team < num_bags &&
-                         (share.length_of(bag) > max_length) == are_long;
+    const bool has_bag = team < num_teams && first + team < end;
     Vector<SumOf<Table>, N> sums = {};
     for (int64_t done = 0;; done += window) {
       const int num_rows = has_bag ? clamp(share.length_of(bag) - done, window) : 0;
@@ -268,14 +274,14 @@ template <int N, int RowsInFlight, class Table>
 __device__ void pool_in_warps(const PooledArgs& args, Share<Table, RowsInFlight>& share) {
   constexpr uint32_t kMaxLanes = WarpAdder<Table>::kMaxLanesPerRow;
   const uint32_t lane = threadIdx.x % kWarpSize, width = share.columns.count;
-  const uint32_t warps_per_bag = max(kWarps / share.num_long_bags, 1u);
+  const uint32_t warps_per_bag = max(kWarps / share.order.num_long(), 1u);
   const uint32_t wanted = min((width / N - 1) / warps_per_bag + 1, kMaxLanes);
   const uint32_t lanes_per_row = 1 << (32 - __clz(wanted - 1));
   const uint32_t slice_width = lanes_per_row * N, num_slices = (width - 1) / slice_width + 1;
 
   for (uint32_t task = TaskQueue::first();; task = share.long_tasks.next()) {
-    if (task / num_slices >= share.num_long_bags) return;
-    const uint32_t bag = share.long_bags[task / num_slices];
+    if (task / num_slices >= share.order.num_long()) return;
+    const uint32_t bag = share.order.bags[task / num_slices];
     const uint32_t first = task % num_slices * slice_width, count = min(width - first, slice_width);
     const auto sum = share.of_warp[threadIdx.x / kWarpSize].adder.template add<N>(
         args.tables, share.table, share.offsets[bag], share.offsets[bag + 1],
@@ -303,13 +309,11 @@ __device__ void count_faults(const PooledArgs& args, const Share<Table, RowsInFl
   args.faults.report(num_faults);
 }
 
-// Describing a share is a chain of reads that can begin only once its feature is found. So an idle
-// warp guesses the feature, and brings the entries near it, and at both ends, into the L1 cache.
-__device__ void prefetch_description(const PooledArgs& args, uint32_t block) {
-  const uint32_t num_features = args.bags.num_features;
-  const uint32_t guess = __fdividef(block + 0.5f, args.bags.num_blocks) * num_features;
-  const uint32_t feature =
-      threadIdx.x < 2 ? threadIdx.x * num_features : guess + threadIdx.x % 8 - 3;
+// Describing a share is a chain of reads. So a warp first brings the entries near the likely
+// feature, and at both ends, into the L1 cache, all at once.
+__device__ void prefetch_description(const PooledArgs& args, uint32_t likely) {
+  const uint32_t lane = threadIdx.x % kWarpSize;
+  const uint32_t feature = lane < 2 ? lane * args.bags.num_features : likely + lane % 8 - 3;
   const auto read = [&](const Indices& list) {
     return load_or_zeros<int>(feature < list.size, list.data + feature * list.stride_bytes);
   };
@@ -319,6 +323,39 @@ __device__ void prefetch_description(const PooledArgs& args, uint32_t block) {
   if (bits == INT32_MIN) finish_issuing_loads();
 }
 
+// Finds the block's bags, and fills in its share up to the offsets. Returns the number of bags.
+// One warp describes, and one checks the deal, while the others read offsets: if the deal is even,
+// the three waits for memory overlap. If not, the block starts over.
+template <class Table, int RowsInFlight>
+__device__ uint32_t set_up(const PooledArgs& args, Share<Table, RowsInFlight>& share, uint32_t part,
+                           uint32_t block) {
+  const Indices &ids = args.tables.ids, &offsets = args.bags.offsets;
+  const uint32_t warp = threadIdx.x / kWarpSize;
+  BagRange bags = args.bags.deal_evenly(block);
+  bool was_searched = false;
+  if (warp == kWarps - 1) {
+    share.order.clear();
+    prefetch_description(args, bags.feature);
+  } else if (warp == kWarps - 2 && args.bags.need_a_search()) {
+    const BagRange found = args.bags.search(block);
+    if (threadIdx.x % kWarpSize == 0) share.found = found;
+    was_searched = true;
+  }
+#pragma unroll 1
+  for (;; bags = share.found, was_searched = false) {
+    if (bags.count > 0) {
+      if (threadIdx.x == kThreads - 1) share.describe(args, bags, part);
+#pragma unroll 1
+      for (uint32_t bag = threadIdx.x; bag <= bags.count; bag += kThreads) {
+        share.offsets[bag] = args.tables.repairs_faults()
+                                 ? repaired_offset(ids, offsets, bags.first_bag + bag)
+                                 : clamp(offsets[bags.first_bag + bag], ids.size);
+      }
+    }
+    if (!__syncthreads_or(was_searched)) return bags.count;
+  }
+}
+
 // Registers buy either many threads, or many rows in flight in each.
 template <class Table, int RowsInFlight, int BlocksPerSm>
 __global__ __launch_bounds__(kThreads, BlocksPerSm) void pooled_kernel(
@@ -326,71 +363,52 @@ __global__ __launch_bounds__(kThreads, BlocksPerSm) void pooled_kernel(
   using OwnShare = Share<Table, RowsInFlight>;
   __shared__ OwnShare share;
 
-  const Indices &ids = args.tables.ids, &offsets = args.bags.offsets;
-  if (args.faults.count) args.faults.check_the_end(ids, offsets);
+  if (args.faults.count) args.faults.check_the_end(args.tables.ids, args.bags.offsets);
 
   const auto [part, block] = args.blocks_per_part.divide_narrow(blockIdx.x);
-  if (threadIdx.x < kWarpSize) prefetch_description(args, block);
-  BagRange bags;
-  if (args.bags.need_a_search()) {
-    if (threadIdx.x >= kThreads - kWarpSize) bags = args.bags.search(block);
-    if (threadIdx.x == kThreads - 1) share.bags = bags;
-    __syncthreads();
-    bags = share.bags;
-    if (bags.count == 0) return;
-  } else {
-    bags = args.bags.deal_evenly(block);
-    if (threadIdx.x == kThreads - 1) share.bags = bags;
-  }
-  if (threadIdx.x == kThreads - 1) share.describe(args, part);
-#pragma unroll 1
-  for (uint32_t bag = threadIdx.x; bag <= bags.count; bag += kThreads) {
-    share.offsets[bag] = args.tables.repairs_faults()
-                             ? repaired_offset(ids, offsets, bags.first_bag + bag)
-                             : clamp(offsets[bags.first_bag + bag], ids.size);
-  }
-  __syncthreads();
+  const uint32_t num_bags = set_up(args, share, part, block);
+  if (num_bags == 0) return;
 
   const Columns columns = share.columns;
   if (columns.count == 0) return;
   if (!columns.is_as_stated) {
     // The host cannot see that D_offsets and total_D disagree, so the result shows it.
-    return for_each_piece(bags.count, columns.count, [&](uint32_t bag, uint32_t column) {
+    return for_each_piece(num_bags, columns.count, [&](uint32_t bag, uint32_t column) {
       share.template store<1>(args, bag, column, {NAN});
     });
   }
 
-  const int64_t first_id = share.offsets[0], num_ids = share.offsets[bags.count] - first_id;
+  const int64_t first_id = share.offsets[0], num_ids = share.offsets[num_bags] - first_id;
   const int64_t max_length = share.longest_short_bag(num_ids);
-  bool is_usual = static_cast<uint64_t>(num_ids) <= OwnShare::kStagedRows && bags.num_halvings == 0;
+  bool is_usual =
+      static_cast<uint64_t>(num_ids) <= OwnShare::kStagedRows && share.bags.num_halvings == 0;
   const bool are_in_range =
       is_usual && stage<RowsInFlight>(args.tables, share.table, first_id, num_ids, threadIdx.x,
                                       kThreads, share.rows);
   if (args.faults.count && part == 0) count_faults(args, share, are_in_range);
 #pragma unroll 1
-  for (uint32_t bag = threadIdx.x; bag < bags.count; bag += kThreads) {
-    const int64_t length = share.length_of(bag);
-    if (length > max_length) share.long_bags[atomicAdd(&share.num_long_bags, 1)] = bag;
-    is_usual &= static_cast<uint64_t>(length) <= max(max_length, OwnShare::kAlwaysUsual);
+  for (uint32_t bag = threadIdx.x; bag < num_bags; bag += kThreads) {
+    const uint64_t length = share.length_of(bag);
+    is_usual &= length <= max(max_length, OwnShare::kAlwaysUsual);
   }
   constexpr int kMaxWidth = OwnShare::kMaxWidth, kWarpWidth = WarpAdder<Table>::kMaxWidth;
   if (__syncthreads_and(is_usual)) {
     return with_width<kMaxWidth>(share.piece_width,
                                  [&](auto width) { pool_staged_bags<width>(args, share); });
   }
-  // The long bags go first, so that the short ones can fill the gaps. The loop saves code.
-  const bool has_long_bags = share.num_long_bags > 0;
+  share.order.template sort<kThreads>(share.offsets, num_bags, max_length);
+  const bool has_long_bags = share.order.num_long() > 0;
   const bool uses_warps = has_long_bags && share.gives_long_bags_to_warps();
   if (uses_warps && share.alignment % kWarpWidth == 0) {
     pool_in_warps<kWarpWidth>(args, share);
   } else if (uses_warps) {
     pool_in_warps<1>(args, share);
   }
+  // The loop saves code.
 #pragma unroll 1
   for (int are_long = has_long_bags && !uses_warps; are_long >= 0; --are_long) {
-    with_width<kMaxWidth>(are_long ? OwnShare::kLongWidth : share.piece_width, [&](auto width) {
-      pool_in_windows<width>(args, share, max_length, are_long);
-    });
+    with_width<kMaxWidth>(are_long ? OwnShare::kLongWidth : share.piece_width,
+                          [&](auto width) { pool_in_windows<width>(args, share, are_long); });
   }
 }
 
@@ -415,7 +433,8 @@ auto kernel_for(const PooledArgs& args) {
 }  // namespace
 
 extern "C" cudaError_t serrate_pooled_lookup(const PooledArgs& args, cudaStream_t stream) {
-  const Grid grid = {int64_t{args.bags.num_blocks} << args.parts_shift, kThreads};
+  const int64_t num_blocks = args.blocks_per_part.value << args.parts_shift;
+  const Grid grid = {num_blocks, kThreads};
   return with_row(args.tables, [&](auto row) {
     return launch(kernel_for<decltype(row)>(args), grid, stream, args);
   });

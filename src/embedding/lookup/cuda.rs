@@ -1,6 +1,6 @@
 //! The twins of the structs in `csrc/embedding/pooled.cu`, `unpooled.cu` and `tables.cuh`.
 
-use super::plan::{self, Depth, Plan, Workload};
+use super::plan::{self, DealByIds, Depth, Plan, Workload};
 use super::{Lookup, Pooling};
 use crate::cuda::{self, Indices, Status, Stream};
 use crate::divisor::Divisor;
@@ -51,16 +51,26 @@ struct DeviceTables {
 }
 
 #[repr(C)]
+#[derive(Default)]
+struct DeviceDealByIds {
+    bag_multiple: Divisor,
+    max_even_ids: usize,
+    num_blocks: u32,
+    min_blocks: u32,
+    max_halvings: u32,
+    blocks_per_id: f32,
+}
+
+#[repr(C)]
 struct DeviceBags {
     offsets: Indices,
     segments: DeviceSegments,
     batch_size: usize,
-    min_blocks: Divisor,
-    bag_multiple: Divisor,
+    bags_per_block: Divisor,
+    blocks_per_feature: Divisor,
+    by_ids: DeviceDealByIds,
     num_features: u32,
-    num_blocks: u32,
-    blocks_per_id: f32,
-    max_halvings: u32,
+    group_size: u32,
 }
 
 #[repr(C)]
@@ -88,7 +98,7 @@ struct UnpooledArgs {
     rows_per_block: u32,
 }
 
-const _: () = assert!(size_of::<PooledArgs>() == 520);
+const _: () = assert!(size_of::<PooledArgs>() == 552);
 const _: () = assert!(size_of::<UnpooledArgs>() == 360);
 
 unsafe extern "C" {
@@ -114,8 +124,10 @@ pub fn pool(
         element_bytes: tables.format.dtype().size(),
         is_general: tables.sample_weights.is_some() || tables.cache.is_some(),
     };
-    let Plan { deal, parts_shift, max_piece_bytes, depth } = workload.plan();
-    let num_blocks = deal.num_blocks << parts_shift;
+    let plan = workload.plan();
+    let blocks_per_part = workload.blocks_per_part(&plan);
+    let Plan { bags_per_block, by_ids, parts_shift, max_piece_bytes, depth } = plan;
+    let num_blocks = blocks_per_part << parts_shift;
     ensure!(i32::try_from(num_blocks).is_ok(), "{} bags are too many for one call", bags.count());
     let args = PooledArgs {
         tables: DeviceTables::of(lookup, rows_per_table),
@@ -123,17 +135,16 @@ pub fn pool(
             offsets: Indices::of(bags.offsets),
             segments: segments.map(|segments| segments.on_device(num_features)).unwrap_or_default(),
             batch_size: bags.batch_size,
+            bags_per_block: bags_per_block.into(),
+            blocks_per_feature: workload.batch_size.div_ceil(bags_per_block).into(),
+            by_ids: by_ids.map(DeviceDealByIds::of).unwrap_or_default(),
             num_features: num_features as u32,
-            num_blocks: deal.num_blocks as u32,
-            min_blocks: deal.min_blocks.into(),
-            bag_multiple: deal.bag_multiple.into(),
-            blocks_per_id: deal.blocks_per_id,
-            max_halvings: deal.max_halvings,
+            group_size: workload.group_size() as u32,
         },
         columns: columns.on_device(),
         output,
         faults,
-        blocks_per_part: deal.num_blocks.into(),
+        blocks_per_part: blocks_per_part.into(),
         parts_shift,
         max_piece_bytes: max_piece_bytes as u8,
         depth,
@@ -157,6 +168,19 @@ pub fn gather(gpu: i32, lookup: &Lookup, output: &mut Tensor, extras: Extras) ->
     };
     // SAFETY: as above.
     unsafe { cuda::launch(gpu, serrate_unpooled_lookup, &args) }
+}
+
+impl DeviceDealByIds {
+    fn of(deal: DealByIds) -> Self {
+        Self {
+            bag_multiple: deal.bag_multiple.into(),
+            max_even_ids: deal.max_even_ids,
+            num_blocks: deal.num_blocks as u32,
+            min_blocks: deal.min_blocks as u32,
+            max_halvings: deal.max_halvings,
+            blocks_per_id: deal.blocks_per_id,
+        }
+    }
 }
 
 impl DeviceTables {
