@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.optim import swa_utils
 from torch.utils._pytree import tree_flatten
 
 import serrate  # noqa: F401
@@ -70,6 +71,21 @@ def gpu_memory_left(num_bytes):
         yield
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+def averaged(module, **options):
+    """The module's average with itself, buffers included."""
+    options = options or {"multi_avg_fn": swa_utils.get_ema_multi_avg_fn(0.9)}
+    mean = swa_utils.AveragedModel(module, use_buffers=True, **options)
+    for _ in range(3):
+        mean.update_parameters(module)
+    return mean.module
+
+
+# On a GPU, PyTorch's default refuses any integer buffer.
+every_average = pytest.mark.parametrize(
+    "average", [{}, {"avg_fn": swa_utils.get_swa_avg_fn()}], ids=["ema", "swa"]
+)
 
 
 def _placed(tensor, sizes, pick):

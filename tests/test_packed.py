@@ -4,6 +4,7 @@ import copy
 import io
 import pickle
 from itertools import accumulate
+from multiprocessing.reduction import ForkingPickler
 
 import pytest
 import torch
@@ -28,7 +29,15 @@ from tests.features_support import (
     draw_ids,
     draw_strings,
 )
-from tests.support import LAYOUTS, assert_same_bits, forbidding_syncs, ops, raises
+from tests.support import (
+    LAYOUTS,
+    assert_same_bits,
+    averaged,
+    every_average,
+    forbidding_syncs,
+    ops,
+    raises,
+)
 
 
 class Numbers:
@@ -299,6 +308,43 @@ def test_casts_and_copies_change_no_result(kind, device):
         lambda: pickle.loads(pickle.dumps(model)),
     ):
         assert_works(change()[0], transform, device)
+
+
+@every_module
+@every_average
+def test_averaging_changes_no_result(kind, average, device):
+    transform = kind(4)
+    module = transform.module().to(device)
+    mean = averaged(module, **average)
+    assert_works(mean, transform, device)
+    assert_same_bits(dict(mean.state_dict()), dict(module.state_dict()))
+
+
+def test_averaging_keeps_constants_that_a_loader_has_assigned(device):
+    with torch.device("meta"):
+        module = PackedUint64Mod([3])
+    module._buffers["mods"] = torch.tensor([100_000_007], device=device)  # As accelerate does.
+    mean = torch.compile(averaged(module), backend="aot_eager", fullgraph=True)
+    assert mean(torch.tensor([10**12], device=device)).item() == 10**12 % 100_000_007
+
+
+def test_different_constants_have_no_average():
+    mean = torch.optim.swa_utils.AveragedModel(PackedUint64Mod([3]), use_buffers=True)
+    mean.update_parameters(PackedUint64Mod([5]))
+    with raises("integer constants, [5], cannot take the floats [6.0]. Average only modules"):
+        mean.update_parameters(PackedUint64Mod([7]))
+
+
+def test_constants_are_stored_and_sent_as_ordinary_tensors():
+    module, ids, file = PackedUint64Mod([3]), torch.tensor([5]), io.BytesIO()
+    for dumps in (pickle.dumps, ForkingPickler.dumps):
+        assert vars(pickle.loads(dumps(module.state_dict()))["mods"]) == {}
+    assert b"_constants" not in pickle.dumps(module)
+    program = torch.export.export(module, (ids,)).run_decompositions()
+    torch.export.save(program, file)
+    for each in (program, torch.export.load(io.BytesIO(file.getvalue()))):
+        assert copy.deepcopy(each.module())(ids).item() == 2
+    assert torch.func.functional_call(module, {"mods": torch.tensor([4])}, ids).item() == 1
 
 
 @every_module

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from serrate.sparse import PermutePooledEmbeddings, PermutePooledEmbeddingsSplit
 from tests import sparse_support as plain
 from tests.sparse_support import FLOATS, gradients_of, index_dtypes, ints, layouts, small, spoilt
-from tests.support import HAS_TORCHSCRIPT, assert_same_bits, ops, raises
+from tests.support import HAS_TORCHSCRIPT, assert_same_bits, averaged, every_average, ops, raises
 
 floats = st.sampled_from(FLOATS)
 widths = st.sampled_from([0, 1, 3, 4, 8, 12, 128, 260]) | st.sampled_from([4, 8, 64])
@@ -138,6 +138,12 @@ class TestColumns:
         ours, expected = (each([4, 8, 2], [2, 0, 1]).state_dict() for each in classes)
         assert list(ours) == list(expected)
         assert_same_bits(dict(ours), dict(expected))
+
+    @every_average
+    def test_averaging_leaves_the_module_as_it_is(self, average, device):
+        widths = [2**24 + 1, *range(1, 99)]
+        module = PermutePooledEmbeddingsSplit(widths, torch.randperm(99).tolist(), device)
+        assert_same_bits(dict(averaged(module, **average).state_dict()), dict(module.state_dict()))
 
     def test_the_module_traces(self):
         module, embs = PermutePooledEmbeddingsSplit([1, 2], [1, 0]), torch.tensor([[1.0, 2, 3]])

@@ -6,12 +6,14 @@ integers, so that no mixed-precision wrapper can round a boundary or a mask.
 
 import math
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Sized
 from itertools import accumulate, pairwise
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+
+from serrate._constants import ModuleWithConstants, protected
 
 Numbers = Sequence[float] | Tensor
 Integers = Sequence[int] | Tensor
@@ -19,7 +21,7 @@ Integers = Sequence[int] | Tensor
 _ops = torch.ops.serrate
 
 
-class _Packed(torch.nn.Module):
+class _Packed(ModuleWithConstants):
     """Holds buffers that have passed `_check`, however it is built, moved or loaded."""
 
     def __init__(self, **buffers: Tensor) -> None:
@@ -40,7 +42,13 @@ class _Packed(torch.nn.Module):
     def reset_parameters(self) -> None:
         """Refills the buffers. TorchRec and FSDP call this after they have left `meta`."""
         for name, buffer in self._ours().items():
-            self._buffers[name] = self._on_host[name].to(buffer.device, copy=True)
+            self._refill(name, buffer.device)
+
+    def _refill(self, name: str, device: torch.device) -> None:
+        self._buffers[name] = protected(self._on_host[name].to(device, copy=True))
+
+    def _constant_names(self) -> Collection[str]:
+        return self._on_host
 
     def _ours(self) -> dict[str, Tensor]:
         return {name: self.get_buffer(name) for name in self._on_host}
@@ -51,7 +59,7 @@ class _Packed(torch.nn.Module):
         super()._apply(fn, recurse)
         for name, buffer in before.items():
             source = self._on_host[name].clone() if buffer.is_meta else buffer
-            self._buffers[name] = source.to(self.get_buffer(name).device)
+            self._buffers[name] = protected(source.to(self.get_buffer(name).device))
         return self
 
     @torch.inference_mode(False)
@@ -67,7 +75,7 @@ class _Packed(torch.nn.Module):
             return
         for name, buffer in ours.items():
             if buffer.shape != self._on_host[name].shape:
-                self._buffers[name] = self._on_host[name].to(buffer.device, copy=True)
+                self._refill(name, buffer.device)
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def _checked(self, loaded: Mapping[str, Any]) -> dict[str, Tensor]:

@@ -1,10 +1,12 @@
 """FBGEMM's two modules that permute pooled embeddings. The ops are in `docs/sparse.md`."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import accumulate
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+
+from serrate._constants import ModuleWithConstants
 
 __all__ = ["PermutePooledEmbeddings", "PermutePooledEmbeddingsSplit"]
 
@@ -39,7 +41,7 @@ def _permute(
     )
 
 
-class PermutePooledEmbeddingsSplit(nn.Module):
+class PermutePooledEmbeddingsSplit(ModuleWithConstants):
     """Feature `j` of the output is feature `permute[j]` of a `[B, sum(embs_dims)]` input."""
 
     _offset_dim_list: Tensor
@@ -53,6 +55,9 @@ class PermutePooledEmbeddingsSplit(nn.Module):
         super().__init__()
         for name, tensor in _lists(embs_dims, permute, device).items():
             self.register_buffer(name, tensor)
+
+    def _constant_names(self) -> Collection[str]:
+        return "_offset_dim_list", "_permute", "_inv_permute", "_inv_offset_dim_list"
 
     def forward(self, pooled_embs: Tensor) -> Tensor:
         offsets, inv_offsets = self._offset_dim_list, self._inv_offset_dim_list
