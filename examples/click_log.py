@@ -1,12 +1,14 @@
 """Runs a click log through feature, jagged, embedding and FP8 ops, and trains a model on it.
 
 Every stage is checked against plain PyTorch. The log is a CSV file, compressed or not, with the
-columns of the Open Bandit Dataset (https://github.com/st-tech/zr-obp).
+columns of the Open Bandit Dataset (https://github.com/st-tech/zr-obp). Commas, tabs or semicolons
+separate them.
 """
 
 import argparse
 import io
 import sys
+import warnings
 from collections.abc import Hashable, Iterable
 from itertools import accumulate, pairwise
 from pathlib import Path
@@ -25,6 +27,8 @@ ops = torch.ops.serrate
 NUMERIC_COLUMNS = ["position", "propensity_score"]
 PROFILE_COLUMNS = [f"user_feature_{index}" for index in range(4)]
 COLUMNS = ["timestamp", "item_id", "click", *NUMERIC_COLUMNS, *PROFILE_COLUMNS]
+# In a profile these are texts like any other.
+MISSING_NUMBERS = ["na", "n/a", "#n/a", "<na>", "none", "null"]
 
 NUM_BUCKETS = 16
 NUM_ROWS = 1009
@@ -53,14 +57,25 @@ class BadLog(Exception):
 
 def read_log(path: Path, device: str) -> Log:
     try:
-        frame = pd.read_csv(path, dtype=str, index_col=False)
+        with warnings.catch_warnings():
+            # pandas only warns when it drops the end of a row that is longer than the header.
+            warnings.simplefilter("error", pd.errors.ParserWarning)
+            frame = pd.read_csv(
+                path,
+                sep=None,
+                engine="python",
+                dtype=str,
+                index_col=False,
+                keep_default_na=False,
+                na_values=[""],
+            )
     except Exception as error:  # Each parser and decompressor has errors of its own.
         raise BadLog(f"cannot read {path}: {error}") from error
     frame.columns = frame.columns.str.strip().str.lower()
     if missing := [name for name in COLUMNS if name not in frame]:
         raise BadLog(
-            f"{path} has no column {', '.join(missing)}. Its first line, split at commas, "
-            f"begins with {list(frame.columns[:3])}"
+            f"{path} has no column {', '.join(missing)}. "
+            f"Its first line begins with {list(frame.columns[:3])}"
         )
     frame = frame[COLUMNS].dropna(how="all").apply(lambda column: column.str.strip())
     if frame.empty:
@@ -87,7 +102,9 @@ def read_log(path: Path, device: str) -> Log:
 def parse_column(name: str, text: "pd.Series[str]") -> "pd.Series[Any]":
     if name == "timestamp":
         return pd.to_datetime(text, format="ISO8601", utc=True)
-    return text.astype("int64" if name in ("item_id", "click") else "float32")
+    if name in NUMERIC_COLUMNS:
+        return text.mask(text.str.lower().isin(MISSING_NUMBERS)).astype("float32")
+    return text.astype("int64")
 
 
 def check(stage: str, ours: Any, plain: Any, tolerance: float = 0) -> None:

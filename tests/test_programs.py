@@ -1,5 +1,6 @@
 """The demo, the examples and the benchmark runner, as users run them."""
 
+import csv
 import gzip
 import json
 import os
@@ -67,6 +68,28 @@ def test_click_log_puts_each_profiles_newest_item_first(text, tmp_path):
     assert sorted(history.tolist() for history in histories) == [[4, 3, 2], [5, 0], [6, 1]]
 
 
+@pytest.mark.parametrize("separator", [",", "\t", ";"], ids=["commas", "tabs", "semicolons"])
+def test_click_log_keeps_every_text_as_it_is(separator, tmp_path):
+    texts = ["NA", "None", "null", "nan", "", "007", "a,b;c\td"]
+    with (tmp_path / "log.csv").open("w", newline="") as file:
+        writer = csv.writer(file, delimiter=separator)
+        writer.writerow(HEADER.split(","))
+        writer.writerows(
+            [i, "2019-11-24", i, 0, 1, 0.5, *[text] * 4] for i, text in enumerate(texts)
+        )
+    log = click_log.read_log(tmp_path / "log.csv", "cpu")
+    assert log.strings == [[text.encode() for text in texts]] * 4
+    assert log.item_ids.tolist() == list(range(7))
+    assert [column.tolist() for column in log.numeric] == [[1] * 7, [0.5] * 7]
+
+
+@pytest.mark.parametrize("missing", ["", "NA", "NaN", "null", "#N/A"])
+def test_click_log_takes_a_missing_number(missing, tmp_path):
+    (tmp_path / "log.csv").write_text(log_text(3).replace(",0.1,", f",{missing},"))
+    _, scores = click_log.read_log(tmp_path / "log.csv", "cpu").numeric
+    torch.testing.assert_close(scores, torch.tensor([0.2, torch.nan, 0]), equal_nan=True)
+
+
 def test_click_log_names_a_missing_file(tmp_path):
     process = run_python("examples/click_log.py", tmp_path / "absent.csv")
     assert process.returncode == 1
@@ -79,7 +102,8 @@ def test_click_log_names_a_missing_file(tmp_path):
         ("", "cannot read"),
         (HEADER, "has no impressions"),
         (log_text().replace("user_feature_2", "other"), r"has no column user_feature_2\."),
-        (log_text().replace(",", ";"), "split at commas, begins with .*;timestamp;"),
+        (f"Clicks, November\n{log_text()}", "cannot read .* header"),
+        (log_text().replace(",0.7,a,", ",0.7,Osaka, Japan,"), "cannot read .*(line 9|header)"),
         (log_text().replace("+00:00,7,", "+00:00,seven,"), "column item_id .*'seven'"),
         (log_text().replace("+00:00,7,", "+00:00,,"), "column item_id .* has a bad value"),
         (log_text().replace("2019-11-24 00:01", "noon"), "column timestamp .* has a bad value"),
