@@ -50,6 +50,12 @@ def is_installed(name: str) -> bool:
     return spec is not None and spec.origin is not None and name not in _ignored
 
 
+def fbgemm_release() -> tuple[int, int]:
+    """Of the FBGEMM that is installed, as in (1, 9)."""
+    major, minor, *_ = importlib.import_module(_PACKAGES["fbgemm"]).__version__.split(".")
+    return int(major), int(minor)
+
+
 def recis_op(name: str) -> Callable[..., Any] | None:
     """RecIS 1.0.0 lacks some."""
     return getattr(torch.ops.recis, name, None) if is_available("recis") else None

@@ -91,3 +91,25 @@ def assert_modules_switched():
     module(torch.tensor([2, 0, 2]), torch.tensor([0, 3])).sum().backward()
     assert module.split_embedding_weights()[0].flatten().tolist() == [-0.5, 0, -1]
     assert module.optimizer == EmbOptimType.EXACT_SGD
+    assert_newer_paths_lead_to_the_same_names(common, training, module)
+
+
+def assert_newer_paths_lead_to_the_same_names(common, training, module):
+    from fbgemm_gpu.tbe import config, monitoring
+    from fbgemm_gpu.tbe.cache import cache_config
+    from fbgemm_gpu.tbe.config import embedding_config, optimizer_config
+    from fbgemm_gpu.tbe.monitoring import runtime_monitor
+    from fbgemm_gpu.tbe.ssd import ssd_config
+
+    for name, paths in {
+        "ComputeDevice": (training, config, embedding_config),
+        "CowClipDefinition": (training, config, optimizer_config),
+        "DoesNotHavePrefix": (training, config, optimizer_config),
+        "MultiPassPrefetchConfig": (training, cache_config),
+        "TBEStatsReporterConfig": (training, monitoring, runtime_monitor),
+        "BackendType": (common, ssd_config),
+    }.items():
+        assert len({getattr(path, name) for path in paths}) == 1, name
+    assert config.GlobalWeightDecayDefinition(start_iter=3).start_iter == 3
+    with pytest.raises(config.DoesNotHavePrefix):
+        module.get_states("momentum1")

@@ -114,6 +114,7 @@ def test_libraries_absent(run):
         for name in serrate.jagged.__all__:
             assert getattr(module, name) is getattr(serrate.jagged, name)
         assert_modules_switched()
+        assert fbgemm_gpu.__version__ == "1.9.0+serrate"
         assert importlib.util.find_spec("fbgemm_gpu.sparse_ops").name == "fbgemm_gpu.sparse_ops"
         with pytest.raises(AttributeError, match="serrate stands in for tensorrt_llm"):
             tensorrt_llm.LLM

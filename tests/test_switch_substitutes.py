@@ -9,14 +9,20 @@ import re
 import pytest
 import torch
 
+from benches import peers
 from serrate._switch import fbgemm_codec
-from serrate._switch.fbgemm_substitutes import MODULES, UNOFFERED_OPS, TBEStatsReporterConfig
+from serrate._switch.fbgemm_options import TBEStatsReporterConfig
+from serrate._switch.fbgemm_substitutes import MODULES, UNOFFERED_OPS, VERSION
 from serrate._switch.unoffered import Placeholder
 from serrate._switch.upstreams import UPSTREAMS
-from serrate.embedding import SparseType
+from serrate.embedding import ComputeDevice, EmbeddingLocation, PoolingMode, SparseType
 from tests.support import ROOT, assert_same_bits, raises
 
 SUBSTITUTES = [(path, *each) for path, names in MODULES.items() for each in names.items()]
+
+
+def is_the_release_that_we_follow():
+    return VERSION.startswith("{}.{}.".format(*peers.fbgemm_release()))
 
 
 def hard_floats(device="cpu"):
@@ -94,17 +100,40 @@ def test_configs_have_fbgemms_members_and_defaults():
         if issubclass(cls, enum.Enum):
             return [(member.name, member.value) for member in cls]
         if dataclasses.is_dataclass(cls):
-            return list(vars(cls()).items())
+            return [cls.__dataclass_params__.frozen, *dataclasses.asdict(cls()).items()]
         return [(name, each.default) for name, each in inspect.signature(cls).parameters.items()]
 
     compared = set()
     for path, name, ours in SUBSTITUTES:
-        theirs = getattr(importlib.import_module(path), name, None)
+        if is_the_release_that_we_follow():
+            theirs = getattr(importlib.import_module(path), name)
+        elif path in UPSTREAMS[0].moved:
+            continue
+        else:
+            theirs = getattr(importlib.import_module(path), name, None)
         if isinstance(ours, type) and theirs and not issubclass(ours, Placeholder):
-            # We also have what later versions append.
-            assert members(ours)[: len(members(theirs))] == members(theirs), name
+            # An older release lacks what later ones append.
+            end = None if is_the_release_that_we_follow() else len(members(theirs))
+            assert members(ours)[:end] == members(theirs), name
             compared.add(name)
-    assert {"BackendType", "MultiPassPrefetchConfig", "RESParams", "RoundingMode"} < compared
+    assert {"BackendType", "CowClipDefinition", "RESParams", "RoundingMode"} < compared
+    assert {"CounterBasedRegularizationDefinition", "MultiPassPrefetchConfig"} < compared
+
+
+def test_enums_read_their_names_in_lower_case():
+    assert EmbeddingLocation.from_str("managed_caching") is EmbeddingLocation.MANAGED_CACHING
+    assert [PoolingMode.from_str(name).do_pooling() for name in ("sum", "none")] == [True, False]
+    with raises("PoolingMode must be one of ['sum', 'mean', 'none'], got 'max'", ValueError):
+        PoolingMode.from_str("max")
+
+
+def test_enums_choose_a_place_for_a_table():
+    choose, cpu, gpu = EmbeddingLocation.from_device_and_clf, *map(torch.device, ("cpu", "cuda"))
+    names = [choose(*case).name for case in ((cpu, 0.5), (gpu, 0), (gpu, 0.5), (gpu, 1))]
+    assert names == ["HOST", "MANAGED", "MANAGED_CACHING", "DEVICE"]
+    with raises("cache_load_factor must be from 0 to 1, got 2", ValueError):
+        choose(gpu, 2)
+    assert ComputeDevice.get_available().name == ("CUDA" if torch.cuda.is_available() else "CPU")
 
 
 @pytest.mark.peer("fbgemm")
@@ -146,4 +175,5 @@ def test_the_migration_page_names_all_that_the_switch_takes_or_refuses():
             names.update(attributes, [path.partition(".")[2]])
         names.update(path.partition(".")[2] for path in upstream.moved)
     page = (ROOT / "docs" / "migration.md").read_text()
-    assert names - set(re.findall(r"`([\w.]+)`", page)) == set()
+    # The package's own path is empty.
+    assert names - set(re.findall(r"`([\w.]+)`", page)) == {""}

@@ -57,8 +57,8 @@ def _tag_compile_cache() -> None:
 
 
 def _switch(upstream: Upstream) -> None:
-    for new_path, old_path in upstream.moved.items():
-        imports.alias_if_missing(new_path, old_path)
+    for new_path, old_paths in upstream.moved.items():
+        imports.alias_if_missing(new_path, old_paths)
     if not _is_installed(upstream.package):
         return _replace(upstream)
     imports.after_import(

@@ -1,54 +1,25 @@
-"""What else TorchRec needs of FBGEMM. An installed FBGEMM keeps all of these names."""
+"""What else programs need of FBGEMM. An installed FBGEMM keeps all of these names."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import Any
 
 from serrate._switch import fbgemm_codec as codec
-from serrate._switch.unoffered import placeholders, refuse
+from serrate._switch import fbgemm_options as options
+from serrate._switch.unoffered import placeholders
 from serrate._tbe.enums import (
     BoundsCheckMode,
     CacheAlgorithm,
+    ComputeDevice,
     EmbeddingLocation,
     PoolingMode,
     RecordCacheMetrics,
     SparseType,
     UVMCacheStatsIndex,
+    WeightDecayMode,
 )
 
-
-@dataclass
-class RESParams:
-    """TorchRec builds one for every fused table, even with raw embedding streaming off."""
-
-    res_server_port: int = 0
-    res_store_shards: int = 1
-    table_names: list[str] = field(default_factory=list)
-    table_offsets: list[int] = field(default_factory=list)
-    table_sizes: list[int] = field(default_factory=list)
-    res_enabled_tables: list[str] = field(default_factory=list)
-
-
-class MultiPassPrefetchConfig(NamedTuple):
-    num_passes: int = 12
-    min_splitable_pass_size: int = 6 * 2**20
-
-
-@dataclass(frozen=True)
-class TBEStatsReporterConfig:
-    interval: int = -1
-
-    def create_reporter(self) -> None:
-        if self.interval > 0:
-            refuse("a positive interval", "reports of statistics")
-
-
-class BackendType(IntEnum):
-    SSD = 0
-    DRAM = 1
-    PS = 2
-    DRAM_SSD = 3
+# The release whose names and arguments we follow, so that a program's check of it passes.
+VERSION = "1.9.0+serrate"
 
 
 def _by_name(*members: Any) -> dict[str, object]:
@@ -59,11 +30,33 @@ _SSD = "SSD and key-value tables"
 _INFERENCE = "quantised inference"
 
 _SSD_MODULE = placeholders(_SSD, "SSDTableBatchedEmbeddingBags")
-_SSD_CONFIGS = _by_name(BackendType) | placeholders(
+_SSD_CONFIGS = _by_name(options.BackendType) | placeholders(
     _SSD, "EvictionPolicy", "KVZCHParams", "KVZCHTBEConfig"
 )
+_EMBEDDING_CONFIGS = _by_name(
+    BoundsCheckMode, ComputeDevice, EmbeddingLocation, PoolingMode, RecordCacheMetrics
+)
+_CACHE_CONFIGS = _by_name(CacheAlgorithm, options.MultiPassPrefetchConfig, UVMCacheStatsIndex)
+_COUNTER_CONFIGS = _by_name(
+    options.CounterBasedRegularizationDefinition,
+    options.CounterWeightDecayMode,
+    options.GradSumDecay,
+    options.LearningRateMode,
+    options.TailIdThreshold,
+)
+_OPTIMIZER_CONFIGS = _COUNTER_CONFIGS | _by_name(
+    options.CowClipDefinition,
+    options.EmainplaceModeDefinition,
+    options.EnsembleModeDefinition,
+    options.GlobalWeightDecayDefinition,
+    options.StepMode,
+    options.UserEnabledConfigDefinition,
+    WeightDecayMode,
+)
+_REPORTER_CONFIGS = _by_name(options.StdLogStatsReporterConfig, options.TBEStatsReporterConfig)
 
 MODULES: Mapping[str, Mapping[str, object]] = {
+    "fbgemm_gpu": {"__version__": VERSION},
     "fbgemm_gpu.quantize_comm": _by_name(codec.QuantizationContext, codec.QuantizedCommCodec),
     "fbgemm_gpu.quantize_utils": {
         **_by_name(codec.fp32_to_fp16_with_clamp, codec.fp32_to_bf16_with_clamp),
@@ -71,9 +64,11 @@ MODULES: Mapping[str, Mapping[str, object]] = {
         **placeholders("the FP8 codec", "fp32_to_hfp8_with_clamp", "hfp8_to_fp32"),
         **placeholders("the MX4 codec", "fp32_to_mx4", "mx4_to_float", "mx4_to_fp32"),
     },
-    "fbgemm_gpu.runtime_monitor": _by_name(TBEStatsReporterConfig),
+    "fbgemm_gpu.runtime_monitor": _REPORTER_CONFIGS,
+    "fbgemm_gpu.split_table_batched_embeddings_ops": _COUNTER_CONFIGS
+    | _by_name(RecordCacheMetrics),
     "fbgemm_gpu.split_table_batched_embeddings_ops_common": {
-        **_by_name(MultiPassPrefetchConfig, RecordCacheMetrics),
+        **_by_name(options.MultiPassPrefetchConfig, RecordCacheMetrics),
         **_SSD_CONFIGS,
     },
     "fbgemm_gpu.split_table_batched_embeddings_ops_inference": {
@@ -82,13 +77,23 @@ MODULES: Mapping[str, Mapping[str, object]] = {
             _INFERENCE, "IntNBitTableBatchedEmbeddingBagsCodegen", "rounded_row_size_in_bytes"
         ),
     },
-    "fbgemm_gpu.split_table_batched_embeddings_ops_training": _by_name(
-        RecordCacheMetrics, RESParams, UVMCacheStatsIndex
-    ),
+    "fbgemm_gpu.split_table_batched_embeddings_ops_training": {
+        **_by_name(RecordCacheMetrics, options.RESParams, options.TBEStatsReporterConfig),
+        **_CACHE_CONFIGS,
+        **_OPTIMIZER_CONFIGS,
+    },
+    "fbgemm_gpu.tbe.cache": _CACHE_CONFIGS,
+    "fbgemm_gpu.tbe.cache.cache_config": _CACHE_CONFIGS,
     "fbgemm_gpu.tbe.cache.kv_embedding_ops_inference": placeholders(
         _INFERENCE, "KVEmbeddingInference"
     ),
+    "fbgemm_gpu.tbe.config": _EMBEDDING_CONFIGS | _OPTIMIZER_CONFIGS,
+    "fbgemm_gpu.tbe.config.embedding_config": _EMBEDDING_CONFIGS,
+    "fbgemm_gpu.tbe.config.optimizer_config": _OPTIMIZER_CONFIGS,
+    "fbgemm_gpu.tbe.monitoring": _REPORTER_CONFIGS,
+    "fbgemm_gpu.tbe.monitoring.runtime_monitor": _REPORTER_CONFIGS,
     "fbgemm_gpu.tbe.ssd": {"ASSOC": 32, **_SSD_MODULE, **_SSD_CONFIGS},
+    "fbgemm_gpu.tbe.ssd.ssd_config": _SSD_CONFIGS,
     "fbgemm_gpu.tbe.ssd.training": _SSD_MODULE,
     "fbgemm_gpu.tbe.ssd.utils.partially_materialized_tensor": placeholders(
         _SSD, "PartiallyMaterializedTensor"

@@ -73,14 +73,14 @@ class _Watcher(MetaPathFinder, Loader):
             sys.meta_path.remove(self)
 
 
-def alias_if_missing(name: str, original: str) -> None:
-    """If no module `name` is found, importing it gives the public names of module `original`."""
-    sys.meta_path.append(_Alias(name, original))
+def alias_if_missing(name: str, originals: Sequence[str]) -> None:
+    """If no module `name` is found, importing it gives the public names of modules `originals`."""
+    sys.meta_path.append(_Alias(name, originals))
 
 
 class _Alias(MetaPathFinder, Loader):
-    def __init__(self, name: str, original: str) -> None:
-        self._name, self._original = name, original
+    def __init__(self, name: str, originals: Sequence[str]) -> None:
+        self._name, self._originals = name, originals
 
     def find_spec(
         self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
@@ -88,8 +88,9 @@ class _Alias(MetaPathFinder, Loader):
         return ModuleSpec(fullname, self, is_package=True) if fullname == self._name else None
 
     def exec_module(self, module: ModuleType) -> None:
-        attributes = vars(importlib.import_module(self._original))
-        vars(module).update({name: attributes[name] for name in attributes if name[0] != "_"})
+        for original in map(importlib.import_module, self._originals):
+            public = [name for name in vars(original) if not name.startswith("_")]
+            vars(module).update({name: getattr(original, name) for name in public})
 
 
 def loaded(package: str) -> list[str]:

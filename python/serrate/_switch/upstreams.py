@@ -28,8 +28,8 @@ class Upstream:
     substitutes: Mapping[str, Mapping[str, object]] = field(default_factory=dict)
     #: The schemas of ops that raise unless the library has them, by the feature that we lack.
     unoffered_ops: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    #: Import paths that only its newer versions have, each with the older path to its names.
-    moved: Mapping[str, str] = field(default_factory=dict)
+    #: Import paths that only its newer versions have, each with the older paths to its names.
+    moved: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     #: The packages that import its classes by name.
     dependents: tuple[str, ...] = ()
 
@@ -39,6 +39,8 @@ def _named(module: ModuleType, *names: str) -> dict[str, object]:
 
 
 _COMMON = "fbgemm_gpu.split_table_batched_embeddings_ops_common"
+_TRAINING = "fbgemm_gpu.split_table_batched_embeddings_ops_training"
+_MONITOR = "fbgemm_gpu.runtime_monitor"
 _MODULES = "DenseTableBatchedEmbeddingBagsCodegen", "SplitTableBatchedEmbeddingBagsCodegen"
 _CONFIG_ENUMS = "EmbOptimType", "SparseType"
 _COMMON_ENUMS = (
@@ -130,9 +132,9 @@ UPSTREAMS = (
             "fbgemm_gpu.sparse_ops": {},
             "fbgemm_gpu.split_embedding_configs": _named(embedding, *_CONFIG_ENUMS),
             _COMMON: _named(embedding, *_COMMON_ENUMS),
-            "fbgemm_gpu.split_table_batched_embeddings_ops_training": _named(
-                embedding, *_MODULES, *_TRAINING_ENUMS, "DoesNotHavePrefix"
-            ),
+            _TRAINING: _named(embedding, *_MODULES, *_TRAINING_ENUMS, "DoesNotHavePrefix"),
+            "fbgemm_gpu.tbe.config": _named(embedding, "DoesNotHavePrefix"),
+            "fbgemm_gpu.tbe.config.optimizer_config": _named(embedding, "DoesNotHavePrefix"),
             "fbgemm_gpu.split_table_batched_embeddings_ops": _named(
                 embedding, *_MODULES, *_TRAINING_ENUMS
             ),
@@ -152,9 +154,13 @@ UPSTREAMS = (
         substitutes=fbgemm_substitutes.MODULES,
         unoffered_ops=fbgemm_substitutes.UNOFFERED_OPS,
         moved={
-            "fbgemm_gpu.tbe.config": _COMMON,
-            "fbgemm_gpu.tbe.config.embedding_config": _COMMON,
-            "fbgemm_gpu.tbe.monitoring": "fbgemm_gpu.runtime_monitor",
+            "fbgemm_gpu.tbe.cache.cache_config": (_COMMON, _TRAINING),
+            "fbgemm_gpu.tbe.config": (_COMMON, _TRAINING),
+            "fbgemm_gpu.tbe.config.embedding_config": (_COMMON,),
+            "fbgemm_gpu.tbe.config.optimizer_config": (_TRAINING,),
+            "fbgemm_gpu.tbe.monitoring": (_MONITOR,),
+            "fbgemm_gpu.tbe.monitoring.runtime_monitor": (_MONITOR,),
+            "fbgemm_gpu.tbe.ssd.ssd_config": (_COMMON,),
         },
         dependents=("torchrec",),
         is_heavy=False,

@@ -2,29 +2,67 @@
 
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+_Member = TypeVar("_Member", bound="ParsedEnum")
 
-class PoolingMode(IntEnum):
+
+class ParsedEnum(IntEnum):
+    """Configuration files spell its members in lower case."""
+
+    @classmethod
+    def str_values(cls) -> list[str]:
+        return [member.name.lower() for member in cls]
+
+    @classmethod
+    def from_str(cls: type[_Member], key: str) -> _Member:
+        if key not in cls.str_values():
+            raise ValueError(f"{cls.__name__} must be one of {cls.str_values()}, got {key!r}")
+        return cls[key.upper()]
+
+
+class PoolingMode(ParsedEnum):
     SUM = 0
     MEAN = 1
     NONE = 2
 
+    def do_pooling(self) -> bool:
+        return self != PoolingMode.NONE
 
-class EmbeddingLocation(IntEnum):
+
+class EmbeddingLocation(ParsedEnum):
     DEVICE = 0
     MANAGED = 1
     MANAGED_CACHING = 2
     HOST = 3
     MTIA = 4
 
+    @classmethod
+    def from_device_and_clf(
+        cls, device: torch.device, cache_load_factor: float
+    ) -> "EmbeddingLocation":
+        """Where a table goes if `device` is to hold that share of its rows."""
+        if not 0 <= cache_load_factor <= 1:
+            raise ValueError(f"cache_load_factor must be from 0 to 1, got {cache_load_factor}")
+        if device.type not in ("cpu", "cuda"):
+            raise ValueError(f"device must be the CPU or a GPU, got {device}")
+        if device.type == "cpu":
+            return cls.HOST
+        if cache_load_factor == 0:
+            return cls.MANAGED
+        return cls.DEVICE if cache_load_factor == 1 else cls.MANAGED_CACHING
+
 
 class ComputeDevice(IntEnum):
     CPU = 0
     CUDA = 1
     MTIA = 2
+
+    @classmethod
+    def get_available(cls) -> "ComputeDevice":
+        return cls.CUDA if torch.cuda.is_available() else cls.CPU
 
 
 class BoundsCheckMode(IntEnum):
@@ -90,6 +128,7 @@ class EmbOptimType(_Twin):
     PARTIAL_ROWWISE_ADAM = "partial_row_wise_adam"
     PARTIAL_ROWWISE_LAMB = "partial_row_wise_lamb"
     ROWWISE_ADAGRAD = "row_wise_adagrad"
+    ROWWISE_RMSPROP_AR = "row_wise_rmsprop_ar"
     SHAMPOO = "shampoo"
     SHAMPOO_V2 = "shampoo_v2"
     MADGRAD = "madgrad"
