@@ -5,6 +5,7 @@ import inspect
 import pytest
 import torch
 
+from benches import peers
 from serrate import embedding
 from serrate.embedding import (
     CacheAlgorithm,
@@ -216,9 +217,10 @@ def test_arguments_and_their_defaults(tbe, kind, method):
 
 def test_enums(tbe):
     names = "BoundsCheckMode", "CacheAlgorithm", "ComputeDevice", "EmbeddingLocation", "OptimType"
+    newer = [OptimType.ROWWISE_RMSPROP_AR] if peers.fbgemm_release() < (1, 9) else []
     for name in (*names, "PoolingMode", "SparseType", "WeightDecayMode"):
         ours, theirs = getattr(embedding, name), getattr(tbe, name)
-        assert {m: (m.name, m.value, str(m)) for m in ours} == {
+        assert {m: (m.name, m.value, str(m)) for m in ours if m not in newer} == {
             m: (m.name, m.value, str(m)) for m in theirs
         }
         assert [ours(member) for member in theirs] == list(theirs)
