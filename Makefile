@@ -21,14 +21,19 @@ TORCHREC := torchrec==1.6.1
 # What the tests may not skip for want of. Add recis and trtllm where their libraries are built.
 REQUIRE ?= $(if $(HAS_GPU),cuda$(COMMA))fbgemm,torchrec
 
+# A build that sees no GPU compiles for every one in use, and nothing here could run that code.
+ifndef HAS_GPU
+export TORCH_CUDA_ARCH_LIST := $(or $(TORCH_CUDA_ARCH_LIST),8.0)
+endif
+
 NATIVE := $(shell find csrc -type f)
 SOURCES := Cargo.toml Cargo.lock pyproject.toml $(NATIVE) \
-	$(wildcard build/*.rs) $(shell find src python -type f ! -name '*.pyc')
+	$(wildcard build/*.rs) build/architectures.txt $(shell find src python -type f ! -name '*.pyc')
 
 # The release's compiler targets glibc 2.28, whatever this machine has.
 CONDA ?= micromamba
 MANYLINUX := $(CURDIR)/target/manylinux
-RELEASE_ARCHITECTURES := 8.0 9.0 10.0
+RELEASE_ARCHITECTURES := $(shell cat build/architectures.txt)
 
 .PHONY: demo test build-tests test-newest-torch install-newest-torch sanitize soak bench lint \
 	format release test-installs check-sdist

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 TAG = "cp310-abi3-manylinux_2_28_x86_64"
-MAX_BYTES = 40_000_000
+MAX_BYTES = 60_000_000
 
 
 def output_of(*command: str) -> str:

@@ -1,5 +1,6 @@
 //! Compiles `csrc/` and links it, with the static CUDA runtime, into the crate.
 
+mod architectures;
 mod toolkit;
 
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -8,7 +9,7 @@ use std::process::{self, Command};
 use std::sync::Mutex;
 use std::{env, fs, thread};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Error, Result, ensure};
 use toolkit::Toolkit;
 
 const NVCC_FLAGS: &[&str] = &[
@@ -27,9 +28,11 @@ fn main() -> Result<()> {
     println!("cargo::rerun-if-changed=csrc");
     let out_dir = PathBuf::from(env::var("OUT_DIR")?);
     let toolkit = Toolkit::find()?;
-    let architectures = toolkit::architectures()?;
+    let gpus = architectures::choose(toolkit::wanted_gpus().as_deref(), &toolkit.architectures()?)
+        .map_err(Error::msg)?;
+    let names: Vec<_> = gpus.iter().map(|number| format!("sm_{number}")).collect();
     println!("cargo::rustc-env=SERRATE_CUDA_VERSION={}.{}", toolkit.version.0, toolkit.version.1);
-    println!("cargo::rustc-env=SERRATE_CUDA_ARCHITECTURES={}", architectures.join(", "));
+    println!("cargo::rustc-env=SERRATE_CUDA_ARCHITECTURES={}", names.join(", "));
 
     let mut host = cc::Build::new();
     host.cpp(true).std("c++17");
@@ -38,7 +41,7 @@ fn main() -> Result<()> {
         // A quarter smaller. Some drivers that run CUDA 12 cannot unpack it.
         flags.push("--compress-mode=size".into());
     }
-    flags.extend(toolkit::gencode_flags(&architectures));
+    flags.extend(architectures::gencode_flags(&gpus));
     // Cargo has an `OUT_DIR` for each profile and set of features, but the kernels are the same.
     let cache = env::var_os("SERRATE_KERNEL_CACHE").map_or(out_dir.clone(), PathBuf::from);
     fs::create_dir_all(&cache)?;

@@ -1,4 +1,4 @@
-//! Finds the CUDA compiler, and decides which GPUs to compile for.
+//! Finds the CUDA compiler, and this machine's GPUs.
 
 use std::env;
 use std::path::PathBuf;
@@ -38,6 +38,12 @@ impl Toolkit {
         Command::new(self.root.join("bin/nvcc"))
     }
 
+    /// Those that it can compile for, such as 90 for sm_90.
+    pub fn architectures(&self) -> Result<Vec<u32>> {
+        let names = stdout_of(self.nvcc().arg("--list-gpu-code")).context("nvcc lists no GPUs")?;
+        Ok(names.lines().filter_map(|name| name.strip_prefix("sm_")?.parse().ok()).collect())
+    }
+
     pub fn static_runtime(&self) -> Result<PathBuf> {
         ["lib", "lib64"]
             .iter()
@@ -62,38 +68,12 @@ fn parse_version(banner: &str) -> Option<(u32, u32)> {
     Some((major.parse().ok()?, minor.parse().ok()?))
 }
 
-/// Ascending names like `sm_90`: of `TORCH_CUDA_ARCH_LIST`, else of the local GPUs, else `sm_80`.
-pub fn architectures() -> Result<Vec<String>> {
+/// The compute capabilities of `TORCH_CUDA_ARCH_LIST`, or else of the GPUs that are visible.
+pub fn wanted_gpus() -> Option<String> {
     let query = ["--query-gpu=compute_cap", "--format=csv,noheader"];
-    let list = setting("TORCH_CUDA_ARCH_LIST")
+    setting("TORCH_CUDA_ARCH_LIST")
         .or_else(|| stdout_of(Command::new("nvidia-smi").args(query)))
-        .unwrap_or_else(|| "8.0".into());
-    let mut numbers = list
-        .split([';', ',', ' ', '\n'])
-        .filter(|entry| !entry.is_empty())
-        .map(|entry| {
-            // PTX is always embedded, and no kernel needs the features of a suffix as in 9.0a.
-            let digits = entry.trim_end_matches("+PTX").trim_end_matches(['a', 'f']);
-            digits.replace('.', "").parse::<u32>().with_context(|| {
-                format!("set TORCH_CUDA_ARCH_LIST to a list like \"8.0;9.0\", not {entry:?}")
-            })
-        })
-        .collect::<Result<Vec<_>>>()?;
-    numbers.sort_unstable();
-    numbers.dedup();
-    ensure!(!numbers.is_empty(), "set TORCH_CUDA_ARCH_LIST to a list like \"8.0;9.0\"");
-    Ok(numbers.iter().map(|number| format!("sm_{number}")).collect())
-}
-
-/// Machine code for every architecture, and PTX of the newest for the GPUs that come after it.
-pub fn gencode_flags(architectures: &[String]) -> Vec<String> {
-    let ptx_of = |name: &String| name.replace("sm_", "compute_");
-    let machine_code = architectures.iter().map(|name| (ptx_of(name), name.clone()));
-    let ptx = architectures.last().map(|name| (ptx_of(name), ptx_of(name)));
-    machine_code
-        .chain(ptx)
-        .map(|(arch, code)| format!("-gencode=arch={arch},code={code}"))
-        .collect()
+        .filter(|list| !list.trim().is_empty())
 }
 
 fn setting(name: &str) -> Option<String> {
