@@ -265,6 +265,23 @@ def test_fbgemms_training_module_gives_the_same_answers_on_top_of_our_ops(run):
     """)
 
 
+@pytest.mark.peer("fbgemm")
+@pytest.mark.peer("torchrec")
+def test_torchrec_still_finds_the_tables_that_were_built_before_the_switch(run):
+    run("""
+        from tests.switch_torchrec_probe import fused_bags, table_of
+        from torchrec.distributed.utils import _group_sharded_modules
+
+        early = table_of(fused_bags())
+        with pytest.warns(UserWarning, match="It stays upstream's"):
+            serrate.install()
+        late = table_of(fused_bags())
+        assert type(late) is serrate.embedding.SplitTableBatchedEmbeddingBagsCodegen
+        model = torch.nn.ModuleList([early, torch.nn.ReLU(), late])
+        assert _group_sharded_modules(model) == [early, late]
+    """)
+
+
 def test_a_gpu_build_of_fbgemm_keeps_its_memory_ops(run):
     script = """
         serrate.install()

@@ -3,12 +3,14 @@
 import gc
 import sys
 import warnings
+from abc import ABCMeta
 from collections.abc import Sequence
+from typing import Any
 
 from serrate._switch import imports
 
 
-def rebind(packages: Sequence[str], theirs: type, ours: object) -> None:
+def rebind(packages: Sequence[str], theirs: type, ours: Any) -> None:
     """Replaces `theirs` with `ours` in the globals of the modules that have loaded so far."""
     if theirs is ours:
         return
@@ -17,15 +19,31 @@ def rebind(packages: Sequence[str], theirs: type, ours: object) -> None:
             getattr(sys.modules[name], "__dict__", {}) for name in imports.loaded(package)
         ]
         uses = [(names, name) for names in namespaces for name in names if names[name] is theirs]
-        for names, name in uses:
-            names[name] = ours
+        successor = ours
         if uses and _has_instances(theirs):
+            successor = _matching_both(theirs, ours)
             warnings.warn(
                 f"serrate.install() came too late for a {theirs.__name__} that is already built. "
-                f"It stays upstream's, and {package} no longer recognises its class. Call "
-                "install() first, or build the model again",
+                "It stays upstream's. To switch it, call install() first, or build the model again",
                 stacklevel=1,
             )
+        for names, name in uses:
+            names[name] = successor
+
+
+def _matching_both(theirs: type, ours: type) -> type:
+    """A class that builds `ours`, and of which both kinds count as instances.
+
+    TorchRec finds its tables with `isinstance`, and would skip in silence one that it missed.
+    """
+
+    def build(_: type, *arguments: object, **keywords: object) -> object:
+        return ours(*arguments, **keywords)
+
+    both = ABCMeta(ours.__name__, (), {"__new__": build, "__module__": __name__})
+    both.register(theirs)
+    both.register(ours)
+    return both
 
 
 def _has_instances(cls: type) -> bool:
