@@ -102,7 +102,7 @@ def test_libraries_absent(run):
         assert_compiles("trtllm", "fused_cat_fp8")
         assert_compiles("recis", "fused_bucketized")
 
-        import fbgemm_gpu.sparse_ops, tensorrt_llm, recis
+        import fbgemm_gpu.sparse_ops, recis
         from recis.nn.functional.fused_ops import fused_uint64_mod_gpu
         from recis.nn.functional.hash_ops import farmhash
         assert farmhash is serrate.features.farmhash
@@ -116,8 +116,9 @@ def test_libraries_absent(run):
         assert_modules_switched()
         assert fbgemm_gpu.__version__ == "1.9.0+serrate"
         assert importlib.util.find_spec("fbgemm_gpu.sparse_ops").name == "fbgemm_gpu.sparse_ops"
-        with pytest.raises(AttributeError, match="serrate stands in for tensorrt_llm"):
-            tensorrt_llm.LLM
+        assert importlib.util.find_spec("tensorrt_llm") is None
+        with pytest.raises(ModuleNotFoundError, match="No module named 'tensorrt_llm'"):
+            import tensorrt_llm
 
         assert serrate.routes()["fbgemm_gpu.quantize_comm.QuantizedCommCodec"].to == "serrate"
         for to, why in serrate.routes().values():
@@ -128,6 +129,33 @@ def test_libraries_absent(run):
     # A folder that is no package does not count as the library.
     without_recis = 'sys.modules["recis"] = None' if peers.is_installed("recis") else ""
     run(WITHOUT_FBGEMM, without_recis, script, files={"recis/README.md": ""})
+
+
+def test_a_name_that_we_lack_fails_as_usual_and_mentions_serrate(run):
+    script = """
+        serrate.install()
+        import fbgemm_gpu.tbe.config
+        for statement, error, owner in [
+            ("import fbgemm_gpu.lacking", ModuleNotFoundError, "fbgemm_gpu"),
+            ("import fbgemm_gpu.tbe.lacking.deeper", ModuleNotFoundError, "fbgemm_gpu.tbe"),
+            ("from recis.lacking import name", ModuleNotFoundError, "recis"),
+            ("from fbgemm_gpu import lacking", ImportError, "fbgemm_gpu"),
+            ("from fbgemm_gpu.sparse_ops import lacking", ImportError, "fbgemm_gpu.sparse_ops"),
+            ("fbgemm_gpu.tbe.config.lacking", AttributeError, "fbgemm_gpu.tbe.config"),
+            ("torch.ops.fbgemm.lacking", AttributeError, "torch.ops.fbgemm"),
+            ("torch.ops.recis.lacking", AttributeError, "torch.ops.recis"),
+            ("torch.ops.trtllm.lacking", AttributeError, "torch.ops.trtllm"),
+        ]:
+            with pytest.raises(error, match=f"serrate stands in for {owner}, .* 'lacking'"):
+                exec(statement)
+
+        assert importlib.util.find_spec("fbgemm_gpu.lacking") is None
+        assert not hasattr(fbgemm_gpu, "lacking") and not hasattr(torch.ops.fbgemm, "lacking")
+        torch.library.define("fbgemm::lacking", "(Tensor x) -> Tensor")
+        traced = torch.fx.symbolic_trace(lambda x: torch.ops.fbgemm.lacking(x))
+        assert "= torch.ops.fbgemm.lacking(x)" in traced.code
+    """
+    run(WITHOUT_FBGEMM, 'sys.modules["recis"] = None', script)
 
 
 @pytest.mark.peer("fbgemm")
@@ -373,6 +401,17 @@ def test_broken_libraries_are_replaced(run, loaded):
     """
     files = {"fbgemm_gpu/__init__.py": f"import fbgemm_gpu.docs\n{loaded}\n{BREAK}"}
     run(script, files=files | {"fbgemm_gpu/docs.py": ""} | recis_package(BREAK))
+
+
+def test_a_broken_tensorrt_llm_still_fails_to_import_and_its_op_is_ours(run):
+    script = """
+        serrate.install()
+        for _ in range(2):
+            with pytest.raises(OSError, match="undefined symbol"):
+                import tensorrt_llm
+        assert_switched("trtllm")
+    """
+    run(WITHOUT_FBGEMM, script, files={"tensorrt_llm.py": BREAK})
 
 
 def test_a_broken_library_that_holds_one_of_our_names_must_go(run):

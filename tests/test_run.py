@@ -110,6 +110,19 @@ def test_the_switch_comes_before_any_library_is_half_loaded(first, tmp_path):
     assert process.stdout.split() == ["torch", "install", *["library"] * is_library]
 
 
+def test_an_absent_library_is_found_only_if_we_provide_its_modules(tmp_path):
+    (tmp_path / "serrate.py").touch()
+    (tmp_path / "sitecustomize.py").touch()
+    script = "import importlib.util, sitecustomize, sys\n"
+    script += "print(*filter(importlib.util.find_spec, sys.argv[1:]))"
+    packages = [each.package for each in UPSTREAMS]
+    # With -S, nothing that is installed can be found.
+    process = python("-S", "-c", script, *packages, path=[SITE, tmp_path])
+    assert_succeeds(process)
+    assert process.stdout.split() == [each.package for each in UPSTREAMS if each.modules]
+    assert "tensorrt_llm" not in process.stdout
+
+
 def test_an_interpreter_without_serrate_says_so_and_carries_on(tmp_path):
     (tmp_path / "torch.py").write_text("name = 'its own torch'")
     assert_succeeds(python("-m", "venv", "--without-pip", tmp_path / "other"))

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from serrate import _native
-from serrate._switch import dependents, imports, ops, torchrec_views
+from serrate._switch import dependents, imports, ops, stand_ins, torchrec_views
 from serrate._switch.upstreams import UPSTREAMS, Upstream
 
 _lock = threading.RLock()
@@ -28,7 +28,8 @@ def install() -> None:
     """Makes FBGEMM's, TensorRT-LLM's and RecIS's names reach serrate's kernels.
 
     That covers `torch.ops.fbgemm`, `torch.ops.trtllm`, `torch.ops.recis` and the libraries' import
-    paths, whether each library is installed, absent or broken. Calling it again does nothing.
+    paths, whether each library is installed, absent or broken. Of TensorRT-LLM it takes the op
+    alone, and does not make the package importable. Calling it again does nothing.
     """
     with _lock:
         _tag_compile_cache()
@@ -58,8 +59,8 @@ def _tag_compile_cache() -> None:
 
 def _switch(upstream: Upstream) -> None:
     for new_path, old_paths in upstream.moved.items():
-        imports.alias_if_missing(new_path, old_paths)
-    if not _is_installed(upstream.package):
+        stand_ins.alias_if_missing(new_path, old_paths)
+    if not is_installed(upstream.package):
         return _replace(upstream)
     imports.after_import(
         upstream.package, lambda _: _join(upstream), partial(_replace_broken, upstream)
@@ -68,7 +69,7 @@ def _switch(upstream: Upstream) -> None:
         importlib.import_module(upstream.package)
 
 
-def _is_installed(package: str) -> bool:
+def is_installed(package: str) -> bool:
     if package in sys.modules:
         return sys.modules[package] is not None
     # A folder that merely has the name, such as a source checkout, is found without an origin.
@@ -93,10 +94,12 @@ def _bind_without_triton(bind: Callable[[ModuleType], None], path: str, error: E
 
 def _replace(upstream: Upstream) -> None:
     ops.take(upstream)
-    imports.forget(upstream.package)
-    imports.stand_in(upstream.package)
-    for path, attributes in (*upstream.modules.items(), *upstream.substitutes.items()):
-        vars(imports.stand_in(path)).update(attributes)
+    stand_ins.explain_missing_ops(upstream.namespace)
+    # A package with nothing of ours in it would only mislead programs that look for the library.
+    if upstream.modules:
+        imports.forget(upstream.package)
+        for path, attributes in (*upstream.modules.items(), *upstream.substitutes.items()):
+            vars(stand_ins.module(path)).update(attributes)
 
 
 def _replace_broken(upstream: Upstream, error: Exception) -> None:
@@ -109,6 +112,8 @@ def _replace_broken(upstream: Upstream, error: Exception) -> None:
         ) from error
     # The stand-in also keeps the rest of the library from loading, and from defining our names.
     _replace(upstream)
+    if not upstream.modules:
+        raise error
     warnings.warn(f"{problem}, so serrate stands in for it. To silence: {advice}", stacklevel=1)
 
 

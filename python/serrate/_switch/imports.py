@@ -1,4 +1,4 @@
-"""Steps into Python's import system: after a module loads, and in place of one that cannot."""
+"""Steps into Python's import system, to act on a module once it has loaded or failed to."""
 
 import importlib.util
 import sys
@@ -73,26 +73,6 @@ class _Watcher(MetaPathFinder, Loader):
             sys.meta_path.remove(self)
 
 
-def alias_if_missing(name: str, originals: Sequence[str]) -> None:
-    """If no module `name` is found, importing it gives the public names of modules `originals`."""
-    sys.meta_path.append(_Alias(name, originals))
-
-
-class _Alias(MetaPathFinder, Loader):
-    def __init__(self, name: str, originals: Sequence[str]) -> None:
-        self._name, self._originals = name, originals
-
-    def find_spec(
-        self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        return ModuleSpec(fullname, self, is_package=True) if fullname == self._name else None
-
-    def exec_module(self, module: ModuleType) -> None:
-        for original in map(importlib.import_module, self._originals):
-            public = [name for name in vars(original) if not name.startswith("_")]
-            vars(module).update({name: getattr(original, name) for name in public})
-
-
 def loaded(package: str) -> list[str]:
     """The names in `sys.modules` of `package` and its submodules."""
     return [name for name in list(sys.modules) if name.partition(".")[0] == package]
@@ -102,23 +82,6 @@ def forget(package: str) -> None:
     """Drops what a failed import of `package` has left behind."""
     for name in loaded(package):
         del sys.modules[name]
-
-
-def stand_in(name: str) -> ModuleType:
-    """The module `name`, made empty, with its parents, if it does not exist yet."""
-    if name in sys.modules:
-        return sys.modules[name]
-
-    def missing(attribute: str) -> object:
-        raise AttributeError(f"serrate stands in for {name}, and does not provide {attribute!r}")
-
-    module = importlib.util.module_from_spec(ModuleSpec(name, None, is_package=True))
-    vars(module)["__getattr__"] = missing
-    parent, _, child = name.rpartition(".")
-    if parent:
-        setattr(stand_in(parent), child, module)
-    sys.modules[name] = module
-    return module
 
 
 def overlay(module: ModuleType, attributes: Mapping[str, object]) -> None:

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from serrate._switch import is_switched, ops
+from serrate._switch import is_installed, is_switched, ops
 from serrate._switch.unoffered import Placeholder
 from serrate._switch.upstreams import UPSTREAMS, Upstream
 
@@ -73,7 +73,8 @@ def _is_ours(value: object, ours: object, module: object) -> bool:
 
 
 def _is_active(upstream: Upstream) -> bool:
-    return is_switched(upstream) and upstream.package in sys.modules
+    awaits_import = is_installed(upstream.package) and upstream.package not in sys.modules
+    return is_switched(upstream) and not awaits_import
 
 
 def _why_not_ours(upstream: Upstream, otherwise: str = "serrate leaves it alone") -> str:

@@ -14,6 +14,8 @@ from types import ModuleType
 
 # Each imports torch itself, and would be only half loaded if the switch waited for that.
 TRIGGERS = ("torch", "serrate", "fbgemm_gpu", "recis", "tensorrt_llm")
+# The switch makes these importable if they are absent.
+PROVIDED = ("fbgemm_gpu", "recis")
 
 
 class Trigger:
@@ -26,8 +28,11 @@ class Trigger:
             if name == "torch":
                 print(f"{sys.executable} has no serrate, so it runs unswitched", file=sys.stderr)
             return None
-        # A library that is absent is about to be provided.
-        spec = self._find_elsewhere(name) or ModuleSpec(name, None)
+        spec = self._find_elsewhere(name)
+        if spec is None:
+            if name not in PROVIDED:
+                return None
+            spec = ModuleSpec(name, None)
         spec.loader = SwitchingLoader(spec.loader)  # type: ignore[assignment]
         return spec
 
