@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from serrate import embedding
+from serrate._switch.ops import served
 from serrate._switch.upstreams import UPSTREAMS
 from tests.samples import DIFFERENTIABLE, SAMPLES, first_tensor, gradients, with_gradients
 from tests.support import assert_same_bits, ops
@@ -41,9 +42,11 @@ def assert_ops_without_a_sample_are_switched():
         theirs.bounds_check_indices(rows, ids, offsets, 1, count)
         assert (ids.item(), count.item()) == (0, 1)
         assert theirs.get_infos_metadata(ids, 0, 3) == (30, 2**30 - 1)
-        mapped = theirs.new_host_mapped_tensor(ids, [2, 3])
-        assert mapped.shape == (2, 3)
-        assert theirs.is_uvm_tensor(mapped) == theirs.uvm_storage(mapped) == (device == "cuda")
+        # A GPU build of FBGEMM keeps this op, for which 1.9 has no CPU kernel.
+        if device == "cuda" or "fbgemm::new_host_mapped_tensor" in served:
+            mapped = theirs.new_host_mapped_tensor(ids, [2, 3])
+            assert mapped.shape == (2, 3)
+            assert theirs.is_uvm_tensor(mapped) == theirs.uvm_storage(mapped) == (device == "cuda")
         assert_reaches_rust(theirs.bounds_check_indices, (rows, ids, offsets, 1, count))
 
 
