@@ -3,6 +3,7 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 NEWEST := $(CURDIR)/.venv-newest/bin
+PEERS := $(CURDIR)/.venv-peers/bin
 # tch builds against the torch of the first Python on the path, and runs on its libraries.
 TORCH_LIB = $(shell $(BIN)/python -c 'import torch; print(torch.__path__[0])')/lib
 CARGO = PATH=$(BIN):$$PATH PYO3_PYTHON=$(BIN)/python LIBTORCH_USE_PYTORCH=1 \
@@ -16,8 +17,12 @@ PYTEST = OMP_WAIT_POLICY=passive $(1)/python -m pytest --numprocesses auto --max
 
 COMMA := ,
 HAS_GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
-FBGEMM := $(if $(HAS_GPU),fbgemm-gpu,fbgemm-gpu-cpu)==1.6.0
-TORCHREC := torchrec==1.6.1
+FBGEMM := $(if $(HAS_GPU),fbgemm-gpu,fbgemm-gpu-cpu)
+# A release of FBGEMM loads only beside the torch that it was built for.
+OLDEST_FBGEMM := $(FBGEMM)==1.6.0
+OLDEST_TORCHREC := torchrec==1.6.1
+NEWEST_FBGEMM := $(FBGEMM)==1.9.0 'torch==2.14.*'
+NEWEST_TORCHREC := torchrec==1.9.2
 # What the tests may not skip for want of. Add recis and trtllm where their libraries are built.
 REQUIRE ?= $(if $(HAS_GPU),cuda$(COMMA))fbgemm,torchrec
 
@@ -35,8 +40,8 @@ CONDA ?= micromamba
 MANYLINUX := $(CURDIR)/target/manylinux
 RELEASE_ARCHITECTURES := $(shell cat build/architectures.txt)
 
-.PHONY: demo test build-tests test-newest-torch install-newest-torch sanitize soak bench lint \
-	format release test-installs check-sdist
+.PHONY: demo test build-tests test-newest-torch install-newest-torch test-newest-peers \
+	install-newest-peers sanitize soak bench lint format release test-installs check-sdist
 
 demo: .venv/.serrate
 	$(BIN)/python -m serrate
@@ -60,6 +65,17 @@ install-newest-torch:
 	$(NEWEST)/pip install --quiet --upgrade pip
 	$(NEWEST)/pip install --quiet --upgrade torch --group test --group torchrec
 	$(NEWEST)/pip install --quiet --upgrade --no-deps torchrec
+
+# The very same wheel again, in the tests that compare it with FBGEMM and TorchRec or switch them.
+test-newest-peers: dist/.built install-newest-peers
+	$(PEERS)/pip install --quiet --force-reinstall --no-deps dist/*.whl
+	$(call PYTEST,$(PEERS)) --require $(REQUIRE) -k 'peer or test_install or test_switch'
+
+install-newest-peers:
+	$(PYTHON) -m venv .venv-peers
+	$(PEERS)/pip install --quiet --upgrade pip
+	$(PEERS)/pip install --quiet $(NEWEST_FBGEMM) --group test --group torchrec
+	$(PEERS)/pip install --quiet --no-deps $(NEWEST_TORCHREC)
 
 sanitize: .venv/.serrate .venv/.fbgemm .venv/.torchrec .venv/.group-test
 	PYTEST_ADDOPTS="--require=$(REQUIRE) $$PYTEST_ADDOPTS" build/sanitize.sh $(BIN)/python
@@ -133,13 +149,13 @@ $(MANYLINUX)/.created:
 	touch $@
 
 .venv/.fbgemm: .venv/.group-demo
-	$(BIN)/pip install $(FBGEMM)
+	$(BIN)/pip install $(OLDEST_FBGEMM)
 	touch $@
 
 # TorchRec would pull in the newest fbgemm-gpu, and tensordict may ask for a newer torch.
 .venv/.torchrec: pyproject.toml .venv/.group-demo
 	$(BIN)/pip install --group demo --group torchrec
-	$(BIN)/pip install --no-deps $(TORCHREC)
+	$(BIN)/pip install --no-deps $(OLDEST_TORCHREC)
 	touch $@
 
 # In pip's isolated environment, which has no torch, as for anyone who runs `pip install .`
