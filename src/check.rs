@@ -96,10 +96,27 @@ fn rarely(error: impl FnOnce() -> Error) -> Error {
 
 /// Offsets on the host.
 pub fn ascending(name: impl Display, offsets: &[i64]) -> Result<()> {
+    // This pass is vectorised, and the one that finds the words is not.
+    if offsets.first().is_none_or(|&first| first >= 0) && offsets.is_sorted() {
+        return Ok(());
+    }
     let mut least = 0;
     for (index, &offset) in offsets.iter().enumerate() {
         ensure!(offset >= least, "{name}[{index}] must be at least {least}, got {offset}");
         least = offset;
+    }
+    Ok(())
+}
+
+/// On the CPU, that offsets ascend, and end within a number of items if that is given with a name.
+pub fn offsets(name: impl Display, tensor: &Tensor, items: Option<(usize, &str)>) -> Result<()> {
+    if tensor.device() != Device::Cpu {
+        return Ok(());
+    }
+    let offsets = tensor.indices()?;
+    ascending(&name, &offsets)?;
+    if let Some((&last, (count, what))) = offsets.last().zip(items) {
+        ensure!(last as usize <= count, "{name} must end within the {count} {what}, got {last}");
     }
     Ok(())
 }

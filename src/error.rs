@@ -1,5 +1,7 @@
 //! Every way in which an op can fail.
 
+use std::fmt;
+
 use crate::cuda::LaunchFailure;
 use crate::torch::Device;
 
@@ -13,11 +15,11 @@ pub enum Error {
 
     // Batch-size finders look for the words "CUDA out of memory."
     #[error(
-        "{} out of memory. Tried to allocate {:.2} MiB on {device}",
+        "{} out of memory. Tried to allocate {:.2} MiB on {device}{reason}",
         device.kind(),
         *bytes as f64 / f64::from(1 << 20)
     )]
-    OutOfMemory { device: Device, bytes: usize },
+    OutOfMemory { device: Device, bytes: usize, reason: Reason },
 
     #[error(transparent)]
     Launch(#[from] LaunchFailure),
@@ -25,9 +27,11 @@ pub enum Error {
     #[error("this build of PyTorch has no CUDA support, and serrate runs on no other GPU")]
     NoCuda,
 
-    /// The C ABI returns nothing but a status.
-    #[error("PyTorch's {0} failed, and has written the reason to stderr")]
-    Torch(&'static str),
+    #[error(
+        "PyTorch's {function} failed{}{reason}",
+        if reason.0.is_none() { ", and has written the reason to stderr" } else { "" }
+    )]
+    Torch { function: &'static str, reason: Reason },
 
     #[error(
         "serrate needs the C ABI of torch 2.11 or later, and cannot find it ({0}). \
@@ -39,7 +43,21 @@ pub enum Error {
     Bug(String),
 }
 
+/// PyTorch's own words for a failure. Before torch 2.13, its C ABI returns nothing but a status.
+#[derive(Debug)]
+pub struct Reason(pub Option<Box<str>>);
+
+impl fmt::Display for Reason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.as_ref().map_or(Ok(()), |words| write!(f, ": {words}"))
+    }
+}
+
 impl Error {
+    pub fn out_of_memory(device: Device, bytes: usize) -> Self {
+        Self::OutOfMemory { device, bytes, reason: Reason(None) }
+    }
+
     pub fn is_out_of_memory(&self) -> bool {
         matches!(self, Self::OutOfMemory { .. } | Self::Launch(LaunchFailure::OutOfMemory))
     }

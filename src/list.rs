@@ -1,4 +1,4 @@
-//! Lists that grow with a batch or a cache. Rust aborts where an ordinary `Vec` finds no memory.
+//! Lists whose length a tensor decides. Rust aborts where an ordinary `Vec` finds no memory.
 
 use std::borrow::Cow;
 
@@ -6,10 +6,10 @@ use crate::error::{Error, Result};
 use crate::torch::Device;
 
 /// Makes room for `more` items.
-fn reserve<T>(list: &mut Vec<T>, more: usize) -> Result<()> {
-    list.try_reserve(more).map_err(|_| Error::OutOfMemory {
-        device: Device::Cpu,
-        bytes: list.len().saturating_add(more).saturating_mul(size_of::<T>()),
+pub fn reserve<T>(list: &mut Vec<T>, more: usize) -> Result<()> {
+    list.try_reserve(more).map_err(|_| {
+        let bytes = list.len().saturating_add(more).saturating_mul(size_of::<T>());
+        Error::out_of_memory(Device::Cpu, bytes)
     })
 }
 
@@ -31,8 +31,13 @@ pub fn of<T>(items: impl ExactSizeIterator<Item = T>) -> Result<Vec<T>> {
 }
 
 pub fn collect<T>(items: impl IntoIterator<Item = T>) -> Result<Vec<T>> {
-    let mut list = Vec::new();
-    items.into_iter().try_for_each(|item| push(&mut list, item)).map(|()| list)
+    try_collect(items.into_iter().map(Ok))
+}
+
+/// Stops at the first error.
+pub fn try_collect<T>(mut items: impl Iterator<Item = Result<T>>) -> Result<Vec<T>> {
+    let mut list = with_capacity(items.size_hint().0)?;
+    items.try_for_each(|item| push(&mut list, item?)).map(|()| list)
 }
 
 /// Like [`Cow::to_mut`].

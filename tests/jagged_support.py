@@ -1,5 +1,6 @@
 """Inputs and comparisons that the tests of the jagged ops share."""
 
+import contextlib
 from types import SimpleNamespace
 
 import pytest
@@ -95,3 +96,17 @@ def assert_gradients_of_any_order(function, *sizes, device):
 
 def _is_floating(arg):
     return isinstance(arg, torch.Tensor) and arg.is_floating_point()
+
+
+def are_valid(offsets, num_rows=2**63):
+    """Whether each level rises from 0 or more, and stays within what it divides."""
+    ends = [*(len(level) - 1 for level in offsets[1:]), num_rows]
+    bounded = [[0, *level.tolist(), end] for level, end in zip(offsets, ends, strict=True)]
+    return all(level == sorted(level) for level in bounded)
+
+
+def refused_on_the_cpu(device, is_valid):
+    """A GPU cannot raise, so there the block runs to its end."""
+    if is_valid or device != "cpu":
+        return contextlib.nullcontext()
+    return pytest.raises(RuntimeError, match=r"must (be at least|end within|add up to) .*, got")

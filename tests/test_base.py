@@ -50,6 +50,44 @@ def test_a_failed_allocation_says_so_and_is_survived(device):
     assert ops.jagged_to_padded_dense(values, offsets, [2]).sum() == 1024
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="PyTorch writes its reason to stderr")
+def test_a_failed_allocation_has_pytorchs_reason():
+    with pytest.raises(RuntimeError, match=r"MiB on cpu: .*can't allocate memory"):
+        ops.jagged_to_padded_dense(torch.ones(1, 1024), [torch.tensor([0, 1])], [2**50])
+
+
+BREAKING_CUDA = {
+    "device-side assert": """
+values[torch.tensor([9], device="cuda")]
+with contextlib.suppress(RuntimeError):
+    torch.cuda.synchronize()
+""",
+    "initialization error": """
+if child := os.fork():
+    os._exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+""",
+}
+
+
+@pytest.mark.cuda
+@pytest.mark.unsanitized
+@pytest.mark.parametrize("reason", BREAKING_CUDA)
+def test_a_broken_context_is_not_taken_for_a_lack_of_memory(reason):
+    script = f"""
+import contextlib, os, torch, serrate
+values, offsets = torch.ones(1, 1024, device="cuda"), [torch.tensor([0, 1], device="cuda")]
+{BREAKING_CUDA[reason]}
+try:
+    torch.ops.serrate.jagged_to_padded_dense(values, offsets, [2**15])
+except RuntimeError as error:
+    print(error, flush=True)
+os._exit(0)
+"""
+    message = run_python("-c", script).stdout
+    assert reason in message
+    assert "out of memory" not in message
+
+
 def test_a_failed_allocation_of_rusts_is_survived():
     args = list(SAMPLES["dense_embedding_codegen_forward_unweighted_cuda"](5, "cpu"))
     args[5] = torch.zeros(1, dtype=torch.int32).expand(2**55)  # The CPU kernel widens its ids.

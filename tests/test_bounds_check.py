@@ -179,3 +179,12 @@ def test_equals_fbgemm(dtype, device):
         results.append([each.to(device, dtype, copy=True) for each in (ids, offsets)] + [warning])
         namespace.bounds_check_indices(rows, *results[-1][:2], WARNING, warning)
     assert_same_bits(*results)
+
+
+def test_autograd_notices_a_repair_of_ids_that_it_has_saved(device):
+    args = faulty(device)
+    weights = torch.ones(len(args[1]), device=device, requires_grad=True)
+    loss = (weights * args[1]).sum()
+    check(*args)
+    with raises("has been modified by an inplace operation"):
+        loss.backward()

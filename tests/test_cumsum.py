@@ -64,9 +64,19 @@ def test_equals_fbgemm(sizes, dtype, device):
         )
 
 
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("size", [0, 5, 100_000])
+def test_the_cpu_sums_floats_in_order_and_rounds_once(dtype, size):
+    terms = torch.randn(size).to(dtype)
+    sums = torch.nn.functional.pad(terms.double().cumsum(0), (1, 0)).to(dtype)
+    assert_same_bits(all_three(ops, terms), [sums[1:], sums[:-1], sums])
+    assert_same_bits(ops.asynchronous_batched_complete_cumsum(terms.expand(2, -1))[1], sums)
+
+
 def test_errors(device):
-    with pytest.raises(RuntimeError, match="cumsum: t_in must be int32 or int64, got float32"):
-        ops.asynchronous_exclusive_cumsum(torch.zeros(2, device=device))
+    dtype = "int8" if device == "cpu" else "float32"
+    with pytest.raises(RuntimeError, match=f"cumsum: t_in must be .*int32 or int64, got {dtype}"):
+        ops.asynchronous_exclusive_cumsum(torch.zeros(2, device=device).to(getattr(torch, dtype)))
     with pytest.raises(RuntimeError, match=r"t_in must be 1-D or 2-D, got shape \[1, 2, 3\]"):
         ops.asynchronous_complete_cumsum(torch.zeros(1, 2, 3, dtype=torch.int64, device=device))
 

@@ -19,7 +19,7 @@ from tests.embedding_support import (
     on_cpu,
     unpooled,
 )
-from tests.support import LAYOUTS, assert_same_bits, ops, raises
+from tests.support import LAYOUTS, assert_same_bits, assert_succeeds, ops, raises, run_python
 
 NAME = "dense_embedding_codegen_forward_unweighted_cuda"
 FLOATS = "float32 or float16 or bfloat16 or float64"
@@ -367,11 +367,32 @@ def test_a_layout_that_misses_total_d_is_never_silent(dim_offsets, device):
         assert lookup(**keywords).isnan().any(1).all()
 
 
-def test_training_through_the_bare_op_warns(device):
+def test_training_through_the_bare_op_is_refused(device):
     keywords, _ = arguments([4], torch.ones(1, 2, dtype=torch.int64), device)
     keywords["dev_weights"].requires_grad_()
-    with pytest.warns(UserWarning, match="autograd kernel was not registered"):
+    with raises("unweighted_cuda: serrate has no derivative for this op"):
         lookup(**keywords).sum().backward()
+
+
+@pytest.mark.unsanitized
+def test_a_vast_row_aborts_nothing():
+    """There is room for its output, and for no second row."""
+    script = """
+import resource, torch, serrate
+from torch import tensor
+size = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (size + (3 << 29),) * 2)
+width = 5 * 10**8
+tables = torch.ones(4), tensor([0]), tensor([0, width]), width, 4
+look_up = torch.ops.serrate.dense_embedding_codegen_forward_unweighted_cuda
+sums = look_up(*tables, tensor([0]), tensor([0, 1]), 0, 1, False)
+assert sums.shape == (1, width) and sums[0, -1] == 0
+"""
+    assert_succeeds(run_python("-c", script))
+
+
+def test_rows_wider_than_the_cpus_buffer(device):
+    assert_matches_float64(*arguments([2**15 + 5], torch.tensor([[30, 0]]), device))
 
 
 @pytest.mark.peer("fbgemm")

@@ -141,6 +141,39 @@ def test_wrong_feature_offsets_are_never_silent(offsets, device):
     assert output.shape == (3, 24)
 
 
+@pytest.mark.parametrize("num_rows", [0, 3])
+def test_no_features_dequantize_to_no_columns(num_rows, device):
+    rows = torch.empty(num_rows, 0, dtype=torch.uint8, device=device)
+    assert dequantize_features(rows, torch.tensor([0], device=device), 0).shape == (num_rows, 0)
+
+
+def padded_table(num_rows, dim, device):
+    """As FBGEMM's CUDA op makes it, and its values."""
+    rows = quantize(torch.randn(num_rows, dim, device=device))
+    padding = rows.new_zeros(num_rows, -dim % 4)
+    return torch.cat([rows[:, :dim], padding, rows[:, dim:]], 1), dequantize(rows)
+
+
+def test_rows_that_fbgemm_has_padded_are_read_only_at_their_padded_width(device):
+    table, values = padded_table(50, 5, device)
+    assert_same_bits(dequantize(table)[:, :5], values)
+    keywords, _ = arguments([8], torch.tensor([[1, 1]]), device, torch.uint8)
+    keywords["dev_weights"] = table.flatten()
+    narrow = {"D_offsets": torch.tensor([0, 5], device=device), "total_D": 5, "max_D": 5}
+    for op in (lookup, unpooled):
+        assert_same_bits(op(**keywords)[:, :5], values[keywords["indices"]])
+        with raises("must have rows of 13 bytes, got rows of 16, as FBGEMM's CUDA op pads them"):
+            op(**keywords | narrow)
+
+
+def test_the_cpu_finds_padded_rows_among_other_tables_whatever_their_number():
+    keywords, _ = arguments([4, 5], torch.ones(2, 1, dtype=torch.int64), "cpu", torch.uint8)
+    first = keywords["dev_weights"][: keywords["weights_offsets"][1]]
+    tables = torch.cat([first, padded_table(13 * 4, 5, "cpu")[0].flatten()])
+    with raises("Look it up with a width of 8, and keep the first 5 columns"):
+        lookup(**keywords | {"dev_weights": tables})
+
+
 def test_errors(device):
     rows = torch.zeros(2, 7, dtype=torch.uint8, device=device)
     with raises("t must be float32 or float16 or bfloat16, got uint8"):

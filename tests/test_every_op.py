@@ -5,10 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from benches.case import tensors_of
 from serrate._registry import OPS
+from tests import stateful_samples
 from tests.samples import (
     DIFFERENTIABLE,
     LAST_MAY_STAY_ON_CPU,
@@ -34,6 +36,18 @@ def with_each_tensor_replaced(args, replace):
     for index, leaf in enumerate(leaves):
         if isinstance(leaf, torch.Tensor):
             yield tree_unflatten([*leaves[:index], replace(leaf), *leaves[index + 1 :]], structure)
+
+
+def calling(name):
+    class Model(torch.nn.Module):
+        def forward(self, *args):
+            return getattr(ops, name)(*args)
+
+    return Model()
+
+
+def decomposed(name, args):
+    return torch.export.export(calling(name), args).run_decompositions().module()
 
 
 def test_every_public_op_has_a_sample_and_is_documented():
@@ -93,13 +107,98 @@ def test_compiled_autograd_traces_an_eager_calls_backward(name):
 
 @every_op
 def test_export(name):
-    class Model(torch.nn.Module):
-        def forward(self, *args):
-            return getattr(ops, name)(*args)
-
     args = SAMPLES[name](5, "cpu")
-    program = torch.export.export(Model(), args).run_decompositions()
-    assert_same_bits(program.module()(*args), Model()(*args))
+    assert_same_bits(decomposed(name, args)(*args), getattr(ops, name)(*args))
+
+
+@pytest.mark.parametrize("name", DIFFERENTIABLE)
+@pytest.mark.unsanitized
+def test_a_decomposed_program_keeps_its_gradients(name, device):
+    torch.compiler.reset()
+    args = SAMPLES[name](5, device)
+    program, sources = decomposed(name, args), with_gradients(args)
+    expected = gradients(getattr(ops, name)(*args), sources)
+    for each in (program, torch.compile(program, backend="aot_eager")):
+        assert_same_bits(gradients(each(*args), sources), expected)
+
+
+@pytest.mark.parametrize("name", DIFFERENTIABLE)
+def test_second_derivatives(name, device):
+    leaves, structure = tree_flatten(SAMPLES[name](5, device))
+    places = [i for i, x in enumerate(leaves) if torch.is_tensor(x) and x.is_floating_point()]
+
+    def floats_of_call(*sources):
+        given = dict(enumerate(leaves)) | dict(zip(places, sources, strict=True))
+        results = getattr(ops, name)(*tree_unflatten(given.values(), structure))
+        return tuple(each for each in tensors_of(results) if each.is_floating_point())
+
+    sources = [leaves[place].double().requires_grad_() for place in places]
+    assert torch.autograd.gradgradcheck(floats_of_call, sources, fast_mode=True)
+
+
+def sample_of_floats(name, device):
+    args = SAMPLES[name](5, device)
+    return (args[0].cpu().float(),) if "cumsum" in name else args
+
+
+def has_a_derivative(name):
+    """That of a mask is zero."""
+    args = sample_of_floats(name, "cpu")
+    both_sides = tensors_of(args), tensors_of(getattr(ops, name)(*args))
+    has_floats = all(any(each.is_floating_point() for each in side) for side in both_sides)
+    return has_floats and name != "fused_number_mask"
+
+
+WITH_A_DERIVATIVE = [name for name in SAMPLES if has_a_derivative(name)]
+
+
+@pytest.mark.parametrize("name", [name for name in WITH_A_DERIVATIVE if name not in DIFFERENTIABLE])
+@pytest.mark.unsanitized
+def test_a_gradient_that_we_do_not_compute_raises(name, device):
+    torch.compiler.reset()
+    op, args = getattr(ops, name), sample_of_floats(name, device)
+    expected, program = op(*args), decomposed(name, args)
+    with_gradients(args)
+    for call in (op, program, torch.compile(calling(name), fullgraph=True)):
+        results = call(*args)
+        assert_same_bits(results, expected)
+        last = [each for each in tensors_of(results) if each.is_floating_point()][-1]
+        with pytest.raises(RuntimeError, match=f"{name}: serrate has no derivative for this op"):
+            last.sum().backward()
+
+
+@pytest.mark.parametrize("name", WITH_A_DERIVATIVE)
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_tangent_is_refused(name):
+    def dual(tensor):
+        return (
+            forward_ad.make_dual(tensor, tensor.clone()) if tensor.is_floating_point() else tensor
+        )
+
+    args = sample_of_floats(name, "cpu")
+    for call in (getattr(ops, name), decomposed(name, args)):
+        with forward_ad.dual_level():
+            call(*args)
+            with pytest.raises(RuntimeError, match=r"serrate.* no (forward-mode )?derivative"):
+                call(*tree_map_only(torch.Tensor, dual, args))
+
+
+def places_written(name):
+    arguments = getattr(ops, name).default._schema.arguments
+    return [place for place, argument in enumerate(arguments) if argument.is_write]
+
+
+@pytest.mark.parametrize("name", [n for n in [*SAMPLES, *WITHOUT_SAMPLE] if places_written(n)])
+def test_autograd_learns_of_every_write(name, device):
+    op, args = getattr(ops, name), (SAMPLES | stateful_samples.SAMPLES)[name](5, device)
+    if name == "lxu_cache_lookup":
+        args = *args, True, args[0].new_zeros(6).int(), None, args[0].int()
+    versions = {place: each._version for place, each in enumerate(args) if torch.is_tensor(each)}
+    op(*args)
+    changed = [place for place, version in versions.items() if args[place]._version > version]
+    assert changed == [place for place in places_written(name) if place in versions]
+    with torch.inference_mode():
+        op(*moved(args, device))
 
 
 @every_sized_op

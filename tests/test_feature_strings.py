@@ -5,6 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from serrate import features
 from tests.features_support import (
     HASHES,
     INT64_MAX,
@@ -302,3 +303,11 @@ class TestOnTheGpu:
         ]
         (kept,) = ops.fused_string_mask(texts, offsets, [[str(INT64_MIN)]])
         assert kept.nonzero().tolist() == [[count - 1]]
+
+
+@pytest.mark.parametrize("masks", [["12"], "1"])
+def test_a_bare_string_is_not_taken_for_its_characters(masks, device):
+    strings = ops.fused_int64_to_string_int8([torch.tensor([1, 12, 2], device=device)])
+    for call in [ops.fused_string_mask, *[features.fused_string_mask] * (device == "cuda")]:
+        with raises("fused_string_mask: masks[0] must be a list of strings, got the string '1"):
+            call(*strings, masks=masks)

@@ -1,13 +1,15 @@
 """The feature ops on numbers."""
 
 import math
+import re
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from serrate import _reference
+from benches.case import tensors_of
+from serrate import _reference, features
 from tests.features_support import (
     INF,
     INT64_MAX,
@@ -22,6 +24,7 @@ from tests.features_support import (
     recis_op,
     signed,
 )
+from tests.samples import SAMPLES
 from tests.support import LAYOUTS, assert_same_bits, ops, raises
 
 MASKABLE = [torch.float32, torch.float64, torch.int32, torch.int64]
@@ -157,7 +160,8 @@ def test_multi_hash(sizes, stay_on_the_host, device):
         (torch.float64, [NAN, -0.0, -INF], [0.0, -NAN], [1, 0, 1]),
         (torch.int32, [2, 3, 0], [2.7, -0.5], [0, 1, 0]),
         (torch.int64, [2, 3, 0], [2.7, -0.5], [0, 1, 0]),
-        (torch.int64, [2**53, 2**53 + 1], [2**53 + 1], [0, 1]),
+        (torch.int64, [2**53, 2**53 + 1], [2**53], [0, 1]),
+        (torch.int64, [INT64_MAX, INT64_MAX - 1, INT64_MIN], [INT64_MAX, INT64_MIN], [0, 1, 0]),
         (torch.int64, [INT64_MAX, INT64_MIN, 0], [1e30, NAN], [0, 1, 1]),
         (torch.int32, [2**31 - 1, -(2**31), 0], [-INF, NAN], [1, 0, 1]),
         (torch.int32, [2**31 - 1, 5], [2**32 + 5], [0, 1]),
@@ -170,6 +174,30 @@ def test_number_mask_by_eye(dtype, values, masks, expected, others, device):
     inputs = [torch.tensor(values, dtype=dtype, device=device)]
     kept = ops.fused_number_mask(inputs, [masks + others])
     assert_same_bits(kept, [torch.tensor(expected, dtype=torch.float32)])
+
+
+@pytest.mark.parametrize("mask", [2**53 + 1, -1234567890123456789, 2**64 - 1])
+def test_a_mask_that_would_match_another_id_is_refused(mask, device):
+    ids = [torch.ones(1, dtype=torch.int64, device=device)] * 2
+    calls = [ops.fused_number_mask, *[features.fused_number_mask] * (device == "cuda")]
+    for call in calls:
+        with raises(f"masks[1] must hold integers that a double holds, got {mask}. Mask such ids"):
+            call(ids, [[1], [NAN, mask]])
+    assert ops.fused_number_mask([ids[0].float()], [[mask]])[0].item() == 1
+
+
+@pytest.mark.parametrize("name", [name for name in SAMPLES if re.match("fused_(?!cat)", name)])
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.unsanitized
+def test_resizing_one_output_leaves_the_others_alone(name, is_compiled, device):
+    torch.compiler.reset()
+    op, args = getattr(ops, name), SAMPLES[name](50, device)
+    call = torch.compile(lambda *args: op(*args), backend="aot_eager") if is_compiled else op
+    results, expected = tensors_of(call(*args)), tensors_of(op(*args))
+    while results:
+        first, _ = results.pop(0), expected.pop(0)
+        first.resize_(first.numel() + 20).fill_(-1)
+        assert_same_bits(results, expected)
 
 
 @given(values=st.lists(int64s), masks=st.lists(int64s.map(float) | st.floats(), max_size=40))

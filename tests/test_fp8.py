@@ -101,9 +101,10 @@ def test_true_strides_are_followed(view, device):
     assert_same_bits(ops.fused_cat_fp8(plain, strided), ops.fused_cat_fp8(plain, copy))
 
 
-def test_results_are_detached(device):
+def test_a_gradient_is_refused(device):
     halves = draw(2, 128, device=device).requires_grad_().chunk(2, 1)
-    assert not any(result.requires_grad for result in ops.fused_cat_fp8(*halves))
+    with pytest.raises(RuntimeError, match="fused_cat_fp8: serrate has no derivative"):
+        ops.fused_cat_fp8(*halves)[1].sum().backward()
 
 
 @pytest.mark.parametrize(

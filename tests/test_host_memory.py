@@ -3,6 +3,7 @@
 import gc
 import os
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -126,6 +127,24 @@ class TestOnTheGpu:
             total = tensor.sum()
             del tensor
             assert total.item() == 2**21
+
+    @pytest.mark.unsanitized
+    @pytest.mark.parametrize("thread", ["capturing", "other"])
+    def test_freeing_during_a_capture_spares_the_graph(self, thread):
+        garbage, graph = [mapped(2**24)], torch.cuda.CUDAGraph()
+        address, count = garbage[0].data_ptr() + 2**25, torch.zeros(1, device="cuda")
+        with ThreadPoolExecutor(1) as other, torch.cuda.graph(graph):
+            count += 1
+            garbage.clear() if thread == "capturing" else other.submit(garbage.clear).result()
+            count += 1
+        graph.replay()
+        assert count.item() == 2
+        garbage.append(mapped(1))  # That frees what had to wait.
+        assert not is_mapped_into_process(address)
+
+    def test_a_gradient_through_a_view_is_refused(self):
+        with raises("uvm_to_cpu: serrate has no derivative for this op"):
+            ops.uvm_to_cpu(mapped(4).requires_grad_()).sum().backward()
 
     @pytest.mark.unsanitized
     @pytest.mark.filterwarnings("ignore:.*fork")

@@ -10,12 +10,14 @@ from serrate import _reference
 from tests.jagged_support import (
     DTYPES,
     FBGEMM_DTYPES,
+    are_valid,
     assert_same_results,
     draw_values,
     hostile,
     layouts,
     many_tiles,
     offsets_of,
+    refused_on_the_cpu,
     structures,
 )
 from tests.support import assert_same_bits, ops, raises
@@ -176,6 +178,49 @@ def test_padding_conversion(dtype, padding, expected, device):
     assert ops.jagged_to_padded_dense(values, offsets, [1], padding).tolist() == [[[expected] * 3]]
 
 
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float16])
+@pytest.mark.parametrize("tracer", [None, "compile", "export"])
+@pytest.mark.unsanitized
+def test_negative_zero_pads_with_negative_zero(dtype, tracer, device):
+    class Pad(torch.nn.Module):
+        def forward(self, values, offsets):
+            return (
+                ops.jagged_to_padded_dense(values, [offsets], [2], -0.0),
+                ops.jagged_to_padded_dense_forward.default(
+                    values, [offsets], padding_value=-0.0, max_lengths=[2]
+                ),
+            )
+
+    pad, values = Pad(), torch.ones(1, dtype=dtype, device=device, requires_grad=True)
+    args = values, offsets_of([1], device)
+    if tracer == "compile":
+        pad = torch.compile(pad, fullgraph=True)
+    elif tracer == "export":
+        pad = torch.export.export(pad, args).run_decompositions().module()
+    results = pad(*args)
+    assert_same_bits(results, [torch.tensor([[1, -0.0]], dtype=dtype)] * 2)
+    assert torch.autograd.grad(sum(results).sum(), values)[0].item() == 2
+
+
+def test_a_padding_that_a_double_would_round_is_refused(device):
+    ids, offsets = torch.tensor([7], device=device), [offsets_of([1], device)]
+    for padding in (2**63 - 1, -(2**63), 2**60):
+        assert ops.jagged_to_padded_dense(ids, offsets, [2], padding).tolist() == [[7, padding]]
+    message = "padding_value must be an integer that a double holds, got 9007199254740993"
+    with raises(f"jagged_to_padded_dense: {message}"):
+        ops.jagged_to_padded_dense(ids, offsets, [2], 2**53 + 1)
+    with raises(f"jagged_to_dense_elementwise: {message}"):
+        ops.jagged_to_dense_elementwise(ids, ids[None], offsets, [1], 2**53 + 1, False)
+
+
+def test_wrong_keywords_get_pytorchs_errors():
+    args = torch.ones(1), [offsets_of([1], "cpu")]
+    with raises("Unknown keyword argument 'padding'"):
+        ops.jagged_to_padded_dense(*args, [1], padding=1.0)
+    with raises("missing value for argument 'max_lengths'"):
+        ops.jagged_to_padded_dense(*args, padding_value=1.0)
+
+
 def test_second_order_gradients(device):
     offsets = [offsets_of([2, 1], device), offsets_of([1, 3, 0], device)]
     values, dense = (
@@ -215,9 +260,33 @@ def test_a_size_that_depends_on_the_offsets_compiles(device):
 def test_hostile_offsets_give_only_input_or_padding(levels, device):
     offsets = [torch.tensor(level, device=device) for level in levels]
     max_lengths = [3] * len(levels)
-    dense = ops.jagged_to_padded_dense(torch.ones(7, 4, device=device), offsets, max_lengths, 2)
-    assert set(dense.unique().tolist()) <= {1, 2}
-    assert set(ops.dense_to_jagged(dense, offsets, 600)[0].unique().tolist()) <= {0, 1, 2}
+    dense = torch.ones(len(levels[0]) - 1, *max_lengths, 4, device=device)
+    with refused_on_the_cpu(device, are_valid(offsets, 7)):
+        dense = ops.jagged_to_padded_dense(torch.ones(7, 4, device=device), offsets, max_lengths, 2)
+        assert set(dense.unique().tolist()) <= {1, 2}
+    with refused_on_the_cpu(device, are_valid(offsets)):
+        assert set(ops.dense_to_jagged(dense, offsets, 600)[0].unique().tolist()) <= {0, 1, 2}
+
+
+@pytest.mark.parametrize(
+    ("levels", "message"),
+    [
+        ([[3, 1, 2]], "offsets[0][1] must be at least 3, got 1"),  # Lengths, by mistake.
+        ([[-1, 2]], "offsets[0][0] must be at least 0, got -1"),
+        ([[0, 7]], "offsets[0] must end within the 6 rows of the values, got 7"),
+        ([[0, 2], [0, 6]], "offsets[0] must end within the 1 segments of the next level, got 2"),
+    ],
+)
+def test_the_cpu_refuses_bad_offsets(levels, message):
+    offsets = [torch.tensor(level, dtype=torch.int32) for level in levels]
+    with raises(f"jagged_to_padded_dense: {message}"):
+        ops.jagged_to_padded_dense(torch.ones(6, 1), offsets, [3] * len(levels))
+
+
+def test_rows_that_total_l_cuts_off_have_no_gradient(device):
+    dense = torch.ones(2, 2, 1, device=device, requires_grad=True)
+    ops.dense_to_jagged(dense, [offsets_of([2, 2], device)], 3)[0].sum().backward()
+    assert dense.grad.flatten().tolist() == [1, 1, 1, 0]
 
 
 @pytest.mark.parametrize("noise", [3, 30, 2000, 2**61])
@@ -226,9 +295,10 @@ def test_hostile_offsets_of_many_narrow_rows(noise, device):
     offsets = torch.arange(60_001, device=device) * 10
     offsets[::7] += torch.randint_like(offsets[::7], -noise, noise + 1)
     dense = torch.ones(60_000, 8, 1, device=device)
-    first, second = (ops.dense_to_jagged(dense, [offsets], 600_000)[0] for _ in range(2))
-    assert set(first.unique().tolist()) == {0, 1}
-    assert_same_bits(first, second)
+    with refused_on_the_cpu(device, are_valid([offsets])):
+        first, second = (ops.dense_to_jagged(dense, [offsets], 600_000)[0] for _ in range(2))
+        assert set(first.unique().tolist()) == {0, 1}
+        assert_same_bits(first, second)
 
 
 @pytest.mark.parametrize(
@@ -259,13 +329,18 @@ def test_to_dense_errors(call, message, device):
         (lambda d, o: (d[0, 0], o), "dense must be [B, L1, .., Ln, D], got shape [4]"),
         (lambda d, o: (d[:1], o), "outer_dense_size, 1 != offsets[0].numel() - 1, 2"),
         (lambda d, o: (d, o, -1), "total_L must not be negative, got -1"),
-        (lambda d, o: (d, [-o[0]]), "the last offset must not be negative, got -3"),
     ],
 )
 def test_to_jagged_errors(call, message, device):
     args = call(torch.zeros(2, 3, 4, device=device), [offsets_of([1, 2], device)])
     with raises(f"dense_to_jagged: {message}"):
         ops.dense_to_jagged(*args)
+
+
+def test_a_negative_last_offset_is_refused(device):
+    name = "x_offsets[0][1] must be at least 0" if device == "cpu" else "must not be negative"
+    with raises(f"{name}, got -3"):
+        ops.dense_to_jagged(torch.zeros(1, 3, 4, device=device), [-offsets_of([3], device)])
 
 
 @pytest.mark.cuda

@@ -9,6 +9,7 @@ from serrate import _reference
 from tests.jagged_support import (
     FBGEMM_DTYPES,
     NUMBERS,
+    are_valid,
     assert_gradients_of_any_order,
     assert_same_results,
     draw_values,
@@ -16,6 +17,7 @@ from tests.jagged_support import (
     layouts,
     many_tiles,
     offsets_of,
+    refused_on_the_cpu,
     result_and_gradients,
     structures,
 )
@@ -284,9 +286,10 @@ def test_hostile_offsets_give_only_inputs_or_zeros(name, levels, device):
     offsets = [torch.tensor(level, device=device) for level in levels]
     x = torch.ones(600, 4, device=device, requires_grad=True)
     y = torch.ones(len(levels[0]) - 1, *[3] * len(levels), 4, device=device, requires_grad=True)
-    result = first_tensor(getattr(ops, name)(x, offsets, *[y] * dense_count(name)))
-    for tensor in (result, *torch.autograd.grad(result.sum(), [x, y])):
-        assert set(tensor.unique().tolist()) <= {0, 1, 2, 3}
+    with refused_on_the_cpu(device, are_valid(offsets, 600)):
+        result = first_tensor(getattr(ops, name)(x, offsets, *[y] * dense_count(name)))
+        for tensor in (result, *torch.autograd.grad(result.sum(), [x, y])):
+            assert set(tensor.unique().tolist()) <= {0, 1, 2, 3}
 
 
 @every_op

@@ -7,11 +7,13 @@ from serrate import _reference
 from tests.jagged_support import (
     FBGEMM_DTYPES,
     NUMBERS,
+    are_valid,
     assert_gradients_of_any_order,
     draw_integers,
     hostile,
     layouts,
     offsets_of,
+    refused_on_the_cpu,
     result_and_gradients,
     structures,
 )
@@ -129,10 +131,11 @@ def test_hostile_offsets_give_only_sums_of_inputs(offsets, device):
         torch.ones(600, 256, device=device),
     )
     offsets = torch.tensor(offsets, device=device)
-    sums = matmul(v, values, offsets)
-    assert set(sums.unique().tolist()) <= set(range(1201))
-    for gradient in backward(torch.ones_like(sums), v, values, offsets):
-        assert set(gradient.unique().tolist()) <= {0, 1, 256}
+    with refused_on_the_cpu(device, are_valid([offsets], 600)):
+        sums = matmul(v, values, offsets)
+        assert set(sums.unique().tolist()) <= set(range(1201))
+        for gradient in backward(torch.ones_like(sums), v, values, offsets):
+            assert set(gradient.unique().tolist()) <= {0, 1, 256}
 
 
 @pytest.mark.parametrize(

@@ -114,6 +114,23 @@ def test_mixed_dtypes_end_in_the_documented_one(device):
     assert dtypes == [x.dtype] * 4 + [y.dtype, torch.float32, y.dtype, y.dtype]
 
 
+@pytest.mark.parametrize("name", [name for name in CALLS if "add" in name or "mul_" in name])
+@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8, torch.int16])
+def test_narrow_integers_wrap(name, dtype, device):
+    x, offsets, y = inputs(device)
+    x, y = (torch.randint_like(each, 2**15).long().to(dtype) for each in (x, y))
+    expected = first_tensor(CALLS[name](jagged, x.long(), offsets, y.long())).to(dtype)
+    assert_same_bits(first_tensor(CALLS[name](jagged, x, offsets, y)), expected)
+
+
+def test_an_int8_factor_keeps_the_others_dtype_and_gradient(device):
+    x = torch.tensor([[0.5], [1.5]], dtype=torch.float16, device=device, requires_grad=True)
+    factors = torch.tensor([[[-128], [3], [9]]], dtype=torch.int8, device=device)
+    products = jagged.jagged_to_dense(x, [offsets_of([2], device)], [3], 1, "mul", factors)
+    assert_same_bits(products, torch.tensor([[[-64], [4.5], [9]]], dtype=torch.float16))
+    assert torch.autograd.grad(products.sum(), x)[0].tolist() == [[-128], [3]]
+
+
 def test_without_an_operation_the_operand_is_ignored(device):
     x, offsets, y = inputs(device)
     values, same_offsets = jagged.dense_to_jagged(y, offsets, operation_jagged_values=x[:1])

@@ -9,6 +9,7 @@ from serrate import _reference
 from tests.jagged_support import (
     DTYPES,
     FBGEMM_DTYPES,
+    are_valid,
     assert_gradients_of_any_order,
     assert_same_results,
     draw_values,
@@ -16,6 +17,7 @@ from tests.jagged_support import (
     layouts,
     many_tiles,
     offsets_of,
+    refused_on_the_cpu,
     result_and_gradients,
 )
 from tests.support import assert_same_bits, ops, raises
@@ -91,6 +93,25 @@ def test_a_gradient_is_added_in_the_order_of_the_indices(device):
     assert torch.autograd.grad(rows, values, grad.to(device))[0].tolist() == expected
 
 
+def can_select(lengths, indices, num_rows):
+    are_in_range = all(0 <= index < len(lengths) for index in indices)
+    return are_in_range and min(lengths, default=0) >= 0 and sum(lengths) <= num_rows
+
+
+@pytest.mark.parametrize(
+    ("lengths", "index", "message"),
+    [
+        ([1, 3], 5, "indices[0] must be at least 0 and below 2, got 5"),
+        ([1, 3], -1, "indices[0] must be at least 0 and below 2, got -1"),
+        ([1, -3], 0, "lengths[1] must be at least 0 and below 5, got -3"),
+        ([2, 3], 0, "lengths must add up to at most the 4 rows of the values, got 5"),
+    ],
+)
+def test_the_cpu_refuses_a_bad_selection(lengths, index, message):
+    with raises(f"jagged_index_select: {message}"):
+        select(torch.ones(4, 1), torch.tensor(lengths), torch.tensor([index]))
+
+
 @pytest.mark.parametrize(
     ("lengths", "indices", "num_rows", "rows", "gradient"),
     [
@@ -105,18 +126,22 @@ def test_a_gradient_is_added_in_the_order_of_the_indices(device):
 )
 def test_arguments_that_disagree(lengths, indices, num_rows, rows, gradient, device):
     values = torch.tensor([[1.0], [2], [3]], device=device, requires_grad=True)
-    result, selected_lengths = select(values, *tensors(lengths, indices, device=device), num_rows)
-    assert result.flatten().tolist() == rows
-    assert selected_lengths.tolist() == [dict(enumerate(lengths)).get(i, 0) for i in indices]
-    assert torch.autograd.grad(result.sum(), values)[0].flatten().tolist() == gradient
+    with refused_on_the_cpu(device, can_select(lengths, indices, 3)):
+        result, selected_lengths = select(
+            values, *tensors(lengths, indices, device=device), num_rows
+        )
+        assert result.flatten().tolist() == rows
+        assert selected_lengths.tolist() == [dict(enumerate(lengths)).get(i, 0) for i in indices]
+        assert torch.autograd.grad(result.sum(), values)[0].flatten().tolist() == gradient
 
 
 @given(lengths=st.lists(hostile, max_size=70), indices=st.lists(hostile, max_size=70))
 def test_hostile_lengths_and_indices_give_only_input_or_zeros(lengths, indices, device):
     values = torch.ones(50, 4, device=device, requires_grad=True)
-    rows = select(values, *tensors(lengths, indices, device=device), 600)[0]
-    assert set(rows.unique().tolist()) <= {0, 1}
-    assert set(torch.autograd.grad(rows.sum(), values)[0].unique().tolist()) <= set(range(71))
+    with refused_on_the_cpu(device, can_select(lengths, indices, 50)):
+        rows = select(values, *tensors(lengths, indices, device=device), 600)[0]
+        assert set(rows.unique().tolist()) <= {0, 1}
+        assert set(torch.autograd.grad(rows.sum(), values)[0].unique().tolist()) <= set(range(71))
 
 
 def test_gradients_of_any_order(device):
@@ -198,9 +223,10 @@ class TestOffsetsRange:
     @given(starts=st.lists(hostile | st.integers(0, 20_000), min_size=1, max_size=70))
     def test_hostile_starts_leave_every_element_written(self, starts, device):
         (starts,) = tensors(starts, device=device)
-        positions = ops.offsets_range(starts, 20_000)
-        distances = torch.arange(20_000, device=device) - starts[:, None]
-        assert ((positions == 0) | (positions == distances).any(0)).all()
+        with refused_on_the_cpu(device, are_valid([starts])):
+            positions = ops.offsets_range(starts, 20_000)
+            distances = torch.arange(20_000, device=device) - starts[:, None]
+            assert ((positions == 0) | (positions == distances).any(0)).all()
 
     def test_errors(self, device):
         with raises("offsets_range: range_size must not be negative, got -1"):

@@ -245,6 +245,11 @@ def test_buffers_that_were_overwritten_lead_nowhere_outside(kind, device):
         (lambda: PackedBucketize([]), "there must be at least one column"),
         (lambda: PackedUint64Mod([3, 0]), "mods[1] must not be zero"),
         (lambda: PackedUint64Mod([2**64]), "mods: 18446744073709551616 does not fit 64 bits"),
+        (
+            lambda: PackedNumberMask([[2**53 + 1]]),
+            "masks[0]: 9007199254740993 does not fit a double",
+        ),
+        (lambda: PackedNumberMask(torch.tensor([[2**62 + 1]])), "so it would match another id"),
         (lambda: PackedStringMask([["\ud800"]]), "masks[0]: 'utf-8' codec can't encode"),
         (lambda: PackedIdsEncode([4096]), "table_ids[0] must be from 0 to 4095, got 4096"),
         (lambda: PackedIdsEncode([-1]), "table_ids[0] must be from 0 to 4095, got -1"),

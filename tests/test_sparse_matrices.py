@@ -167,6 +167,10 @@ class TestColumns:
             PermutePooledEmbeddings([1, 2], [1, 1])
         with raises('kt_regroup_arguments: groups[1] must name only keys, got "b"'):
             ops.kt_regroup_arguments(embs, [["a"]], [[3]], [["a"], ["b"]])
+        with raises("kt_regroup_arguments: keys[0] must be a list of strings, got the string 'ab'"):
+            ops.kt_regroup_arguments(embs, ["ab"], [[1, 2]], [["a"]])
+        with raises("regroup_keyed_tensor: groups[0] must be a list of strings, got the string"):
+            ops.regroup_keyed_tensor([embs], [["a", "b"]], [[1, 2]], ["ba"])
         with raises("lengths[0] must have 2 entries, one for each key, got 1"):
             ops.kt_regroup_arguments(embs, [["a", "b"]], [[3]], [])
         with raises("widths are the sums of lengths, [4], got shapes [[2, 3]]"):

@@ -279,8 +279,16 @@ def test_the_cpu_refuses_what_is_out_of_range(permute, lengths, total, message):
 
 
 def test_the_cpu_refuses_bad_offsets_and_permutations():
-    with raises("the output's offsets must ascend from 0 or more, got 2 and then 1"):
+    with raises("output_offset[2] must be at least 2, got 1"):
         ops.expand_into_jagged_permute(*ints([0, 1], [0, 1, 2], [0, 2, 1], device="cpu"), 2)
+    with raises("expand_into_jagged_permute: input_offset[1] must be at least 3, got 1"):
+        ops.expand_into_jagged_permute(*ints([0, 1], [3, 1, 2], [0, 1, 2], device="cpu"), 2)
+    with raises("keyed_jagged_index_select_dim1: offsets[2] must be at least 1, got 0"):
+        ops.keyed_jagged_index_select_dim1(*ints([5, 6], [1, 1], [0, 1, 0], [0], device="cpu"), 2)
+    with raises("jagged_index_select_2d_forward_v2: input_offsets[1] must be at least 1, got 0"):
+        ops.jagged_index_select_2d_forward_v2(
+            torch.ones(2, 1), *ints([0], [1, 0], [1], device="cpu")
+        )
     with raises("segment 0 must keep the 2 values of its offsets, got 1"):
         ops.keyed_jagged_index_select_dim1(
             *ints([5, 6, 7], [1, 1], [0, 2, 3], [0], device="cpu"), 2
@@ -354,3 +362,11 @@ class TestOnTheGpu:
             [2, 3, 0],
             [0, 1],
         )
+
+
+def test_second_derivatives_of_a_selection_whose_offsets_begin_late(device):
+    values = torch.randn(6, dtype=torch.float64, device=device, requires_grad=True)
+    bags = ints([1, 3], [2, 3, 6], [1, 0, 1], device=device)
+    assert torch.autograd.gradgradcheck(
+        lambda values: ops.keyed_jagged_index_select_dim1(values, *bags, 2)[0], values
+    )

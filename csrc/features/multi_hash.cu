@@ -15,14 +15,16 @@ struct Hashes {
   const int64_t* bucket_nums;
   int64_t size;
   int64_t output_stride;  // in elements, from one hash's results to the next one's
+  // If not null, it replaces the stride: the elements from the first hash's results to each one's.
+  const int64_t* output_shifts;
 
   __device__ Hashes of_column(uint32_t column) const {
     const int64_t first = column * size;
-    return {muls + first, primes + first, bucket_nums + first, size, output_stride};
+    return {muls + first, primes + first, bucket_nums + first, size, output_stride, nullptr};
   }
 };
 
-static_assert(sizeof(Hashes) == 40);
+static_assert(sizeof(Hashes) == 48);
 
 namespace {
 
@@ -31,12 +33,15 @@ struct Hash {
   int64_t prime;
   // Of the magnitudes.
   Divisor by_prime, by_buckets;
+  int64_t output_shift;
 
   __device__ static Hash of(const Hashes& hashes, int64_t index) {
     const auto prime = load<int64_t>(hashes.primes + index);
     const auto buckets = load<int64_t>(hashes.bucket_nums + index);
+    const int64_t output_shift = hashes.output_shifts ? load<int64_t>(hashes.output_shifts + index)
+                                                      : index * hashes.output_stride;
     return {load<uint64_t>(hashes.muls + index), prime, Divisor::of(magnitude(prime)),
-            Divisor::of(magnitude(buckets))};
+            Divisor::of(magnitude(buckets)), output_shift};
   }
 
   __device__ bool is_narrow() const {
@@ -78,11 +83,10 @@ struct MultiHash {
 #pragma unroll 1
       for (int k = 0; k < count; ++k) {
         const Hash hash = batch[k];
-        const int64_t shift = (first + k) * hashes.output_stride;
         if (hash.is_narrow()) {
-          tile.write<int64_t>([&](int i) { return hash.narrow(ids[i]); }, shift);
+          tile.write<int64_t>([&](int i) { return hash.narrow(ids[i]); }, hash.output_shift);
         } else {
-          tile.write<int64_t>([&](int i) { return hash.wide(ids[i]); }, shift);
+          tile.write<int64_t>([&](int i) { return hash.wide(ids[i]); }, hash.output_shift);
         }
       }
     }

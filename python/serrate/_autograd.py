@@ -9,7 +9,18 @@ from torch import Tensor
 from torch._C import _any_requires_grad, _are_functorch_transforms_active, is_grad_enabled
 from torch.autograd import forward_ad
 
-from serrate._registry import Kernel, native_op, traceable_op
+from serrate._registry import Kernel, intercept_calls, native_op, traceable_op
+
+
+class ReverseOnly(torch.autograd.Function):
+    """The base of our gradients, which says what to do about a tangent."""
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor | None) -> Any:
+        raise NotImplementedError(
+            "serrate's ops have no forward-mode derivative. Use reverse mode, as "
+            "torch.autograd.functional.jvp does"
+        )
 
 
 def fast_apply(function: type[torch.autograd.Function]) -> Kernel:
@@ -50,6 +61,43 @@ def differentiable(
     return call_with_one_source if num_sources == 1 else call
 
 
+def differentiable_op(
+    name: str, fake: Kernel, function: type[torch.autograd.Function], num_sources: int = 1
+) -> Kernel:
+    """Registers a private Rust op with a gradient, and returns it for a `composite_op` to call."""
+    return _with_gradient(name, native_op(name, fake), function, num_sources)
+
+
+def _with_gradient(
+    name: str, kernel: Kernel, function: type[torch.autograd.Function], num_sources: int
+) -> Kernel:
+    _differentiate_in_graphs(name, lambda call: differentiable(call, function, num_sources))
+    return differentiable(kernel, function, num_sources)
+
+
+def _differentiate_in_graphs(name: str, with_gradient: Callable[[Kernel], Kernel]) -> None:
+    """A decomposed program calls a private op without the composite one that has its gradient."""
+
+    def interceptor(call: Kernel, args: tuple[Any, ...]) -> Any:
+        is_needed = (
+            is_grad_enabled() and _any_requires_grad(*args)
+        ) or forward_ad._current_level >= 0
+        if not is_needed or torch.compiler.is_exporting():
+            return call(*args)
+        results: Any = None
+
+        def keeping_results(*args: Any) -> Any:
+            nonlocal results
+            results = call(*args)
+            return results
+
+        first = with_gradient(keeping_results)(*args)
+        # A gradient keeps the last results to itself.
+        return first if torch.is_tensor(first) else type(results)([*first, *results[len(first) :]])
+
+    intercept_calls(name, interceptor)
+
+
 def linear_op(name: str, fake: Kernel, transpose: Callable[..., Sequence[Any]]) -> Kernel:
     """Registers a Rust op that is linear in a list of tensors, and is its own gradient.
 
@@ -57,7 +105,7 @@ def linear_op(name: str, fake: Kernel, transpose: Callable[..., Sequence[Any]]) 
     the constants with which it does the reverse.
     """
 
-    class Linear(torch.autograd.Function):
+    class Linear(ReverseOnly):
         @staticmethod
         def forward(ctx: Any, call: Any, *sources: Tensor) -> Any:
             kernel, indices, constants = call
@@ -80,6 +128,7 @@ def linear_op(name: str, fake: Kernel, transpose: Callable[..., Sequence[Any]]) 
 
     cheapest = native_op(name, fake)
     op = getattr(torch.ops.serrate, name).default
+    _differentiate_in_graphs(name, lambda kernel: partial(run, kernel))
     return partial(run, cheapest)
 
 
@@ -87,4 +136,4 @@ def gradient_op(
     name: str, fake: Kernel, function: type[torch.autograd.Function], num_sources: int = 1
 ) -> Kernel:
     """Registers a Rust op that computes a gradient and has no public op of its own."""
-    return differentiable(traceable_op(name, fake), function, num_sources)
+    return _with_gradient(name, traceable_op(name, fake), function, num_sources)

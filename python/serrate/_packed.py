@@ -13,6 +13,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from serrate._arguments import is_inexact_id
 from serrate._constants import ModuleWithConstants, protected
 
 Numbers = Sequence[float] | Tensor
@@ -196,7 +197,7 @@ class PackedNumberMask(_Packed):
     def __init__(self, masks: Iterable[Numbers] | Tensor) -> None:
         columns = [
             sorted(mask for mask in column if not math.isnan(mask))  # NaN matches nothing.
-            for column in _columns("masks", masks, float)
+            for column in _columns("masks", masks, _exact_double)
         ]
         super().__init__(mask_bits=_bits(columns), mask_offsets=_offsets(columns))
 
@@ -269,6 +270,16 @@ def _int64(number: Any) -> int:
     if not -(2**63) <= value < 2**64:
         raise ValueError(f"{value} does not fit 64 bits")
     return value - 2**64 if value >= 2**63 else value
+
+
+def _exact_double(number: Any) -> float:
+    number = number.item() if isinstance(number, Tensor) else number
+    if is_inexact_id(number):
+        raise ValueError(
+            f"{number} does not fit a double, so it would match another id. Mask such ids with "
+            "torch.isin, or pass a float for float values"
+        )
+    return float(number)
 
 
 def _utf8(string: Any) -> bytes:

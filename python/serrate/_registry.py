@@ -4,17 +4,20 @@ An op is kept as data, so that `install()` can register the very same kernels un
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
 import torch
+from torch import is_tensor
 from torch._library.effects import EffectType
+from torch.autograd.graph import increment_version
 from torch.compiler import is_compiling
 from torch.library import Library, fallthrough_kernel
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from serrate import _native
+from serrate._interception import Interceptor, intercept
 
 Kernel = Callable[..., Any]
 KernelT = TypeVar("KernelT", bound=Kernel)
@@ -30,6 +33,7 @@ class Op:
     python_kernels: Mapping[str, Kernel]
     #: Whether the Rust op of this name is the CPU and CUDA kernel.
     is_native: bool
+    interceptor: Interceptor | None = None
 
     @property
     def name(self) -> str:
@@ -72,6 +76,8 @@ class Op:
             library.impl(self.name, kernel, key, allow_override=True)
         if self.is_native:
             _native.implement(library.ns, self.name)
+        if self.interceptor:
+            intercept(library.ns, self.name, self.interceptor)
 
 
 OPS: dict[str, Op] = {}
@@ -83,9 +89,37 @@ _RUST_SCHEMAS = _native.schemas()
 def _add(op: Op) -> Kernel:
     op.define(_LIBRARY)
     OPS[op.name] = op
+    overload = getattr(torch.ops.serrate, op.name).default
+    if overload._schema.is_mutable and not op.name.startswith("_"):
+        intercept_calls(op.name, _announcing_writes(overload._schema))
     # Straight into the dispatcher: the public op has already met `__torch_function__`.
-    handle = getattr(torch.ops.serrate, op.name).default._handle
-    return partial(torch._C._dispatch_call_boxed, handle)
+    return partial(torch._C._dispatch_call_boxed, overload._handle)
+
+
+def intercept_calls(name: str, interceptor: Interceptor) -> None:
+    """Gives a registered op its one interceptor, which it keeps under upstream's name too."""
+    assert OPS[name].interceptor is None, name
+    OPS[name] = replace(OPS[name], interceptor=interceptor)
+    intercept("serrate", name, interceptor)
+
+
+def call_directly(op: Any, args: tuple[Any, ...]) -> Any:
+    """Like `op(*args)`, without the search through every list for a `__torch_function__`."""
+    call = partial(torch._C._dispatch_call_boxed, op._handle)
+    interceptor = OPS[op._opname].interceptor
+    return interceptor(call, args) if interceptor else call(*args)
+
+
+def _announcing_writes(schema: torch.FunctionSchema) -> Interceptor:
+    """Tells autograd of the writes that a schema marks, which PyTorch's C ABI cannot."""
+    places = [place for place, argument in enumerate(schema.arguments) if argument.is_write]
+
+    def interceptor(call: Kernel, args: tuple[Any, ...]) -> Any:
+        results = call(*args)
+        increment_version([args[i] for i in places if i < len(args) and is_tensor(args[i])])
+        return results
+
+    return interceptor
 
 
 def _public(name: str) -> str:
@@ -115,16 +149,15 @@ def _refusing_stray_meta(name: str, fake: Kernel) -> Kernel:
 
 
 def native_op(
-    name: str, fake: Kernel, *, warn_on_backward: bool = False, is_ordered: bool = False
+    name: str, fake: Kernel, *, is_detached: bool = True, is_ordered: bool = False
 ) -> Kernel:
     """Registers a Rust op without a gradient, and returns its cheapest callable.
 
-    Its results are detached, unless `warn_on_backward` keeps PyTorch's warning for results through
-    which a user might expect to train. Compiled code keeps the calls of private ops that are
-    `is_ordered`, and their order.
+    Results that are not `is_detached` keep PyTorch's warning in a backward pass. Compiled code
+    keeps the calls of private ops that are `is_ordered`, and their order.
     """
     fake = _refusing_stray_meta(name, fake)
-    kernels: dict[str, Kernel] = {} if warn_on_backward else {"Autograd": fallthrough_kernel}
+    kernels: dict[str, Kernel] = {"Autograd": fallthrough_kernel} if is_detached else {}
     if not name.startswith("_"):
         return _add(Op(_RUST_SCHEMAS[name], {**kernels, "Meta": fake}, is_native=True))
     # Only this form lets a fake kernel return a size that depends on the data. It cannot be used on
@@ -187,10 +220,10 @@ def composite_op(schema: str) -> Callable[[KernelT], KernelT]:
 
 
 def many_outputs_op(name: str, traced: Kernel, *, needs_a_column: bool = False) -> None:
-    """Registers a Rust op whose outputs are parts of one allocation.
+    """Registers a Rust op on lists of tensors, which would be slow to pass through Python.
 
-    Tracing assumes that outputs share no storage. Every tracer works through the Python dispatch
-    key, so there the op becomes `traced`. A plain eager call goes straight to Rust.
+    A plain eager call goes straight to Rust. Every tracer works through the Python dispatch key, so
+    there the op becomes `traced`, a private op that can have a fake kernel of any kind.
     """
 
     def decompose(*args: Any) -> Any:

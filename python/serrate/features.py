@@ -22,6 +22,7 @@ from serrate._packed import (
     PackedStringMask,
     PackedUint64Mod,
 )
+from serrate._registry import call_directly
 
 __all__ = [
     "PackedBucketize",
@@ -213,8 +214,7 @@ def _call_checked(check: Callable[[int | None], None], op: Any, *args: Any) -> A
         check(1)
         if torch.compiler.is_compiling() or has_torch_function(args[0]):
             return op(*args)
-        # `torch.ops` would look at each tensor of each list once more.
-        return torch._C._dispatch_call_boxed(op._handle, *args)
+        return call_directly(op, args)
     except (AssertionError, RuntimeError):
         check(None)
         raise

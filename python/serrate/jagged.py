@@ -24,6 +24,7 @@ __all__ = [
 
 _UPSTREAM_MODULE = "fbgemm_gpu.triton.jagged.triton_jagged_tensor_ops"
 _ops = torch.ops.serrate
+_NARROW_INTEGERS = frozenset((torch.int8, torch.uint8, torch.int16))
 _Operation = str | Callable[[Tensor, Tensor], Tensor]
 
 
@@ -40,13 +41,13 @@ def tensor_elementwise_mul(x: Tensor, y: Tensor) -> Tensor:
 def triton_jagged_add_jagged(x: Tensor, y: Tensor) -> Tensor:
     """`x + y` for two matrices of one shape, in the dtype of `x`."""
     _check_matrices(x, y)
-    return _ops.jagged_jagged_elementwise.default(x, y, False)
+    return _combine(_ops.jagged_jagged_elementwise.default, x, y, False)
 
 
 def triton_jagged_mul_jagged(x: Tensor, y: Tensor) -> Tensor:
     """`x * y` for two matrices of one shape, in the dtype of `x`."""
     _check_matrices(x, y)
-    return _ops.jagged_jagged_elementwise.default(x, y, True)
+    return _combine(_ops.jagged_jagged_elementwise.default, x, y, True)
 
 
 def batched_dense_vec_jagged_2d_matmul(dense: Tensor, values: Tensor, offset: Tensor) -> Tensor:
@@ -79,7 +80,9 @@ def jagged_to_dense(
         return _ops.jagged_to_padded_dense.default(jagged_values, *layout)
     multiply = _multiplies(operation_function)
     dense = _required("operation_dense", operation_dense)
-    return _ops.jagged_to_dense_elementwise.default(jagged_values, dense, *layout, multiply)
+    return _combine(
+        _ops.jagged_to_dense_elementwise.default, jagged_values, dense, *layout, multiply
+    )
 
 
 def dense_to_jagged(
@@ -97,7 +100,9 @@ def dense_to_jagged(
         return _ops.dense_to_jagged_forward.default(dense, jagged_offsets), jagged_offsets
     multiply = _multiplies(operation_function)
     values = _required("operation_jagged_values", operation_jagged_values)
-    combined = _ops.dense_to_jagged_elementwise.default(dense, values, jagged_offsets, multiply)
+    combined = _combine(
+        _ops.dense_to_jagged_elementwise.default, dense, values, jagged_offsets, multiply
+    )
     return combined, jagged_offsets
 
 
@@ -105,7 +110,11 @@ def jagged_dense_elementwise_add_dense_output(
     jagged_values: Tensor, jagged_offsets: list[Tensor], dense: Tensor
 ) -> Tensor:
     """The dense form of `jagged_values`, plus `dense`. It promotes and broadcasts as `+` does."""
-    return _ops.jagged_dense_elementwise_add.default(jagged_values, jagged_offsets, dense)
+    add = _ops.jagged_dense_elementwise_add.default
+    if not _has_narrow_integers(jagged_values, dense):
+        return add(jagged_values, jagged_offsets, dense)
+    sums = add(_widened(jagged_values), jagged_offsets, _widened(dense))
+    return sums.to(torch.promote_types(jagged_values.dtype, dense.dtype))
 
 
 def jagged_dense_elementwise_add_jagged_output(
@@ -120,6 +129,21 @@ def jagged_dense_elementwise_mul_jagged_output(
 ) -> tuple[Tensor, list[Tensor]]:
     """`jagged_values` times the rows of `dense`, in its dtype. Dropped rows are times zero."""
     return dense_to_jagged(dense, jagged_offsets, "mul", _required("jagged_values", jagged_values))
+
+
+def _combine(op: Callable[..., Tensor], first: Tensor, second: Tensor, *rest: object) -> Tensor:
+    """The kernels have no narrow integers. Sums and products in int32 wrap to the same ones."""
+    if not _has_narrow_integers(first, second):
+        return op(first, second, *rest)
+    return op(_widened(first), _widened(second), *rest).to(first.dtype)
+
+
+def _has_narrow_integers(first: Tensor, second: Tensor) -> bool:
+    return first.dtype in _NARROW_INTEGERS or second.dtype in _NARROW_INTEGERS
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.int() if tensor.dtype in _NARROW_INTEGERS else tensor
 
 
 def _check_matrices(x: Tensor, y: Tensor) -> None:

@@ -5,6 +5,7 @@ use std::ffi::{CStr, c_char};
 use super::{ARCHITECTURES, Status, TOOLKIT_VERSION};
 
 const OUT_OF_MEMORY: Status = 2;
+const NOT_INITIALIZED: Status = 3;
 const INSUFFICIENT_DRIVER: Status = 35;
 const INVALID_DEVICE_FUNCTION: Status = 98;
 const NO_KERNEL_IMAGE: Status = 209;
@@ -41,6 +42,12 @@ pub enum LaunchFailure {
     #[error("CUDA out of memory. The driver has no room to load the kernel")]
     OutOfMemory,
 
+    #[error(
+        "CUDA error {NOT_INITIALIZED}: initialization error. A forked child cannot use its \
+         parent's CUDA, so start it with the \"spawn\" method"
+    )]
+    NotInitialized,
+
     #[error("CUDA error {status}: {description}")]
     Other { status: Status, description: String },
 }
@@ -64,6 +71,7 @@ impl LaunchFailure {
                 Self::NoCodeForGpu { major, minor }
             }
             OUT_OF_MEMORY => Self::OutOfMemory,
+            NOT_INITIALIZED => Self::NotInitialized,
             _ => {
                 // SAFETY: the runtime has a static string for any status.
                 let description = unsafe { CStr::from_ptr(cudaGetErrorString(status)) };
@@ -86,6 +94,7 @@ mod tests {
         // SAFETY: the runtime has a static string for any status.
         let text = |status| unsafe { CStr::from_ptr(cudaGetErrorString(status)) }.to_str().unwrap();
         assert!(text(OUT_OF_MEMORY).contains("out of memory"));
+        assert!(text(NOT_INITIALIZED).contains("initialization error"));
         assert!(text(INSUFFICIENT_DRIVER).contains("driver version is insufficient"));
         assert!(text(INVALID_DEVICE_FUNCTION).contains("invalid device function"));
         assert!(text(NO_KERNEL_IMAGE).contains("no kernel image"));

@@ -76,6 +76,24 @@ unsafe fn set_bytes(gpu: i32, data: *mut u8, len: usize, byte: u8) -> Result<()>
     check(unsafe { cudaMemsetAsync(data, byte.into(), len, guard.current_stream()?) }, gpu)
 }
 
+/// Fails if a GPU takes no more work, as after a device-side assertion or in a forked child.
+pub fn check_context(gpu: i32) -> Result<()> {
+    unsafe extern "C" {
+        safe fn cudaMemGetInfo(free: &mut usize, total: &mut usize) -> Status;
+    }
+    // If the guard fails, so does the question, which has the better words for it.
+    let _guard = CudaGuard::new(gpu);
+    check_and_clear(cudaMemGetInfo(&mut 0, &mut 0), gpu)
+}
+
+/// A failure would otherwise stay on record, and pass for that of the next launch.
+fn check_and_clear(status: Status, gpu: i32) -> Result<()> {
+    unsafe extern "C" {
+        safe fn cudaGetLastError() -> Status;
+    }
+    check(status, gpu).inspect_err(|_| _ = cudaGetLastError())
+}
+
 fn check(status: Status, gpu: i32) -> Result<()> {
     match status {
         0 => Ok(()),

@@ -6,6 +6,7 @@ use std::ops::Range;
 use crate::check;
 use crate::cuda::Indices;
 use crate::error::{Result, ensure};
+use crate::list;
 use crate::torch::Tensor;
 
 /// Feature `t` has the columns `dim_offsets[t]..dim_offsets[t + 1]`, less `padding` for each.
@@ -42,7 +43,7 @@ impl FeatureColumns<'_> {
         let stated = self.dim_offsets.indices()?;
         let unpadded =
             |(t, &offset): (usize, &i64)| (offset as usize).wrapping_sub(t * self.padding);
-        let starts: Vec<_> = stated.iter().enumerate().map(unpadded).collect();
+        let starts = list::of(stated.iter().enumerate().map(unpadded))?;
         let end = || match self.padding {
             0 => format!("total_D = {}", self.total_dim),
             step => format!("the input's width, by at least {step} at a time"),
@@ -52,7 +53,7 @@ impl FeatureColumns<'_> {
             "D_offsets must rise from 0 to {}, got {stated:?}",
             end()
         );
-        Ok(starts.windows(2).map(|ends| ends[0]..ends[1]).collect())
+        list::of(starts.windows(2).map(|ends| ends[0]..ends[1]))
     }
 }
 

@@ -1,4 +1,4 @@
-//! The feature ops on `tch::Tensor`. The tensors of a returned list are parts of one allocation.
+//! The feature ops on `tch::Tensor`.
 
 use tch::Tensor;
 
@@ -8,11 +8,11 @@ use crate::torch::tch::expose;
 expose! {
     /// For each float value, the number of its column's sorted boundaries that it is not below.
     fn fused_bucketized(values: &[&Tensor], boundaries: &[&Tensor]) -> Vec<Tensor> =
-        bucketize::bucketize::<false>(values, boundaries);
+        bucketize::bucketize(values, boundaries);
 
     /// Each id modulo its column's modulus, both read as `u64`.
     fn fused_uint64_mod(values: &[&Tensor], mods: &[i64]) -> Vec<Tensor> =
-        ids::modulo_by_list::<false>(values, mods);
+        ids::modulo_by_list(values, mods);
 
     /// All ids in one tensor, each with its column's table id in place of its top 12 bits.
     fn ids_encode(ids: &[&Tensor], table_ids: &[i64]) -> Tensor =
@@ -25,7 +25,7 @@ expose! {
 
     /// Each column's values as decimal strings: their int8 bytes, and their offsets.
     fn fused_int64_to_string_int8(inputs: &[&Tensor]) -> (Vec<Tensor>, Vec<Tensor>) =
-        decimal::to_string::<false>(inputs);
+        decimal::to_string(inputs);
 
     /// The bits of each string's `"farm"`, `"ev_farm"`, `"murmur"`, `"djb2"` or `"sdbm"` hash.
     ///
@@ -38,14 +38,14 @@ expose! {
     /// # Ok::<(), serrate::Error>(())
     /// ```
     fn fused_hash(bytes: &[&Tensor], offsets: &[&Tensor], hash_type: &str) -> Vec<Tensor> =
-        hash::hash::<false>(bytes, offsets, hash_type);
+        hash::hash(bytes, offsets, hash_type);
 
     /// 0.0 where a string equals one of its column's masks, and 1.0 elsewhere.
     fn fused_string_mask(
         inputs: &[&Tensor], offsets: &[&Tensor], masks: &[&[&str]],
-    ) -> Vec<Tensor> = string_mask::mask::<false>(inputs, offsets, masks);
+    ) -> Vec<Tensor> = string_mask::mask(inputs, offsets, masks);
 
     /// 0.0 where a value equals one of its column's masks, in the value's dtype, and 1.0 elsewhere.
     fn fused_number_mask(inputs: &[&Tensor], masks: &[&[f64]]) -> Vec<Tensor> =
-        number_mask::mask::<false>(inputs, masks);
+        number_mask::mask(inputs, masks);
 }

@@ -16,15 +16,12 @@ unsafe extern "C" {
 }
 
 pub const BUCKETIZE: Op =
-    op!("fused_bucketized(Tensor[] values, Tensor[] boundaries) -> Tensor[]", bucketize::<false>);
+    op!("fused_bucketized(Tensor[] values, Tensor[] boundaries) -> Tensor[]", bucketize);
 pub const BUCKETIZE_TRACED: Op =
-    op!("_fused_bucketized(Tensor[] values, Tensor[] boundaries) -> Tensor[]", bucketize::<true>);
+    op!("_fused_bucketized(Tensor[] values, Tensor[] boundaries) -> Tensor[]", bucketize);
 
 /// Each result is 1-D, whatever its input's shape.
-pub fn bucketize<const TRACED: bool>(
-    values: &[Tensor],
-    boundaries: &[Tensor],
-) -> Result<Vec<Tensor>> {
+pub fn bucketize(values: &[Tensor], boundaries: &[Tensor]) -> Result<Vec<Tensor>> {
     check::same_length(("values", values.len()), ("boundaries", boundaries.len()))?;
     let Some(columns) = Columns::listed("values", values, FLOATS)? else {
         return Ok(Vec::new());
@@ -36,7 +33,7 @@ pub fn bucketize<const TRACED: bool>(
         lists.push(list.contiguous()?);
     }
 
-    let mut buckets = columns.allocate_flat(DType::I64, TRACED)?;
+    let mut buckets = columns.allocate_flat(DType::I64)?;
     match (columns.device, columns.dtype) {
         (Device::Cpu, DType::F32) => columns.map(&mut buckets, |column| {
             on_cpu(column, lists[column.index].elements(), |boundary: f32| boundary)
@@ -72,10 +69,12 @@ fn packed(
     columns.with_output(values.sizes(), DType::I64, |buckets| {
         match (columns.device, columns.dtype) {
             (Device::Cpu, DType::F32) => columns.map(buckets, |column| {
-                on_cpu(column, table.doubles(column.index), |boundary| boundary as f32)
+                on_cpu(column, &table.doubles()[table.range(column.index)], |boundary| {
+                    boundary as f32
+                })
             }),
             (Device::Cpu, _) => columns.map(buckets, |column| {
-                on_cpu(column, table.doubles(column.index), |boundary| boundary)
+                on_cpu(column, &table.doubles()[table.range(column.index)], |boundary| boundary)
             }),
             // SAFETY: the table is on `gpu`, and has offsets for every column.
             (Device::Cuda(gpu), _) => unsafe {

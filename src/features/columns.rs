@@ -3,6 +3,7 @@
 use crate::check::{self, Item};
 use crate::error::{Result, ensure};
 use crate::layout::{Dim, collapse};
+use crate::list;
 use crate::torch::{DType, Device, MaybeCopied, Tensor};
 
 /// A block's index has 31 bits, and each packed column takes at least one block.
@@ -88,21 +89,18 @@ impl<'a> Columns<'a> {
         self.inputs.iter().map(|(_, dim)| &dim.size)
     }
 
+    /// Each output has a storage of its own. One that shared it would grow into its neighbour.
     pub fn allocate<'s>(
         &self,
         shapes: impl Iterator<Item = &'s [usize]>,
         dtype: DType,
-        separately: bool,
     ) -> Result<Vec<Tensor>> {
-        match separately {
-            true => shapes.map(|sizes| Tensor::empty(sizes, dtype, self.device)).collect(),
-            false => Tensor::empty_parts(shapes.map(|sizes| (sizes, 1)), dtype, self.device),
-        }
+        list::try_collect(shapes.map(|sizes| Tensor::empty(sizes, dtype, self.device)))
     }
 
     /// A 1-D output for each input.
-    pub fn allocate_flat(&self, dtype: DType, separately: bool) -> Result<Vec<Tensor>> {
-        self.allocate(self.sizes().map(std::slice::from_ref), dtype, separately)
+    pub fn allocate_flat(&self, dtype: DType) -> Result<Vec<Tensor>> {
+        self.allocate(self.sizes().map(std::slice::from_ref), dtype)
     }
 
     /// Allocates the one output of a packed call, and has it filled.

@@ -3,6 +3,7 @@
 use super::columns::{Columns, Cut, Packing};
 use crate::error::{Result, ensure};
 use crate::layout::Dim;
+use crate::list;
 use crate::torch::{DType, Element, Tensor, parallel};
 
 /// Roughly what an item reads and writes.
@@ -49,14 +50,14 @@ impl Columns<'_> {
         let (ref input, Dim { size, stride }) = self.inputs[0];
         let column = |index, start, size| Column { index, size, input, start, stride };
         let columns = 0..num_columns;
-        Ok(match cut {
-            Cut::Evenly(step) => columns.map(|index| column(index, index * step, size)).collect(),
+        match cut {
+            Cut::Evenly(step) => list::of(columns.map(|index| column(index, index * step, size))),
             Cut::At(offsets) => {
                 let starts = column_starts(&offsets.indices()?, size)?;
                 let size_of = |index: usize| starts[index + 1] - starts[index];
-                columns.map(|index| column(index, starts[index] * stride, size_of(index))).collect()
+                list::of(columns.map(|index| column(index, starts[index] * stride, size_of(index))))
             }
-        })
+        }
     }
 
     /// Fills the outputs. `results_of` makes the function from a position in a column to its result.
@@ -65,14 +66,13 @@ impl Columns<'_> {
         outputs: &mut [Tensor],
         results_of: impl Fn(Column<'c>) -> F,
     ) -> Result<()> {
-        fill(outputs, self.on_host()?.into_iter().map(|column| (column.size, results_of(column))));
-        Ok(())
+        fill(outputs, self.on_host()?.into_iter().map(|column| (column.size, results_of(column))))
     }
 }
 
 /// As on a GPU, items outside the offsets belong to the first or the last column.
 fn column_starts(offsets: &[i64], num_items: usize) -> Result<Vec<usize>> {
-    let mut starts = Vec::with_capacity(offsets.len());
+    let mut starts = list::with_capacity(offsets.len())?;
     let mut previous = 0;
     for (index, &offset) in offsets.iter().enumerate() {
         ensure!(
@@ -91,13 +91,14 @@ fn column_starts(offsets: &[i64], num_items: usize) -> Result<Vec<usize>> {
 pub fn fill<Out: Element, F: Fn(usize) -> Out + Sync>(
     outputs: &mut [Tensor],
     runs: impl Iterator<Item = (usize, F)>,
-) {
-    let runs: Vec<_> = runs.filter(|&(len, _)| len > 0).collect();
+) -> Result<()> {
+    let runs = list::collect(runs.filter(|&(len, _)| len > 0))?;
     let num_items = runs.iter().map(|(len, _)| len).sum();
     let task_len = parallel::task_len(num_items, ITEM_BYTES);
 
     let mut outputs = outputs.iter_mut().map(Tensor::elements_mut::<Out>);
-    let (mut tasks, mut rest): (_, &mut [Out]) = (Vec::with_capacity(runs.len()), &mut []);
+    let mut tasks = list::with_capacity(runs.len() + num_items / task_len)?;
+    let mut rest: &mut [Out] = &mut [];
     for (len, result_at) in &runs {
         while rest.is_empty() {
             rest = outputs.next().expect("the outputs hold every run");
@@ -113,4 +114,5 @@ pub fn fill<Out: Element, F: Fn(usize) -> Out + Sync>(
         true => tasks.into_iter().for_each(work),
         false => parallel::for_each(tasks.into_iter(), work),
     }
+    Ok(())
 }

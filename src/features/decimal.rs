@@ -26,20 +26,20 @@ unsafe extern "C" {
 }
 
 pub const TO_STRING: Op =
-    op!("fused_int64_to_string_int8(Tensor[] inputs) -> (Tensor[], Tensor[])", to_string::<false>);
+    op!("fused_int64_to_string_int8(Tensor[] inputs) -> (Tensor[], Tensor[])", to_string);
 pub const TO_STRING_TRACED: Op =
-    op!("_fused_int64_to_string_int8(Tensor[] inputs) -> (Tensor[], Tensor[])", to_string::<true>);
+    op!("_fused_int64_to_string_int8(Tensor[] inputs) -> (Tensor[], Tensor[])", to_string);
 
 /// Returns the bytes and the offsets. On a GPU, this waits for the stream once.
-pub fn to_string<const TRACED: bool>(inputs: &[Tensor]) -> Result<(Vec<Tensor>, Vec<Tensor>)> {
+pub fn to_string(inputs: &[Tensor]) -> Result<(Vec<Tensor>, Vec<Tensor>)> {
     check_vectors(inputs, &[DType::I64], "int64")?;
     let columns = Columns::listed("inputs", inputs, &[DType::I64])?.expect("there is an input");
     let allocate =
-        |sizes: &[usize], dtype| columns.allocate(sizes.iter().map(slice::from_ref), dtype, TRACED);
+        |sizes: &[usize], dtype| columns.allocate(sizes.iter().map(slice::from_ref), dtype);
     let num_offsets: Vec<usize> = columns.sizes().map(|size| size + 1).collect();
     let mut offsets = allocate(&num_offsets, DType::I64)?;
     let num_bytes = match columns.device {
-        Device::Cpu => measure_on_cpu(&columns.on_host()?, &mut offsets),
+        Device::Cpu => measure_on_cpu(&columns.on_host()?, &mut offsets)?,
         Device::Cuda(gpu) => measure_on_gpu(gpu, &columns, &mut offsets)?,
     };
     let mut bytes = allocate(&num_bytes, DType::I8)?;
@@ -69,7 +69,7 @@ fn measure_on_gpu(gpu: i32, columns: &Columns, offsets: &mut [Tensor]) -> Result
 }
 
 /// Writes all offsets, and returns each column's number of bytes.
-fn measure_on_cpu(columns: &[Column], offsets: &mut [Tensor]) -> Vec<usize> {
+fn measure_on_cpu(columns: &[Column], offsets: &mut [Tensor]) -> Result<Vec<usize>> {
     let lengths_before = columns.iter().map(|column| {
         let value_at = column.values::<i64>();
         let length_before = move |position: usize| {
@@ -77,7 +77,7 @@ fn measure_on_cpu(columns: &[Column], offsets: &mut [Tensor]) -> Vec<usize> {
         };
         (column.size + 1, length_before)
     });
-    cpu::fill(offsets, lengths_before);
+    cpu::fill(offsets, lengths_before)?;
     let accumulate = |offsets: &mut Tensor| {
         let total = offsets.elements_mut::<i64>().iter_mut().fold(0, |total, offset| {
             *offset += total;
@@ -85,7 +85,7 @@ fn measure_on_cpu(columns: &[Column], offsets: &mut [Tensor]) -> Vec<usize> {
         });
         total as usize
     };
-    offsets.iter_mut().map(accumulate).collect()
+    Ok(offsets.iter_mut().map(accumulate).collect())
 }
 
 fn length_of(value: i64) -> i64 {

@@ -29,30 +29,27 @@ unsafe extern "C" {
     fn serrate_encode(args: &ColumnsArgs<Operand>, stream: Stream) -> Status;
 }
 
-pub const MODULO: Op =
-    op!("fused_uint64_mod(Tensor[] values, Tensor mods) -> Tensor[]", modulo::<false>);
+pub const MODULO: Op = op!("fused_uint64_mod(Tensor[] values, Tensor mods) -> Tensor[]", modulo);
 pub const MODULO_TRACED: Op =
-    op!("_fused_uint64_mod(Tensor[] values, Tensor mods) -> Tensor[]", modulo::<true>);
-pub const MODULO_BY_LIST: Op = op!(
-    "_fused_uint64_mod__list(Tensor[] values, SymInt[] mods) -> Tensor[]",
-    modulo_by_list::<true>,
-);
+    op!("_fused_uint64_mod(Tensor[] values, Tensor mods) -> Tensor[]", modulo);
+pub const MODULO_BY_LIST: Op =
+    op!("_fused_uint64_mod__list(Tensor[] values, SymInt[] mods) -> Tensor[]", modulo_by_list,);
 
 /// Both sides are read as uint64.
-fn modulo<const TRACED: bool>(values: &[Tensor], mods: &Tensor) -> Result<Vec<Tensor>> {
-    modulo_by(values, Operands::of(&*check::int64s("mods", mods)?), TRACED)
+fn modulo(values: &[Tensor], mods: &Tensor) -> Result<Vec<Tensor>> {
+    modulo_by(values, Operands::of(&*check::int64s("mods", mods)?))
 }
 
-pub fn modulo_by_list<const TRACED: bool>(values: &[Tensor], mods: &[i64]) -> Result<Vec<Tensor>> {
-    modulo_by(values, Operands::Host(mods), TRACED)
+pub fn modulo_by_list(values: &[Tensor], mods: &[i64]) -> Result<Vec<Tensor>> {
+    modulo_by(values, Operands::Host(mods))
 }
 
-fn modulo_by(values: &[Tensor], mods: Operands, separately: bool) -> Result<Vec<Tensor>> {
+fn modulo_by(values: &[Tensor], mods: Operands) -> Result<Vec<Tensor>> {
     mods.check("mods", "values", values)?;
     let Some(columns) = Columns::listed("values", values, DType::INDICES)? else {
         return Ok(Vec::new());
     };
-    let mut results = columns.allocate(values.iter().map(Tensor::sizes), DType::I64, separately)?;
+    let mut results = columns.allocate(values.iter().map(Tensor::sizes), DType::I64)?;
     fill_remainders(&columns, mods, &mut results)?;
     Ok(results)
 }

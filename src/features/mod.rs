@@ -1,7 +1,7 @@
 //! RecIS's fused feature ops, which transform many columns in one launch.
 
-// An op that returns a tensor for each column comes twice. Eager calls get parts of one allocation.
-// The twin allocates each output on its own, because tracing assumes that they share no storage.
+// An op on lists comes twice. Traced graphs name the private twin, whose fake kernel may do what
+// that of an op with upstream's name may not.
 //
 // The `_packed` ops serve the modules of `python/serrate/_packed.py`.
 
@@ -43,6 +43,7 @@ pub(crate) const OPS: &[Op] = &[
     ids::PACKED_ENCODE,
     multi_hash::MULTI_HASH,
     multi_hash::MULTI_HASH_TRACED,
+    multi_hash::MULTI_HASH_STACKED,
     multi_hash::PACKED,
     number_mask::MASK,
     number_mask::MASK_TRACED,

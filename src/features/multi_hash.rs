@@ -2,15 +2,16 @@
 //!
 //! Products and sums wrap, `%` has the sign of its dividend, and a divisor of zero leaves it alone.
 
-use std::iter;
+use std::{iter, ptr};
 
 use super::columns::Columns;
 use super::cpu::{self, Column};
 use super::cuda::ColumnsArgs;
 use crate::check::{self, Item};
-use crate::cuda::{self, Status, Stream, upload};
+use crate::cuda::{Status, Stream, upload};
 use crate::divisor::Divisor;
 use crate::error::{Result, ensure};
+use crate::list;
 use crate::torch::{DType, Device, MaybeCopied, Op, Tensor, op};
 
 const NAMES: [&str; 3] = ["muls", "primes", "bucket_nums"];
@@ -23,9 +24,10 @@ struct Hashes {
     parameters: [*const u8; 3],
     size: usize,
     output_stride: usize,
+    output_shifts: *const i64,
 }
 
-const _: () = assert!(size_of::<Hashes>() == 40);
+const _: () = assert!(size_of::<Hashes>() == 48);
 
 unsafe extern "C" {
     fn serrate_multi_hash(args: &ColumnsArgs<Hashes>, stream: Stream) -> Status;
@@ -37,14 +39,19 @@ pub const MULTI_HASH: Op = op!(
     multi_hash::<false>,
 );
 pub const MULTI_HASH_TRACED: Op = op!(
+    "_fused_multi_hash__list(Tensor[] inputs, Tensor[] muls, Tensor[] primes, \
+     Tensor[] bucket_nums) -> Tensor[]",
+    multi_hash::<false>,
+);
+/// Saved programs name this one.
+pub const MULTI_HASH_STACKED: Op = op!(
     "_fused_multi_hash(Tensor[] inputs, Tensor[] muls, Tensor[] primes, Tensor[] bucket_nums) \
      -> Tensor[]",
     multi_hash::<true>,
 );
 
-/// All hashes of the first input, then those of the next. The kernel needs an input's results
-/// evenly spaced, so a traced call gets them stacked, as one tensor for each input.
-pub fn multi_hash<const TRACED: bool>(
+/// All hashes of the first input, then those of the next. If `STACKED`, an input's are one tensor.
+pub fn multi_hash<const STACKED: bool>(
     inputs: &[Tensor],
     muls: &[Tensor],
     primes: &[Tensor],
@@ -63,11 +70,12 @@ pub fn multi_hash<const TRACED: bool>(
     let parameters = [muls?, primes?, bucket_nums?];
 
     let shapes = iter::zip(inputs.iter().map(Tensor::sizes), counts.clone());
-    let mut results = if TRACED {
+    let mut results = if STACKED {
         let stacked: Vec<_> = shapes.map(|(sizes, count)| [&[count], sizes].concat()).collect();
-        columns.allocate(stacked.iter().map(Vec::as_slice), DType::I64, true)?
+        columns.allocate(stacked.iter().map(Vec::as_slice), DType::I64)?
     } else {
-        Tensor::empty_parts(shapes, DType::I64, columns.device)?
+        columns
+            .allocate(shapes.flat_map(|(sizes, count)| iter::repeat_n(sizes, count)), DType::I64)?
     };
 
     let Device::Cuda(gpu) = columns.device else {
@@ -75,21 +83,34 @@ pub fn multi_hash<const TRACED: bool>(
             let lists = parameters.each_ref().map(|each| each.on_host(column.index));
             (0..count).map(move |hash| on_cpu(column, lists.map(|list| list[hash])))
         });
-        cpu::fill(&mut results, runs);
+        cpu::fill(&mut results, runs)?;
         return Ok(results);
     };
-    let mut rest = results.as_mut_slice();
+    let addresses = list::of(results.iter_mut().map(Tensor::as_mut_ptr))?;
+    let shifts =
+        (!STACKED).then(|| upload(&shifts_of(&addresses, counts.clone())?, columns.device));
+    let shifts = shifts.transpose()?;
+    let mut first = 0;
     let targets = columns.sizes().zip(counts).enumerate().map(|(input, (&len, size))| {
-        let (num_outputs, output_stride) =
-            if TRACED { (1, len) } else { (size, Tensor::part_stride(len, DType::I64)) };
-        let first = rest.split_off_mut(..num_outputs).and_then(<[_]>::first_mut);
+        let output = addresses.get(first).copied().unwrap_or(ptr::null_mut());
+        let output_shifts = (shifts.as_ref())
+            .map_or(ptr::null(), |shifts| shifts.as_ptr().cast::<i64>().wrapping_add(first));
+        first += if STACKED { 1 } else { size };
         let parameters = parameters.each_ref().map(|each| each.on_gpu(input));
-        let hashes = Hashes { parameters, size, output_stride };
-        (cuda::optional_output(first), hashes)
+        (output, Hashes { parameters, size, output_stride: len, output_shifts })
     });
-    // SAFETY: each input has `size` of each parameter on `gpu`, and as many results, that far apart.
+    // SAFETY: each input has `size` of each parameter on `gpu`, and as many results where it says.
     unsafe { columns.launch_into(gpu, serrate_multi_hash, targets) }?;
     Ok(results)
+}
+
+/// For each output, how many elements it lies from the first output of its input.
+fn shifts_of(mut addresses: &[*mut u8], counts: impl Iterator<Item = usize>) -> Result<Vec<i64>> {
+    let position = |address: &*mut u8| (address.addr() / size_of::<i64>()) as i64;
+    list::collect(counts.flat_map(|count| {
+        let of_input = addresses.split_off(..count).expect("each hash has an output");
+        of_input.iter().map(move |address| position(address) - position(&of_input[0]))
+    }))
 }
 
 pub const PACKED: Op = op!(
@@ -125,11 +146,10 @@ fn packed(
                     on_cpu(column, tables.map(|table| table[column.index * size + hash]))
                 })
             });
-            cpu::fill(results, runs);
-            return Ok(());
+            return cpu::fill(results, runs);
         };
         let (parameters, output_stride) = (tables.map(Tensor::as_ptr), values.numel());
-        let hashes = |_| Hashes { parameters, size, output_stride };
+        let hashes = |_| Hashes { parameters, size, output_stride, output_shifts: ptr::null() };
         // SAFETY: the tables are on `gpu`, with a row for each column.
         unsafe { columns.launch(gpu, serrate_multi_hash, results, hashes) }
     })
@@ -198,6 +218,7 @@ impl<'a> Parameters<'a> {
         let (mut words, mut offsets) = (Vec::<i64>::new(), Vec::new());
         for tensor in &converted {
             offsets.push(words.len());
+            list::reserve(&mut words, tensor.numel())?;
             words.extend_from_slice(tensor.elements());
         }
         Ok(Self::Uploaded(upload(&words, device)?, offsets))

@@ -8,6 +8,7 @@ use super::sorted::{Sorted, Table, upper_bound};
 use crate::check;
 use crate::cuda::{Status, Stream};
 use crate::error::Result;
+use crate::list;
 use crate::torch::{DType, Device, Element, Op, Tensor, op};
 
 const DTYPES: &[DType] = &[DType::F32, DType::F64, DType::I32, DType::I64];
@@ -19,26 +20,22 @@ unsafe extern "C" {
 }
 
 pub const MASK: Op =
-    op!("fused_number_mask(Tensor[] inputs, float[][] masks) -> Tensor[]", mask_vectors::<false>);
+    op!("fused_number_mask(Tensor[] inputs, float[][] masks) -> Tensor[]", mask_vectors);
 pub const MASK_TRACED: Op =
-    op!("_fused_number_mask(Tensor[] inputs, float[][] masks) -> Tensor[]", mask_vectors::<true>);
+    op!("_fused_number_mask(Tensor[] inputs, float[][] masks) -> Tensor[]", mask_vectors);
 
-fn mask_vectors<const TRACED: bool>(inputs: &[Tensor], masks: &[Vec<f64>]) -> Result<Vec<Tensor>> {
+fn mask_vectors(inputs: &[Tensor], masks: &[Vec<f64>]) -> Result<Vec<Tensor>> {
     check_vectors(inputs, DTYPES, "float32, float64, int32, or int64")?;
-    mask::<TRACED>(inputs, masks)
+    mask(inputs, masks)
 }
 
-pub const MASK_ANY_RANK: Op = op!(
-    "_fused_number_mask__any_rank(Tensor[] inputs, float[][] masks) -> Tensor[]",
-    mask::<false>,
-);
-pub const MASK_ANY_RANK_TRACED: Op = op!(
-    "_fused_number_mask__any_rank_traced(Tensor[] inputs, float[][] masks) -> Tensor[]",
-    mask::<true>,
-);
+pub const MASK_ANY_RANK: Op =
+    op!("_fused_number_mask__any_rank(Tensor[] inputs, float[][] masks) -> Tensor[]", mask,);
+pub const MASK_ANY_RANK_TRACED: Op =
+    op!("_fused_number_mask__any_rank_traced(Tensor[] inputs, float[][] masks) -> Tensor[]", mask,);
 
 /// Keeps the shapes, which spares the wrapper two views of each column.
-pub fn mask<const TRACED: bool>(inputs: &[Tensor], masks: &[Vec<f64>]) -> Result<Vec<Tensor>> {
+pub fn mask(inputs: &[Tensor], masks: &[Vec<f64>]) -> Result<Vec<Tensor>> {
     check::same_length(("inputs", inputs.len()), ("masks", masks.len()))?;
     let Some(columns) = Columns::listed("inputs", inputs, DTYPES)? else {
         return Ok(Vec::new());
@@ -51,7 +48,7 @@ pub fn mask<const TRACED: bool>(inputs: &[Tensor], masks: &[Vec<f64>]) -> Result
         offsets.push(sorted.len());
     }
     let table = Table::listed(bytemuck::cast_slice(&sorted), offsets, columns.device)?;
-    let mut kept = columns.allocate(inputs.iter().map(Tensor::sizes), DType::F32, TRACED)?;
+    let mut kept = columns.allocate(inputs.iter().map(Tensor::sizes), DType::F32)?;
     fill(&columns, &table, &mut kept)?;
     Ok(kept)
 }
@@ -93,14 +90,15 @@ fn on_cpu<T: Element + PartialOrd>(
     kept: &mut [Tensor],
     convert: impl Fn(f64) -> T,
 ) -> Result<()> {
+    let converted = list::of(masks.doubles().iter().copied().map(convert))?;
     columns.map(kept, |column| {
-        let masks: Vec<T> = masks.doubles(column.index).iter().copied().map(&convert).collect();
+        let masks = &converted[masks.range(column.index)];
         let value_at = column.values::<T>();
         move |position| {
             let value = value_at(position);
             let candidates = match masks.len() {
-                ..=MOST_COMPARED => &masks[..],
-                _ => &masks[upper_bound(&masks, |mask| value < mask).saturating_sub(1)..][..1],
+                ..=MOST_COMPARED => masks,
+                _ => &masks[upper_bound(masks, |mask| value < mask).saturating_sub(1)..][..1],
             };
             f32::from(candidates.iter().fold(true, |is_kept, &mask| is_kept & (mask != value)))
         }

@@ -79,6 +79,10 @@ impl<'a> Table<'a> {
         }
     }
 
+    pub fn num_items(&self) -> usize {
+        self.num_items
+    }
+
     pub fn items(&self) -> &Tensor {
         &self.items
     }
@@ -94,9 +98,9 @@ impl<'a> Table<'a> {
         }
     }
 
-    /// A column's items, read as doubles.
-    pub fn doubles(&self, column: usize) -> &[f64] {
-        bytemuck::cast_slice(&self.items.elements::<i64>()[self.range(column)])
+    /// All items, read as doubles.
+    pub fn doubles(&self) -> &[f64] {
+        bytemuck::cast_slice(self.items.elements::<i64>())
     }
 
     /// An input's items, for the GPU.

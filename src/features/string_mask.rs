@@ -7,6 +7,7 @@ use super::strings::{StringColumns, Strings, Text};
 use crate::check;
 use crate::cuda::{Status, Stream};
 use crate::error::Result;
+use crate::list;
 use crate::offsets::clamped;
 use crate::torch::{DType, Device, Op, Str, Tensor, op};
 
@@ -24,25 +25,17 @@ unsafe extern "C" {
     fn serrate_string_mask(args: &ColumnsArgs<StringMasks>, stream: Stream) -> Status;
 }
 
-pub const MASK: Op = op!(
-    "fused_string_mask(Tensor[] inputs, Tensor[] offsets, str[][] masks) -> Tensor[]",
-    mask::<false>,
-);
-pub const MASK_TRACED: Op = op!(
-    "_fused_string_mask(Tensor[] inputs, Tensor[] offsets, str[][] masks) -> Tensor[]",
-    mask::<true>,
-);
+pub const MASK: Op =
+    op!("fused_string_mask(Tensor[] inputs, Tensor[] offsets, str[][] masks) -> Tensor[]", mask,);
+pub const MASK_TRACED: Op =
+    op!("_fused_string_mask(Tensor[] inputs, Tensor[] offsets, str[][] masks) -> Tensor[]", mask,);
 
-pub fn mask<const TRACED: bool>(
-    inputs: &[Tensor],
-    offsets: &[Tensor],
-    masks: &[Vec<Str>],
-) -> Result<Vec<Tensor>> {
+pub fn mask(inputs: &[Tensor], offsets: &[Tensor], masks: &[Vec<Str>]) -> Result<Vec<Tensor>> {
     check_vectors(inputs, &[DType::I8], "int8")?;
     check::same_length(("inputs", inputs.len()), ("masks", masks.len()))?;
     let strings = StringColumns::listed("inputs", inputs, offsets)?.expect("there is an input");
     let table = table_of(masks, strings.columns.device)?;
-    let mut kept = strings.columns.allocate_flat(DType::F32, TRACED)?;
+    let mut kept = strings.columns.allocate_flat(DType::F32)?;
     fill(&strings, &table, table.items(), &mut kept)?;
     Ok(kept)
 }
@@ -106,8 +99,9 @@ fn fill(strings: &StringColumns, masks: &Table, text: &Tensor, kept: &mut [Tenso
     let Device::Cuda(gpu) = strings.columns.device else {
         let (offsets, text) = (masks.items().elements::<i64>(), text.bytes());
         let mask_at = |index: usize| &text[clamped(offsets[index], offsets[index + 1], text.len())];
+        let ordered = list::of((0..masks.num_items()).map(mask_at).map(order_of))?;
         return strings.columns.map(kept, |column| {
-            let masks: Vec<_> = masks.range(column.index).map(mask_at).map(order_of).collect();
+            let masks = &ordered[masks.range(column.index)];
             let string_at = strings.on_host(column);
             move |position| f32::from(masks.binary_search(&order_of(string_at(position))).is_err())
         });

@@ -24,6 +24,13 @@ pub fn to_dense(
     Gather::pad(values, offsets, &sizes, Padding::new(padding_value, values.dtype())?).copy()
 }
 
+/// Python's side of the dispatcher drops an argument that equals its default, as -0.0 does above.
+pub const TO_DENSE_WITHOUT_DEFAULT: Op = op!(
+    "_jagged_to_padded_dense__no_default(Tensor values, Tensor[] offsets, SymInt[] max_lengths, \
+     float padding_value) -> Tensor",
+    to_dense,
+);
+
 pub const MATRIX_TO_DENSE: Op = op!(
     "_jagged_2d_to_dense(Tensor values, Tensor offsets, SymInt max_sequence_length) -> Tensor",
     matrix_to_dense,
@@ -57,7 +64,7 @@ fn pad_one_level(
     max_length: i64,
     padding: Padding,
 ) -> Result<Tensor> {
-    let batch_size = shape::level("offsets", offsets, values.device())?;
+    let batch_size = shape::level("offsets", offsets, values.sizes()[0], values.device())?;
     let max_length = check::size("max_sequence_length", max_length)?;
     let sizes = [&[batch_size, max_length], &values.sizes()[1..]].concat();
     Gather::pad(values, slice::from_ref(offsets), &sizes, padding).copy()
@@ -70,6 +77,7 @@ pub fn to_jagged(dense: &Tensor, offsets: &[Tensor], num_rows: Option<i64>) -> R
     let batch_size = shape::levels("x_offsets", offsets, dense.device())?;
     let [dense_batch_size, width] = shape::dense("dense", dense.sizes(), offsets.len())?;
     shape::same_batch_size(dense_batch_size, batch_size)?;
+    shape::contents("x_offsets", offsets, None)?;
     let num_rows = match num_rows {
         Some(num_rows) => check::size("total_L", num_rows)?,
         None => check::size("the last offset", offsets[offsets.len() - 1].last_index()?)?,

@@ -27,6 +27,7 @@ pub fn add_to_dense(x: &Tensor, y: &Tensor, offsets: &[Tensor]) -> Result<Tensor
     if width != 1 && dense_width != 1 {
         shape::same_width(dense_width, width)?;
     }
+    shape::contents("x_offsets", offsets, Some(x))?;
 
     let width = if width == 1 { dense_width } else { width };
     let mut sizes = [&[batch_size], &y.sizes()[1..y.rank() - 1], &[width]].concat();
@@ -181,7 +182,8 @@ fn check_fit(
     let batch_size = shape::levels(offsets_name, offsets, values.device())?;
     let [dense_batch_size, dense_width] = shape::dense(dense_name, dense_sizes, offsets.len())?;
     shape::same_batch_size(dense_batch_size, batch_size)?;
-    shape::same_width(dense_width, shape::values(values_name, values)?)
+    shape::same_width(dense_width, shape::values(values_name, values)?)?;
+    shape::contents(offsets_name, offsets, Some(values))
 }
 
 /// `take(y)`, with the shape and the dtype of `x`.

@@ -27,6 +27,7 @@ use crate::torch::Op;
 /// The private ones are the gradient-free kernels behind `python/serrate/_ops/jagged/`.
 pub(crate) const OPS: &[Op] = &[
     convert::TO_DENSE,
+    convert::TO_DENSE_WITHOUT_DEFAULT,
     convert::MATRIX_TO_DENSE,
     convert::VECTOR_TO_DENSE,
     convert::TO_JAGGED,

@@ -28,6 +28,7 @@ pub const OFFSETS_RANGE: Op =
 pub fn offsets_range(starts: &Tensor, size: i64) -> Result<Tensor> {
     let (dtype, device) = (starts.dtype(), starts.device());
     check::indices("offsets", starts, device)?;
+    check::offsets("offsets", starts, None)?;
     let size = check::size("range_size", size)?;
     if starts.is_empty() {
         return Tensor::zeros(&[size], dtype, device);

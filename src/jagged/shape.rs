@@ -1,17 +1,20 @@
 //! Checks that values, offsets and dense tensors fit each other, in FBGEMM's words where it has any.
 
+use std::fmt::Display;
+
 use crate::check::{self, Item};
 use crate::error::{Result, ensure, invalid};
 use crate::torch::{Device, Tensor};
 
 pub const MAX_LEVELS: usize = 8;
 const MAX_ROW_WIDTH: usize = 1 << 31;
+const ROWS: &str = "rows of the values";
 
-/// One level of offsets. Returns the number of segments.
-pub fn level(name: impl std::fmt::Display, offsets: &Tensor, device: Device) -> Result<usize> {
-    check::indices(&name, offsets, device)?;
-    ensure!(!offsets.is_empty(), "{name} must have at least one entry, got none");
-    Ok(offsets.numel() - 1)
+/// One level of offsets, for that many rows. Returns the number of segments.
+pub fn level(name: &str, offsets: &Tensor, num_rows: usize, device: Device) -> Result<usize> {
+    let num_segments = count_segments(name, offsets, device)?;
+    check::offsets(name, offsets, Some((num_rows, ROWS)))?;
+    Ok(num_segments)
 }
 
 /// Returns the batch size.
@@ -22,9 +25,25 @@ pub fn levels(name: &str, offsets: &[Tensor], device: Device) -> Result<usize> {
         offsets.len()
     );
     for (depth, offsets) in offsets.iter().enumerate() {
-        level(Item(name, depth), offsets, device)?;
+        count_segments(Item(name, depth), offsets, device)?;
     }
     Ok(offsets[0].numel() - 1)
+}
+
+/// On the CPU, what [`levels`] hold. There are no `values` yet if the op is to make them.
+pub fn contents(name: &str, offsets: &[Tensor], values: Option<&Tensor>) -> Result<()> {
+    let mut items = values.map(|values| (values.sizes()[0], ROWS));
+    for (depth, offsets) in offsets.iter().enumerate().rev() {
+        check::offsets(Item(name, depth), offsets, items)?;
+        items = Some((offsets.numel() - 1, "segments of the next level"));
+    }
+    Ok(())
+}
+
+fn count_segments(name: impl Display, offsets: &Tensor, device: Device) -> Result<usize> {
+    check::indices(&name, offsets, device)?;
+    ensure!(!offsets.is_empty(), "{name} must have at least one entry, got none");
+    Ok(offsets.numel() - 1)
 }
 
 /// Returns the width. 1-D values are rows of one element.
@@ -97,6 +116,7 @@ pub fn padded(
         sizes.push(check::size(Item(lengths_name, depth), max_length)?);
     }
     sizes.extend(&values.sizes()[1..]);
+    contents(offsets_name, offsets, Some(values))?;
     Ok(sizes)
 }
 

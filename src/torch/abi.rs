@@ -5,14 +5,14 @@
 
 #![expect(non_snake_case, reason = "the names are PyTorch's")]
 
-use std::ffi::{c_char, c_int, c_void};
+use std::ffi::{CStr, c_char, c_int, c_void};
 use std::mem::MaybeUninit;
 use std::sync::OnceLock;
 
 use libloading::os::unix::{Library, RTLD_LAZY};
 
 use super::DType;
-use crate::error::{Error, Result};
+use crate::error::{Error, Reason, Result};
 
 /// Torch 2.11, whose conventions for boxed values we follow.
 pub const VERSION: u64 = 2 << 56 | 11 << 48;
@@ -51,7 +51,7 @@ macro_rules! functions {
                 unsafe {
                     match function($($argument,)* $(output.as_mut_ptr() as *mut $Output)?) {
                         0 => Ok(output.assume_init()),
-                        _ => Err(Error::Torch(stringify!($name))),
+                        _ => Err(failure_of(stringify!($name))),
                     }
                 }
             }
@@ -145,6 +145,8 @@ struct Abi {
     core: Core,
     #[cfg(feature = "tch")]
     is_grad_enabled: extern "C" fn() -> bool,
+    /// From torch 2.13 on.
+    last_failure: Option<extern "C" fn() -> *const c_char>,
     codes: Codes,
 }
 
@@ -152,6 +154,14 @@ static ABI: OnceLock<Abi> = OnceLock::new();
 
 fn abi() -> &'static Abi {
     ABI.get().expect("`load` runs before any op")
+}
+
+/// The error for the function that has just failed on this thread.
+#[cold]
+fn failure_of(function: &'static str) -> Error {
+    // SAFETY: the string lasts until this thread's next failure, and is copied before that.
+    let words = abi().last_failure.map(|words| unsafe { CStr::from_ptr(words()) });
+    Error::Torch { function, reason: Reason(words.map(|words| words.to_string_lossy().into())) }
 }
 
 pub fn codes() -> &'static Codes {
@@ -172,6 +182,10 @@ pub fn load() -> Result<()> {
             #[cfg(feature = "tch")]
             // SAFETY: the type follows PyTorch's header.
             is_grad_enabled: *unsafe { core.get("aoti_torch_grad_mode_is_enabled") }?,
+            // SAFETY: the type follows PyTorch's header.
+            last_failure: unsafe { core.get("torch_exception_get_what_without_backtrace") }
+                .ok()
+                .map(|symbol| *symbol),
             codes: Codes::resolve(&core)?,
         };
         ABI.get_or_init(|| abi);

@@ -20,7 +20,9 @@ def _with_a_list(size, device):
 _SAMPLES = {
     **samples.SAMPLES,
     **stateful_samples.SAMPLES,
-    # The wrappers' own.
+    # Those of the wrappers, of traced graphs and of a padding of -0.0.
+    "_fused_multi_hash__list": samples.SAMPLES["fused_multi_hash"],
+    "_jagged_to_padded_dense__no_default": samples.SAMPLES["jagged_to_padded_dense"],
     "_fused_number_mask__any_rank": samples.SAMPLES["fused_number_mask"],
     "_fused_number_mask__any_rank_traced": samples.SAMPLES["fused_number_mask"],
     "_fused_uint64_mod__list": _with_a_list,

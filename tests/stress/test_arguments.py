@@ -38,7 +38,9 @@ def changed_slots(call, mutated):
 
 def test_every_op_is_a_subject():
     names = {subject.partition("-")[0] for subject in SUBJECTS}
-    assert [name for name in OPS if name not in names and not is_twin(name)] == []
+    assert [name for name in OPS if name not in names and not is_twin(name)] == [
+        "_no_derivative"  # It has no valid call.
+    ]
 
 
 def may_refuse_layout(call, mutated):

@@ -1,10 +1,14 @@
+import math
+from contextlib import suppress
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from serrate._registry import many_outputs_op, native_op
+from serrate._arguments import EXACT_INTEGERS, is_inexact_id, refusing_bare_strings
+from serrate._registry import Kernel, intercept_calls, many_outputs_op, native_op
 
 # Results follow the first tensor, so that if it is on `meta`, none is unwritten real memory.
 
@@ -35,6 +39,11 @@ def _fake_stacked_hashes(inputs: list[Tensor], muls: list[Tensor], *_: Any) -> l
     ]
 
 
+def _fake_hashes(*args: Any) -> list[Tensor]:
+    stacks = _fake_stacked_hashes(*args)
+    return [stack.new_empty(stack.shape[1:]) for stack in stacks for _ in range(len(stack))]
+
+
 def _fake_to_string(inputs: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
     new_size = torch.library.get_ctx().new_dynamic_size
     texts = [column.new_empty(new_size(), dtype=torch.int8) for column in inputs]
@@ -57,6 +66,25 @@ def _fake_packed_string_mask(
     return text.new_empty(sizes, dtype=torch.float32)
 
 
+def _refusing_inexact_masks(call: Kernel, args: tuple[Any, ...]) -> Any:
+    match args:
+        case [Tensor(dtype=torch.int64), *_], masks:
+            with suppress(OverflowError, TypeError):  # The op words those errors.
+                _check_masks(masks)
+    return call(*args)
+
+
+def _check_masks(masks: list[list[float]]) -> None:
+    if math.hypot(*chain(*masks)) < EXACT_INTEGERS:  # The fastest way to see that none is large.
+        return
+    for index, column in enumerate(masks):
+        for mask in filter(is_inexact_id, column):
+            raise RuntimeError(
+                f"fused_number_mask: masks[{index}] must hold integers that a double holds, got "
+                f"{mask}. Mask such ids with torch.isin"
+            )
+
+
 _fake_remainders = partial(_fake_shaped, torch.int64)
 _fake_number_mask = partial(_fake_shaped, torch.float32)
 
@@ -70,10 +98,8 @@ for _name, _fake, _needs_a_column in (
 ):
     many_outputs_op(_name, native_op(f"_{_name}", _fake), needs_a_column=_needs_a_column)
 
-_stacked_hashes = native_op("_fused_multi_hash", _fake_stacked_hashes)
-many_outputs_op(
-    "fused_multi_hash", lambda *args: [each for stack in _stacked_hashes(*args) for each in stack]
-)
+many_outputs_op("fused_multi_hash", native_op("_fused_multi_hash__list", _fake_hashes))
+native_op("_fused_multi_hash", _fake_stacked_hashes)
 # It has one output, but only a private op's fake kernel may see table ids left on the host.
 many_outputs_op("ids_encode", native_op("_ids_encode", _fake_encode))
 
@@ -82,6 +108,10 @@ native_op("_ids_encode__list", _fake_encode)
 native_op("_fused_uint64_mod__list", _fake_remainders)
 _name = "_fused_number_mask__any_rank"
 many_outputs_op(_name, native_op(f"{_name}_traced", _fake_number_mask))
+
+intercept_calls("fused_string_mask", refusing_bare_strings("fused_string_mask", masks=2))
+for _name in ("fused_number_mask", "_fused_number_mask__any_rank"):
+    intercept_calls(_name, _refusing_inexact_masks)
 
 # For the modules.
 for _name in ("_packed_bucketize", "_packed_uint64_mod", "_packed_ids_encode"):

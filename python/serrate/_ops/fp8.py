@@ -3,7 +3,7 @@ import math
 import torch
 from torch import Tensor
 
-from serrate._registry import native_op
+from serrate._no_derivative import op_without_derivative
 
 
 def _fake_fused_cat_fp8(pe: Tensor, nope: Tensor, use_ue8m0: bool = False) -> tuple[Tensor, Tensor]:
@@ -14,4 +14,4 @@ def _fake_fused_cat_fp8(pe: Tensor, nope: Tensor, use_ue8m0: bool = False) -> tu
     )
 
 
-native_op("fused_cat_fp8", _fake_fused_cat_fp8)
+op_without_derivative("fused_cat_fp8", _fake_fused_cat_fp8, "pe", "nope")

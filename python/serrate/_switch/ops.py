@@ -7,6 +7,7 @@ import torch
 from torch.library import Library
 
 from serrate._registry import COMPOSITE, OPS, Op
+from serrate._switch.exports import keep_upstreams_name
 from serrate._switch.unoffered import refuse
 from serrate._switch.upstreams import Upstream
 
@@ -37,13 +38,14 @@ def _serve(upstream: Upstream, library: Library) -> None:
         qualified = f"{upstream.namespace}::{name}"
         if _schema_of(upstream, name) is None:
             OPS[name].define(library)
-            served.add(qualified)
         elif name in reasons:
             left[qualified] = reasons[name]
+            continue
         else:
             _spend_override_warning()
             OPS[name].override(library)
-            served.add(qualified)
+        keep_upstreams_name(upstream.namespace, OPS[name])
+        served.add(qualified)
     if unfit:
         warnings.warn(
             f"this version of {upstream.package} has other arguments for {', '.join(unfit)} "

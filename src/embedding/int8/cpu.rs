@@ -57,7 +57,7 @@ impl Rows {
             dtype: floats.dtype(),
             num_floats,
             num_bytes: num_floats + columns.len() * range_bytes,
-            cells: columns.into_iter().enumerate().map(cell).collect(),
+            cells: list::of(columns.into_iter().enumerate().map(cell))?,
         })
     }
 

@@ -121,8 +121,12 @@ pub fn dequantize_features(
     dim_offsets: &Tensor,
     output_dtype: i64,
 ) -> Result<Tensor> {
-    let num_features = bags::count_features("D_offsets", dim_offsets, 1, bytes.device())?;
+    let num_features = bags::count_features("D_offsets", dim_offsets, 0, bytes.device())? - 1;
     let total_dim = width_without(RANGE_BYTES * num_features, bytes)?;
+    ensure!(
+        num_features > 0 || total_dim == 0,
+        "D_offsets must have at least two entries, got 1 for an input of {total_dim} columns"
+    );
     let columns = Some(FeatureColumns { dim_offsets, total_dim, padding: RANGE_BYTES });
     let format = Format::of_float_output(output_dtype)?;
     decode(bytes, total_dim, Layout { format, columns, place: RangePlace::Last })

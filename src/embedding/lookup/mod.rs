@@ -4,6 +4,7 @@ mod cpu;
 mod cuda;
 pub mod module;
 mod ops;
+mod padded_rows;
 mod plan;
 mod tables;
 
@@ -52,6 +53,7 @@ impl<'a> Request<'a> {
         let total_dim = row_width("total_D", total_dim)?;
         let columns = FeatureColumns { dim_offsets, total_dim, padding: 0 };
         let pooling = pooling_of(pooling_mode)?;
+        padded_rows::refuse_in_pooled(&lookup.tables, columns)?;
 
         let mut output = lookup.empty_output(&[batch_size, total_dim])?;
         match lookup.device {
@@ -68,7 +70,9 @@ impl<'a> Request<'a> {
     /// Returns `[num_ids, dim]`.
     pub fn gather(self, dim: i64) -> Result<Tensor> {
         let lookup = self.checked(None)?;
-        let mut output = lookup.empty_output(&[lookup.bags.ids.numel(), row_width("D", dim)?])?;
+        let dim = row_width("D", dim)?;
+        padded_rows::refuse(&lookup.tables, dim)?;
+        let mut output = lookup.empty_output(&[lookup.bags.ids.numel(), dim])?;
         match lookup.device {
             _ if output.is_empty() => {}
             Device::Cpu => cpu::gather(&lookup, &mut output)?,

@@ -19,15 +19,11 @@ unsafe extern "C" {
 }
 
 pub const HASH: Op =
-    op!("fused_hash(Tensor[] bytes, Tensor[] offsets, str hash_type) -> Tensor[]", hash::<false>);
+    op!("fused_hash(Tensor[] bytes, Tensor[] offsets, str hash_type) -> Tensor[]", hash);
 pub const HASH_TRACED: Op =
-    op!("_fused_hash(Tensor[] bytes, Tensor[] offsets, str hash_type) -> Tensor[]", hash::<true>);
+    op!("_fused_hash(Tensor[] bytes, Tensor[] offsets, str hash_type) -> Tensor[]", hash);
 
-pub fn hash<const TRACED: bool>(
-    bytes: &[Tensor],
-    offsets: &[Tensor],
-    hash_type: &Str,
-) -> Result<Vec<Tensor>> {
+pub fn hash(bytes: &[Tensor], offsets: &[Tensor], hash_type: &Str) -> Result<Vec<Tensor>> {
     let (on_cpu, on_gpu): (Function, Launcher<Strings>) = match hash_type.as_bytes() {
         b"farm" => (farm::fingerprint, serrate_farm),
         b"ev_farm" => (|string| farm::fingerprint(string) & u64::MAX >> 1, serrate_ev_farm),
@@ -45,7 +41,7 @@ pub fn hash<const TRACED: bool>(
         return Ok(Vec::new());
     };
     let columns = &strings.columns;
-    let mut hashes = columns.allocate_flat(DType::I64, TRACED)?;
+    let mut hashes = columns.allocate_flat(DType::I64)?;
     match columns.device {
         Device::Cpu => columns.map(&mut hashes, |column| {
             let string_at = strings.on_host(column);

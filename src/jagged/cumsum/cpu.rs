@@ -1,13 +1,16 @@
-//! Threads share out short rows whole, and long ones in pieces.
+//! Threads share out short rows whole, and long ones of integers in pieces.
+
+use std::ops::Add;
 
 use super::Scan;
 use crate::error::Result;
 use crate::torch::{DType, Element, Tensor, parallel};
 
 pub fn scan(scan: &Scan, output: &mut Tensor) -> Result<()> {
-    let input = scan.input.contiguous()?;
+    let input = scan.input.contiguous_as(output.dtype())?;
     match output.dtype() {
         DType::I32 => scan_rows(scan, input.elements(), output.elements_mut(), i32::wrapping_add),
+        DType::F64 => scan_rows(scan, input.elements(), output.elements_mut(), f64::add),
         _ => scan_rows(scan, input.elements(), output.elements_mut(), i64::wrapping_add),
     }
     Ok(())
@@ -22,11 +25,13 @@ fn scan_rows<T: Element>(
     let (width, input_width) = (scan.columns.size, input.len() / scan.rows.size);
     let task_len = parallel::task_len(output.len(), size_of::<T>());
     let task_rows = (task_len / width).max(1);
+    // A sum of floats depends on its order, which must not depend on the number of threads.
+    let piece_len = if T::DTYPE == DType::F64 { usize::MAX } else { task_len };
     parallel::for_each(output.chunks_mut(task_rows * width).enumerate(), |(task, rows)| {
         for (row, sums) in (task * task_rows..).zip(rows.chunks_mut(width)) {
             let (zeros, sums) = sums.split_at_mut(scan.shift);
             zeros.fill(T::zeroed());
-            scan_row(&input[row * input_width..][..sums.len()], sums, task_len, add);
+            scan_row(&input[row * input_width..][..sums.len()], sums, piece_len, add);
         }
     });
 }

@@ -1,4 +1,6 @@
 //! Prefix sums that turn lengths into offsets. They keep their dtype, and wrap on overflow.
+//!
+//! As in FBGEMM, the CPU sums floats too.
 
 mod cpu;
 mod cuda;
@@ -23,7 +25,7 @@ pub fn exclusive(input: &Tensor) -> Result<Tensor> {
 pub const COMPLETE: Op = op!("asynchronous_complete_cumsum(Tensor t_in) -> Tensor", complete);
 
 pub fn complete(input: &Tensor) -> Result<Tensor> {
-    check::dtype("t_in", input, DType::INDICES)?;
+    check_terms("t_in", input)?;
     let (rows, len) = match *input.sizes() {
         [len] => (ONE_ROW, len),
         [size, len] => (Dim { size, stride: input.strides()[0] }, len),
@@ -38,15 +40,20 @@ pub const BATCHED_COMPLETE: Op =
     op!("asynchronous_batched_complete_cumsum(Tensor values) -> Tensor", batched_complete);
 
 pub fn batched_complete(values: &Tensor) -> Result<Tensor> {
-    check::dtype("values", values, DType::INDICES)?;
+    check_terms("values", values)?;
     check::rank("values", values, 2)?;
     complete(values)
+}
+
+fn check_terms(name: &str, terms: &Tensor) -> Result<()> {
+    let is_on_cpu = terms.device() == Device::Cpu;
+    check::dtype(name, terms, if is_on_cpu { DType::NUMBERS } else { DType::INDICES })
 }
 
 const ONE_ROW: Dim = Dim { size: 1, stride: 0 };
 
 fn scan_flattened(input: &Tensor, shift: usize) -> Result<Tensor> {
-    check::dtype("t_in", input, DType::INDICES)?;
+    check_terms("t_in", input)?;
     let (flat, columns) = input.flattened()?;
     Scan { input: &flat, rows: ONE_ROW, columns, shift }.run(input.sizes())
 }
@@ -62,12 +69,15 @@ struct Scan<'a> {
 
 impl Scan<'_> {
     fn run(&self, sizes: &[usize]) -> Result<Tensor> {
-        let mut output = Tensor::empty(sizes, self.input.dtype(), self.input.device())?;
+        let dtype = self.input.dtype();
+        // Floats are added in float64, and each sum is rounded once.
+        let precision = if DType::INDICES.contains(&dtype) { dtype } else { DType::F64 };
+        let mut output = Tensor::empty(sizes, precision, self.input.device())?;
         match output.device() {
             _ if output.is_empty() => {}
             Device::Cpu => cpu::scan(self, &mut output)?,
             Device::Cuda(gpu) => cuda::scan(gpu, self, &mut output)?,
         }
-        Ok(output)
+        if precision == dtype { Ok(output) } else { output.copy_as(dtype) }
     }
 }

@@ -102,7 +102,7 @@ impl<'a> Matmul<'a> {
     /// From the sizes of the weights and of the values.
     fn new(sizes: [[usize; 2]; 2], offsets: &'a Tensor, device: Device) -> Result<Self> {
         let [[num_vectors, max_length], [num_rows, width]] = sizes;
-        let num_segments = shape::level("a_offsets", offsets, device)?;
+        let num_segments = shape::level("a_offsets", offsets, num_rows, device)?;
         ensure!(
             num_segments == 0 || num_vectors.is_multiple_of(num_segments),
             "B, {num_segments} doesn't divide v.size(0), {num_vectors}"

@@ -3,25 +3,37 @@
 use std::iter::successors;
 
 use super::{Measures, Selection};
-use crate::error::Result;
+use crate::check::{self, Item};
+use crate::error::{Result, ensure};
 use crate::jagged::place::fill_by_place;
 use crate::number::{BLOCK_LEN, Wide, blocks, with_wide};
 use crate::offsets::Place;
 use crate::torch::{DType, Device, Tensor};
 
-pub fn measure(lengths: &[i64], indices: &[i64], measures: &mut Measures) {
-    for (count, &length) in measures.source_counts.elements_mut().iter_mut().zip(lengths) {
-        *count = length.max(0);
+pub fn measure(
+    lengths: &[i64],
+    indices: &[i64],
+    num_rows: usize,
+    measures: &mut Measures,
+) -> Result<()> {
+    let mut total = 0_usize;
+    for (segment, &length) in lengths.iter().enumerate() {
+        total = total.saturating_add(check::below(Item("lengths", segment), length, num_rows + 1)?);
     }
+    ensure!(
+        total <= num_rows,
+        "lengths must add up to at most the {num_rows} rows of the values, got {total}"
+    );
+    measures.source_counts.elements_mut().copy_from_slice(lengths);
     let counts = measures.output_counts.elements_mut::<i64>();
-    let segments = measures.segments.elements_mut();
-    for ((count, segment), &index) in counts.iter_mut().zip(segments).zip(indices) {
-        *segment = (index as usize).min(lengths.len()) as i32;
-        *count = lengths.get(index as usize).copied().unwrap_or(0);
+    let picks = counts.iter_mut().zip(measures.segments.elements_mut()).zip(indices);
+    for (place, ((count, segment), &index)) in picks.enumerate() {
+        let index = check::below(Item("indices", place), index, lengths.len())?;
+        (*segment, *count) = (index as i32, lengths[index]);
     }
     let selected_lengths = &mut measures.selected_lengths;
     i64::narrow(counts, selected_lengths.dtype(), selected_lengths.bytes_mut());
-    counts.iter_mut().for_each(|count| *count = (*count).max(0));
+    Ok(())
 }
 
 pub fn index_add(grad: &Tensor, selection: Selection, sums: &mut Tensor) -> Result<()> {

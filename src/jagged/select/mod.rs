@@ -38,8 +38,8 @@ pub fn select(
         "jagged_index_select supports only 2D inputs, got values of shape {:?}",
         values.sizes()
     );
-    let [_, width] = shape::matrix("values", values)?;
-    let (lengths, tensors) = measure(lengths, indices, values.device())?;
+    let [num_source_rows, width] = shape::matrix("values", values)?;
+    let (lengths, tensors) = measure(lengths, indices, num_source_rows, values.device())?;
     let selection = Selection::of(&tensors, values.device())?;
     let num_rows = match num_rows {
         Some(num_rows) => check::size("num_dense_output_rows", num_rows)?,
@@ -69,7 +69,7 @@ pub fn index_add(grad: &Tensor, selection: &[Tensor], num_rows: i64) -> Result<T
     Ok(sums)
 }
 
-/// Which segments are selected, and where they are. A negative length counts as 0.
+/// Which segments are selected, and where they are. On a GPU, a negative length counts as 0.
 #[derive(Clone, Copy)]
 pub struct Selection<'a> {
     /// `indices` as int32, with the number of segments for one that is out of range.
@@ -108,10 +108,11 @@ struct Measures {
     segments: Tensor,
 }
 
-/// Returns the selected lengths, and the tensors of a [`Selection`].
+/// `lengths` divide `num_rows` rows. Returns the selected lengths, and the tensors of a [`Selection`].
 pub fn measure(
     lengths: &Tensor,
     indices: &Tensor,
+    num_rows: usize,
     device: Device,
 ) -> Result<(Tensor, [Tensor; 3])> {
     check::indices("lengths", lengths, device)?;
@@ -126,7 +127,9 @@ pub fn measure(
     };
     match device {
         _ if lengths.is_empty() && indices.is_empty() => {}
-        Device::Cpu => cpu::measure(&lengths.indices()?, &indices.indices()?, &mut measures),
+        Device::Cpu => {
+            cpu::measure(&lengths.indices()?, &indices.indices()?, num_rows, &mut measures)?
+        }
         Device::Cuda(gpu) => cuda::measure(gpu, lengths, indices, &mut measures)?,
     }
     let source_offsets = cumsum::complete(&measures.source_counts)?;

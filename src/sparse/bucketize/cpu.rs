@@ -5,6 +5,7 @@ use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
 use super::{Batch, Buckets, Sharding};
 use crate::check::{self, Item};
 use crate::error::{Result, ensure};
+use crate::list;
 use crate::number::Wide;
 use crate::torch::{DType, Device, Tensor, parallel};
 
@@ -78,12 +79,12 @@ fn rules_of(sharding: &Sharding, mask: u64) -> Result<Vec<Rule>> {
             block_size: check::size(Item("block_sizes", feature), block_size)? as u64 & mask,
             num_blocks: num_blocks as u64,
             blocks_per_rank: num_blocks as u64 / num_ranks,
-            bounds: bounds.iter().map(|&bound| bound as u64 & mask).collect(),
+            bounds: list::of(bounds.iter().map(|&bound| bound as u64 & mask))?,
             keeps_ids: (sharding.keeps_ids)
                 .map_or(sharding.keeps_all_ids, |keeps| keeps.bytes()[feature] != 0),
         })
     };
-    sharding.block_sizes.indices()?.iter().enumerate().map(rule).collect()
+    list::try_collect(sharding.block_sizes.indices()?.iter().enumerate().map(rule))
 }
 
 pub fn bucketize(batch: &Batch, sharding: &Sharding, buckets: &mut Buckets) -> Result<()> {
@@ -132,8 +133,8 @@ fn route(batch: &Batch, sharding: &Sharding, routes: &mut [Route]) -> Result<()>
     let (rules, ids) = (rules_of(sharding, mask)?, batch.ids.indices()?);
     let offsets = batch.offsets.elements::<i64>();
     let first_bags: Vec<usize> = match &batch.first_bags {
-        Some(first_bags) => cast_slice(first_bags.elements::<i64>()).to_vec(),
-        None => (0..=rules.len()).map(|feature| feature * batch.batch_size).collect(),
+        Some(first_bags) => list::of(cast_slice(first_bags.elements::<i64>()).iter().copied())?,
+        None => list::collect((0..=rules.len()).map(|feature| feature * batch.batch_size))?,
     };
     let (num_bags, what) = (offsets.len() - 1, "the sum of batch_size_per_feature");
     check::count("lengths", num_bags, first_bags[rules.len()], what)?;

@@ -1,8 +1,11 @@
 //! Checks the bands, and has threads fill whole rows of each target.
 
+use std::iter;
+
 use super::{Bands, ROW_LEN};
 use crate::check::{self, Item};
 use crate::error::{Result, ensure};
+use crate::list;
 use crate::number::{BLOCK_LEN, Wide, blocks, with_wide};
 use crate::prefetch::prefetch_front;
 use crate::torch::{DType, MaybeCopied, Tensor, parallel};
@@ -43,7 +46,7 @@ pub fn apply(
     }
     for (target, bands) in targets.iter_mut().zip(&by_target) {
         if !target.is_empty() {
-            with_wide!(target.dtype(), fill(target, bands, sources));
+            with_wide!(target.dtype(), fill(target, bands, sources))?;
         }
     }
     Ok(())
@@ -79,9 +82,9 @@ fn place(band: usize, (matrix, column): (i64, i64), width: i64, widths: &[usize]
     Ok(Place { matrix, column: column as usize })
 }
 
-fn fill<W: Wide>(target: &mut Tensor, bands: &[Band], sources: &[MaybeCopied]) {
+fn fill<W: Wide>(target: &mut Tensor, bands: &[Band], sources: &[MaybeCopied]) -> Result<()> {
     let (dtype, &[num_rows, width]) = (target.dtype(), target.sizes()) else { unreachable!() };
-    let overlaps = overlaps_of(bands, width);
+    let overlaps = overlaps_of(bands, width)?;
     let covered: usize = bands.iter().map(|band| band.width).sum();
     let needs_zeros = covered != width || overlaps.contains(&true);
     let (size, row_bytes) = (dtype.size(), width * dtype.size());
@@ -108,18 +111,19 @@ fn fill<W: Wide>(target: &mut Tensor, bands: &[Band], sources: &[MaybeCopied]) {
             }
         }
     });
+    Ok(())
 }
 
 /// Whether an earlier band has some of each one's columns.
-fn overlaps_of(bands: &[Band], width: usize) -> Vec<bool> {
-    let mut is_taken = vec![false; width];
+fn overlaps_of(bands: &[Band], width: usize) -> Result<Vec<bool>> {
+    let mut is_taken = list::of(iter::repeat_n(false, width))?;
     let take = |band: &Band| {
         let columns = &mut is_taken[band.target.column..][..band.width];
         let overlaps = columns.contains(&true);
         columns.fill(true);
         overlaps
     };
-    bands.iter().map(take).collect()
+    list::of(bands.iter().map(take))
 }
 
 fn add<W: Wide>(

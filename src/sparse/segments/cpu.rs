@@ -108,6 +108,7 @@ impl<'a> HostMoves<'a> {
     }
 }
 
+/// Both lists of offsets are known to ascend.
 pub fn check(
     moves: &Moves,
     (size_name, size): (&str, usize),
@@ -122,23 +123,17 @@ pub fn check(
     let HostMoves { picks, source, output } = HostMoves::of(moves)?;
     for (segment, &pick) in picks.iter().enumerate() {
         let pick = check::below(Item(moves.name, segment), pick, source.count())?;
-        let (begin, end) = (output.at(segment), output.at(segment + 1));
+        let Some(count) = num_source_rows else { continue };
+        let (first, last) = (source.at(pick), source.at(pick + 1));
         ensure!(
-            0 <= begin && begin <= end,
-            "the output's offsets must ascend from 0 or more, got {begin} and then {end}"
+            last as usize <= count,
+            "segment {pick} must lie within the {count} values, got {first} to {last}"
         );
-        let (first, last) = (source.at(pick), source.at(pick).saturating_add(end - begin));
-        if let Some(count) = num_source_rows {
-            ensure!(
-                0 <= first && last as usize <= count,
-                "segment {pick} must lie within the {count} values, got {first} to {last}"
-            );
-            let (len, source_len) = (end - begin, source.at(pick + 1).saturating_sub(first));
-            ensure!(
-                len == source_len,
-                "segment {pick} must keep the {source_len} values of its offsets, got {len}"
-            );
-        }
+        let (len, source_len) = (output.at(segment + 1) - output.at(segment), last - first);
+        ensure!(
+            len == source_len,
+            "segment {pick} must keep the {source_len} values of its offsets, got {len}"
+        );
     }
     let needed = if picks.is_empty() { 0 } else { output.at(picks.len()) as usize };
     ensure!(

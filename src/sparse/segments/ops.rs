@@ -92,6 +92,7 @@ pub fn select_by_key(
     }
     check::countable("lengths", lengths)?;
     check::count("offsets", offsets.numel(), lengths.numel() + 1, "one more than lengths")?;
+    check::offsets("offsets", offsets, Some((values.numel(), "values")))?;
     let (num_keys, batch_size) = keys_of(lengths, "batch_size", batch_size)?;
 
     let sizes = [num_keys.saturating_mul(picks.numel())];
@@ -129,6 +130,8 @@ pub fn select_by_offsets(
     check::indices("input_offsets", source_ends, values.device())?;
     check::indices("output_offsets", output_ends, values.device())?;
     check::count("output_offsets", output_ends.numel(), picks.numel(), "as many as indices")?;
+    check::offsets("input_offsets", source_ends, Some((values.sizes()[0], "values")))?;
+    check::offsets("output_offsets", output_ends, None)?;
     let [source, output] = [source_ends, output_ends].map(Starts::of_ends);
     let moves = Moves { name: "indices", picks, source, output, is_from_lengths: false };
     let rows = Rows::of_matrix(values)?;
@@ -148,6 +151,7 @@ pub fn expand(permute: &Tensor, source: &Tensor, output: &Tensor, size: i64) -> 
     for (name, offsets) in [("input_offset", source), ("output_offset", output)] {
         check::indices(name, offsets, device)?;
         check::count(name, offsets.numel(), permute.numel() + 1, "one more than permute")?;
+        check::offsets(name, offsets, None)?;
     }
     let moves = Moves::new("permute", permute, source, output);
     moves.origins(moves.output_size("output_size", Some(size), None)?)

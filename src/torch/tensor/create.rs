@@ -6,8 +6,8 @@ use std::ptr;
 use smallvec::{SmallVec, smallvec};
 
 use super::Tensor;
-use crate::error::{Error, Result, invalid};
-use crate::layout::MAX_ACCESS_BYTES;
+use crate::cuda;
+use crate::error::{Error, Reason, Result, invalid};
 use crate::torch::{DType, Device, abi};
 
 impl Tensor {
@@ -26,7 +26,7 @@ impl Tensor {
                 device_type,
                 device_index,
             );
-            Self::from_handle(handle.map_err(|_| Error::OutOfMemory { device, bytes })?)
+            Self::from_handle(handle.map_err(|error| explain(error, device, bytes))?)
         }
     }
 
@@ -77,38 +77,24 @@ impl Tensor {
             Self::from_handle(handle)?.alias(sizes, &contiguous_strides(sizes), 0)
         }
     }
+}
 
-    /// Like [`Self::empty`], a number of times for each shape, but as disjoint parts of one
-    /// allocation, which costs a fraction of the time when there are hundreds.
-    pub fn empty_parts<'s>(
-        shapes: impl Iterator<Item = (&'s [usize], usize)>,
-        dtype: DType,
-        device: Device,
-    ) -> Result<Vec<Self>> {
-        let mut runs = Vec::with_capacity(shapes.size_hint().0);
-        let (mut num_parts, mut total) = (0_usize, 0_usize);
-        for (sizes, count) in shapes {
-            let stride = Self::part_stride(checked_numel(sizes, dtype)?, dtype);
-            runs.push((sizes, count, stride));
-            num_parts += count;
-            total = total.saturating_add(stride.saturating_mul(count));
+/// Why an allocation has failed. A broken CUDA context fails it too, and no smaller batch mends that.
+#[cold]
+fn explain(error: Error, device: Device, bytes: usize) -> Error {
+    const WORDS_FOR_A_LACK: [&str; 3] = ["out of memory", "can't allocate memory", "bad_alloc"];
+    match (error, device) {
+        (Error::Torch { reason: Reason(Some(words)), .. }, _)
+            if WORDS_FOR_A_LACK.iter().any(|lack| words.contains(lack)) =>
+        {
+            Error::OutOfMemory { device, bytes, reason: Reason(Some(words)) }
         }
-        let buffer = Self::empty(&[total], dtype, device)?;
-        let (mut parts, mut start) = (Vec::with_capacity(num_parts), 0);
-        for (sizes, count, stride) in runs {
-            let strides = contiguous_strides(sizes);
-            for _ in 0..count {
-                // SAFETY: the parts lie one after the other inside `buffer`, which is dropped.
-                parts.push(unsafe { buffer.alias(sizes, &strides, start) }?);
-                start += stride;
-            }
-        }
-        Ok(parts)
-    }
-
-    /// From a part with `len` elements to the next one, which is aligned for any access.
-    pub fn part_stride(len: usize, dtype: DType) -> usize {
-        (len * dtype.size()).next_multiple_of(MAX_ACCESS_BYTES) >> dtype.size().ilog2()
+        (error @ Error::Torch { reason: Reason(Some(_)), .. }, _) => error,
+        (_, Device::Cpu) => Error::out_of_memory(device, bytes),
+        (_, Device::Cuda(gpu)) => match cuda::check_context(gpu) {
+            Err(error) if !error.is_out_of_memory() => error,
+            _ => Error::out_of_memory(device, bytes),
+        },
     }
 }
 

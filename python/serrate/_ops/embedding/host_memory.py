@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from serrate._no_derivative import refuse_derivatives
 from serrate._registry import composite_op, native_op
 
 # On the storage of a view: the storage that owns the memory. PyTorch keeps a storage's attributes
@@ -82,3 +83,7 @@ def uvm_to_cpu_clone(tensor: Tensor) -> Tensor:
 @composite_op("uvm_to_device(Tensor self, Tensor prototype) -> Tensor")
 def uvm_to_device(tensor: Tensor, prototype: Tensor) -> Tensor:
     return view_from(prototype.device, _checked("uvm_to_device", "self", tensor))
+
+
+for _name in ("uvm_to_cpu", "uvm_to_cpu_clone", "uvm_to_device"):
+    refuse_derivatives(_name, "t", "self")

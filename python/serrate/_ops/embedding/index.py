@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from serrate._no_derivative import op_without_derivative
 from serrate._registry import composite_op, native_op
 
 
@@ -55,8 +56,8 @@ native_op("get_unique_indices", lambda *args: _fake_unique(*args)[:3])
 native_op("get_unique_indices_with_inverse", _fake_unique)
 native_op("transpose_embedding_input", _fake_transpose)
 native_op("_transpose_embedding_input__2022", _fake_transpose)
-native_op("radix_sort_pairs", _fake_sort)
-native_op("warp_bitonic_sort", _fake_sort)
+op_without_derivative("radix_sort_pairs", _fake_sort, "keys", "values")
+op_without_derivative("warp_bitonic_sort", _fake_sort, "keys", "values")
 native_op("lru_cache_find_uncached", _fake_find_uncached)
 native_op("bounds_check_indices", lambda *args: None)
 

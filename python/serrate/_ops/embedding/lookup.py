@@ -5,10 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from serrate._no_derivative import op_without_derivative
 from serrate._ops.embedding.int8 import FLOAT_DTYPES, RANGE_BYTES
-from serrate._registry import Kernel, native_op
+from serrate._registry import Kernel
 
 _INT8 = 2
+_FLOATS = "dev_weights", "uvm_weights", "lxu_cache_weights", "indice_weights"
 
 
 def fake_output(tables: Tensor, num_rows: int, dim: int, num_ranges: int, code: int) -> Tensor:
@@ -56,5 +58,5 @@ for _name, _fake in (
     ("codegen_forward_weighted", _fake_pooled),
     ("nobag_codegen_forward_unweighted", _fake_unpooled),
 ):
-    native_op(f"dense_embedding_{_name}_cuda", _fake, warn_on_backward=True)
-    native_op(f"split_embedding_{_name}_cuda", _split(_fake), warn_on_backward=True)
+    op_without_derivative(f"dense_embedding_{_name}_cuda", _fake, *_FLOATS)
+    op_without_derivative(f"split_embedding_{_name}_cuda", _split(_fake), *_FLOATS)

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from serrate._autograd import differentiable
-from serrate._registry import Kernel, composite_op, native_op
+from serrate._autograd import ReverseOnly, differentiable_op
+from serrate._ops.jagged.padding import keeping_padding
+from serrate._registry import Kernel, composite_op, intercept_calls
 
 _ops = torch.ops.serrate
 
@@ -38,11 +39,11 @@ def _fake_one_level_to_dense(
     return fake_to_dense(values, [offsets], [max_sequence_length])
 
 
-class JaggedToPaddedDense(torch.autograd.Function):
+class JaggedToPaddedDense(ReverseOnly):
     @staticmethod
     def forward(ctx: Any, kernel: Kernel, constants: tuple[Any, ...], values: Tensor) -> Tensor:
         offsets = constants[0]
-        ctx.save_for_backward(*(offsets if type(offsets) is list else [offsets]))
+        ctx.save_for_backward(*(offsets if isinstance(offsets, list) else [offsets]))
         ctx.values_shape = values.shape
         return kernel(values, *constants)
 
@@ -51,22 +52,24 @@ class JaggedToPaddedDense(torch.autograd.Function):
         return None, None, take(grad, ctx.saved_tensors, ctx.values_shape[0])
 
 
-_to_dense = differentiable(native_op("_jagged_to_padded_dense", fake_to_dense), JaggedToPaddedDense)
+_to_dense = differentiable_op("_jagged_to_padded_dense", fake_to_dense, JaggedToPaddedDense)
+differentiable_op("_jagged_to_padded_dense__no_default", fake_to_dense, JaggedToPaddedDense)
 
 for _name in ("jagged_to_padded_dense", "jagged_to_padded_dense_forward"):
     composite_op(
         f"{_name}(Tensor values, Tensor[] offsets, SymInt[] max_lengths, float padding_value=0) "
         "-> Tensor"
     )(_to_dense)
+    intercept_calls(_name, keeping_padding(_name, 3, _ops._jagged_to_padded_dense__no_default))
 
 composite_op(
     "jagged_2d_to_dense(Tensor values, Tensor offsets, SymInt max_sequence_length) -> Tensor"
-)(differentiable(native_op("_jagged_2d_to_dense", _fake_one_level_to_dense), JaggedToPaddedDense))
+)(differentiable_op("_jagged_2d_to_dense", _fake_one_level_to_dense, JaggedToPaddedDense))
 
 composite_op(
     "jagged_1d_to_dense(Tensor values, Tensor offsets, SymInt max_sequence_length, "
     "int padding_value) -> Tensor"
-)(differentiable(native_op("_jagged_1d_to_dense", _fake_one_level_to_dense), JaggedToPaddedDense))
+)(differentiable_op("_jagged_1d_to_dense", _fake_one_level_to_dense, JaggedToPaddedDense))
 
 
 @composite_op(
@@ -89,7 +92,7 @@ def _fake_to_jagged(dense: Tensor, x_offsets: list[Tensor], total_L: int | None)
     return dense.new_empty(num_rows, dense.shape[-1])
 
 
-class DenseToJagged(torch.autograd.Function):
+class DenseToJagged(ReverseOnly):
     @staticmethod
     def forward(ctx: Any, kernel: Kernel, constants: tuple[Any, ...], dense: Tensor) -> Tensor:
         ctx.save_for_backward(*constants[0])
@@ -98,10 +101,14 @@ class DenseToJagged(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, pad(grad, ctx.saved_tensors, ctx.dense_shape)
+        *outer, last = ctx.saved_tensors
+        # `total_L` may have cut the rows short, and the CPU refuses offsets beyond them.
+        if grad.is_cpu:
+            last = last.clamp(max=grad.shape[0])
+        return None, None, pad(grad, [*outer, last], ctx.dense_shape)
 
 
-_to_jagged = differentiable(native_op("_dense_to_jagged", _fake_to_jagged), DenseToJagged)
+_to_jagged = differentiable_op("_dense_to_jagged", _fake_to_jagged, DenseToJagged)
 
 
 @composite_op(

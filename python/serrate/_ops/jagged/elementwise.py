@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from serrate._autograd import differentiable, gradient_op
+from serrate._autograd import ReverseOnly, differentiable_op, gradient_op
 from serrate._ops.jagged.convert import pad, take
-from serrate._registry import Kernel, composite_op, native_op
+from serrate._registry import Kernel, composite_op
 
 _ops = torch.ops.serrate
 
@@ -25,7 +25,7 @@ def fake_like_first(first: Tensor, *_: Any) -> Tensor:
 # A jagged output: `x + take(y)` and `x * take(y)`.
 
 
-class JaggedDenseAdd(torch.autograd.Function):
+class JaggedDenseAdd(ReverseOnly):
     @staticmethod
     def forward(ctx: Any, kernel: Kernel, constants: Constants, x: Tensor, *ys: Tensor) -> Tensor:
         output = kernel(x, *ys, *constants)
@@ -40,7 +40,7 @@ class JaggedDenseAdd(torch.autograd.Function):
         return None, None, grad, *(padded if is_needed else None for is_needed in for_ys)
 
 
-class JaggedDenseMul(torch.autograd.Function):
+class JaggedDenseMul(ReverseOnly):
     @staticmethod
     def forward(ctx: Any, kernel: Kernel, constants: Constants, x: Tensor, y: Tensor) -> Tensor:
         output = kernel(x, y, *constants)
@@ -56,7 +56,7 @@ class JaggedDenseMul(torch.autograd.Function):
         return None, None, for_x, for_y
 
 
-class PaddedProduct(torch.autograd.Function):
+class PaddedProduct(ReverseOnly):
     forward = staticmethod(JaggedDenseMul.forward)
 
     @staticmethod
@@ -81,9 +81,9 @@ _ADD_BOTH = "jagged_dense_dense_elementwise_add_jagged_output"
 _MUL = "jagged_dense_elementwise_mul"
 _X = "Tensor x_values, Tensor[] x_offsets"
 
-_add = differentiable(native_op(f"_{_ADD}", fake_like_first), JaggedDenseAdd, 2)
-_add_both = differentiable(native_op(f"_{_ADD_BOTH}", fake_like_first), JaggedDenseAdd, 3)
-_mul = differentiable(native_op(f"_{_MUL}", fake_like_first), JaggedDenseMul, 2)
+_add = differentiable_op(f"_{_ADD}", fake_like_first, JaggedDenseAdd, 2)
+_add_both = differentiable_op(f"_{_ADD_BOTH}", fake_like_first, JaggedDenseAdd, 3)
+_mul = differentiable_op(f"_{_MUL}", fake_like_first, JaggedDenseMul, 2)
 _padded_product = gradient_op(f"_{_MUL}_backward", _fake_padded_product, PaddedProduct, 2)
 
 
@@ -134,7 +134,7 @@ def _fake_add_to_dense(x: Tensor, y: Tensor, offsets: list[Tensor]) -> Tensor:
     return x.new_empty(shape, dtype=torch.promote_types(x.dtype, y.dtype))
 
 
-class JaggedDenseAddToDense(torch.autograd.Function):
+class JaggedDenseAddToDense(ReverseOnly):
     @staticmethod
     def forward(ctx: Any, kernel: Kernel, constants: Constants, x: Tensor, y: Tensor) -> Tensor:
         output = kernel(x, y, *constants)
@@ -152,8 +152,8 @@ class JaggedDenseAddToDense(torch.autograd.Function):
         return None, None, rows.sum(-1) if len(ctx.x_shape) == 1 else rows, grad
 
 
-_add_to_dense = differentiable(
-    native_op("_jagged_dense_elementwise_add", _fake_add_to_dense), JaggedDenseAddToDense, 2
+_add_to_dense = differentiable_op(
+    "_jagged_dense_elementwise_add", _fake_add_to_dense, JaggedDenseAddToDense, 2
 )
 
 

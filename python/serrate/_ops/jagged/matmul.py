@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from serrate._autograd import differentiable, gradient_op
-from serrate._registry import Kernel, composite_op, native_op
+from serrate._autograd import ReverseOnly, differentiable_op, gradient_op
+from serrate._registry import Kernel, composite_op
 
 
 def _fake_sums(v: Tensor, a_values: Tensor, a_offsets: Tensor) -> Tensor:
@@ -37,7 +37,7 @@ def _sums(weights: Tensor, values: Tensor, offsets: Tensor) -> Tensor:
     return torch.ops.serrate.batched_dense_vec_jagged_2d_mul.default(weights, values, offsets)
 
 
-class WeightedSums(torch.autograd.Function):
+class WeightedSums(ReverseOnly):
     forward = staticmethod(_forward)
 
     @staticmethod
@@ -52,7 +52,7 @@ class WeightedSums(torch.autograd.Function):
         )
 
 
-class DotProducts(torch.autograd.Function):
+class DotProducts(ReverseOnly):
     forward = staticmethod(_forward)
 
     @staticmethod
@@ -62,7 +62,7 @@ class DotProducts(torch.autograd.Function):
         return None, None, _sums(weights, values, offsets), for_values
 
 
-class OuterProducts(torch.autograd.Function):
+class OuterProducts(ReverseOnly):
     forward = staticmethod(_forward)
 
     @staticmethod
@@ -73,7 +73,7 @@ class OuterProducts(torch.autograd.Function):
 
 
 _NAME = "batched_dense_vec_jagged_2d_mul"
-_product = differentiable(native_op(f"_{_NAME}", _fake_sums), WeightedSums, 2)
+_product = differentiable_op(f"_{_NAME}", _fake_sums, WeightedSums, 2)
 _weights = gradient_op(f"_{_NAME}_backward_v", _fake_gradient, DotProducts, 2)
 _values = gradient_op(f"_{_NAME}_backward_a_values", _fake_gradient, OuterProducts, 2)
 

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from serrate._autograd import differentiable
+from serrate._autograd import ReverseOnly, differentiable_op
 from serrate._ops.jagged.convert import fake_to_dense, pad, take
 from serrate._ops.jagged.elementwise import Constants, Gradients, fake_like_first, other_factors
-from serrate._registry import Kernel, composite_op, native_op
+from serrate._ops.jagged.padding import keeping_padding
+from serrate._registry import Kernel, composite_op, intercept_calls
 
 _ops = torch.ops.serrate
 
@@ -32,7 +33,7 @@ def _times(grad: Tensor, factor: Tensor | None, precision: torch.dtype) -> Tenso
     return grad if factor is None else grad.to(precision) * factor
 
 
-class JaggedJaggedElementwise(torch.autograd.Function):
+class JaggedJaggedElementwise(ReverseOnly):
     forward = staticmethod(_forward)
 
     @staticmethod
@@ -41,7 +42,7 @@ class JaggedJaggedElementwise(torch.autograd.Function):
         return None, None, _times(grad, y, ctx.precision), _times(grad, x, ctx.precision)
 
 
-class DenseToJaggedElementwise(torch.autograd.Function):
+class DenseToJaggedElementwise(ReverseOnly):
     forward = staticmethod(_forward)
 
     @staticmethod
@@ -59,7 +60,7 @@ class DenseToJaggedElementwise(torch.autograd.Function):
         return None, None, for_dense, for_values
 
 
-class JaggedToDenseElementwise(torch.autograd.Function):
+class JaggedToDenseElementwise(ReverseOnly):
     forward = staticmethod(_forward)
 
     @staticmethod
@@ -106,5 +107,7 @@ for _schema, _fake, _function in (
         JaggedToDenseElementwise,
     ),
 ):
-    _kernel = native_op(f"_{_schema.partition('(')[0]}", _fake)
-    composite_op(_schema)(differentiable(_kernel, _function, 2))
+    _name = _schema.partition("(")[0]
+    composite_op(_schema)(differentiable_op(f"_{_name}", _fake, _function, 2))
+
+intercept_calls("jagged_to_dense_elementwise", keeping_padding("jagged_to_dense_elementwise", 4))

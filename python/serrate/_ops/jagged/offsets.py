@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from serrate._no_derivative import op_without_derivative
 from serrate._registry import native_op
 
 
@@ -17,8 +18,8 @@ def _fake_offsets_range(offsets: Tensor, range_size: int) -> Tensor:
     return offsets.new_empty(range_size)
 
 
-native_op("asynchronous_inclusive_cumsum", _fake_cumsum)
-native_op("asynchronous_exclusive_cumsum", _fake_cumsum)
-native_op("asynchronous_complete_cumsum", _fake_complete_cumsum)
-native_op("asynchronous_batched_complete_cumsum", _fake_complete_cumsum)
+op_without_derivative("asynchronous_inclusive_cumsum", _fake_cumsum, "t_in")
+op_without_derivative("asynchronous_exclusive_cumsum", _fake_cumsum, "t_in")
+op_without_derivative("asynchronous_complete_cumsum", _fake_complete_cumsum, "t_in")
+op_without_derivative("asynchronous_batched_complete_cumsum", _fake_complete_cumsum, "values")
 native_op("offsets_range", _fake_offsets_range)

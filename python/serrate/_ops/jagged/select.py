@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from serrate._autograd import differentiable, gradient_op
-from serrate._registry import Kernel, composite_op, native_op
+from serrate._autograd import ReverseOnly, differentiable_op, gradient_op
+from serrate._registry import Kernel, composite_op
 
 
 def _fake_select(
@@ -26,7 +26,7 @@ def _fake_index_add(grad_output: Tensor, selection: list[Tensor], num_rows: int)
     return grad_output.new_empty(num_rows, grad_output.shape[1])
 
 
-class JaggedIndexSelect(torch.autograd.Function):
+class JaggedIndexSelect(ReverseOnly):
     @staticmethod
     def forward(ctx: Any, kernel: Kernel, constants: tuple[Any, ...], values: Tensor) -> Any:
         rows, lengths, *selection = kernel(values, *constants)
@@ -42,7 +42,7 @@ class JaggedIndexSelect(torch.autograd.Function):
         return None, None, index_add(grad, ctx.saved_tensors, ctx.values_shape[0])
 
 
-class JaggedIndexAdd(torch.autograd.Function):
+class JaggedIndexAdd(ReverseOnly):
     @staticmethod
     def forward(ctx: Any, kernel: Kernel, constants: tuple[Any, ...], rows: Tensor) -> Tensor:
         ctx.save_for_backward(*constants[0])
@@ -53,10 +53,12 @@ class JaggedIndexAdd(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         segments, source_offsets, _ = ctx.saved_tensors
         select = torch.ops.serrate.jagged_index_select.default
-        return None, None, select(grad, source_offsets.diff(), segments, ctx.rows_shape[0])[0]
+        # Rows in front of the first offset make one more segment.
+        lengths = source_offsets.diff(prepend=source_offsets.new_zeros(1))
+        return None, None, select(grad, lengths, segments + 1, ctx.rows_shape[0])[0]
 
 
-_select = differentiable(native_op("_jagged_index_select", _fake_select), JaggedIndexSelect)
+_select = differentiable_op("_jagged_index_select", _fake_select, JaggedIndexSelect)
 index_add = gradient_op("_jagged_index_select_backward", _fake_index_add, JaggedIndexAdd)
 
 

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from serrate._arguments import refusing_bare_strings
 from serrate._autograd import linear_op
-from serrate._registry import composite_op, native_op
+from serrate._registry import composite_op, intercept_calls, native_op
 
 Names = Sequence[Sequence[str]]
 Widths = Sequence[Sequence[int]]
@@ -93,3 +94,7 @@ def regroup_keyed_tensor(
         )
     arguments = _regroup_arguments(pooled_embs[0], keys, lengths, groups)
     return permute_multi_embedding(pooled_embs, *arguments)
+
+
+for _name in ("kt_regroup_arguments", "regroup_keyed_tensor"):
+    intercept_calls(_name, refusing_bare_strings(_name, keys=1, groups=3))

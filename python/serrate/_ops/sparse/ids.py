@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from serrate._no_derivative import op_without_derivative
 from serrate._registry import composite_op, native_op
 
 
@@ -42,9 +43,8 @@ def _fake_unique(
     )
 
 
-# As in FBGEMM, nothing trains through the weights of the first, or the sums of the second.
-native_op("block_bucketize_sparse_features", _fake_bucketize, warn_on_backward=True)
-native_op("segment_sum_csr", _fake_segment_sums, warn_on_backward=True)
+op_without_derivative("block_bucketize_sparse_features", _fake_bucketize, "weights")
+op_without_derivative("segment_sum_csr", _fake_segment_sums, "values")
 native_op("invert_permute", _fake_invert)
 composite_op(
     "jagged_unique_indices(Tensor hash_size_cumsum, Tensor hash_size_offsets, Tensor offsets, "

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from serrate._autograd import differentiable
+from serrate._autograd import ReverseOnly, differentiable_op
 from serrate._ops.jagged.select import index_add
 from serrate._registry import Kernel, composite_op, native_op
 
@@ -92,7 +92,7 @@ def _fake_expand(permute: Tensor, source: Tensor, output: Tensor, size: int) -> 
     return permute.new_empty(size)
 
 
-class MoveSegments(torch.autograd.Function):
+class MoveSegments(ReverseOnly):
     @staticmethod
     def forward(
         ctx: Any, kernel: Kernel, constants: tuple[Any, ...], values: Tensor, weights: Tensor | None
@@ -125,7 +125,7 @@ class MoveSegments(torch.autograd.Function):
         return None, None, add_up(of_values, values_shape), add_up(of_weights, weights_shape)
 
 
-class SelectByOffsets(torch.autograd.Function):
+class SelectByOffsets(ReverseOnly):
     @staticmethod
     def forward(ctx: Any, kernel: Kernel, constants: tuple[Any, ...], values: Tensor) -> Tensor:
         ctx.save_for_backward(*constants[:3])
@@ -142,15 +142,15 @@ class SelectByOffsets(torch.autograd.Function):
 
 
 def _moving(name: str, fake: Kernel) -> Kernel:
-    return differentiable(native_op(name, fake), MoveSegments, num_sources=2)
+    return differentiable_op(name, fake, MoveSegments, num_sources=2)
 
 
 _permute_1d = _moving("_permute_1D_sparse_data", _fake_permute_1d)
 _permute_2d = _moving("_permute_2D_sparse_data", _fake_permute_2d)
 _permute_flat_2d = _moving("_permute_2D_sparse_data_input1D", _fake_permute_flat_2d)
 _select_by_key = _moving("_keyed_jagged_index_select_dim1", _fake_select_by_key)
-_select_by_offsets = differentiable(
-    native_op("_jagged_index_select_2d_forward_v2", _fake_select_by_offsets), SelectByOffsets
+_select_by_offsets = differentiable_op(
+    "_jagged_index_select_2d_forward_v2", _fake_select_by_offsets, SelectByOffsets
 )
 native_op("expand_into_jagged_permute", _fake_expand)
 

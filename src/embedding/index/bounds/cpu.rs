@@ -47,7 +47,7 @@ impl Faults {
             Some(first_bags) => offsets[first_bags[feature].clamp(0, last as i64) as usize],
             None => offsets[feature * input.batch_size],
         };
-        let starts: Vec<_> = (0..=rows_per_table.len()).map(start_of).collect();
+        let starts = list::collect((0..=rows_per_table.len()).map(start_of))?;
 
         let task_len = parallel::task_len(ids.len(), size_of::<i64>());
         let search = |task: usize| {

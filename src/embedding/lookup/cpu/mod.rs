@@ -8,6 +8,7 @@ use super::{Lookup, Pooling};
 use crate::embedding::batch::Block;
 use crate::embedding::columns::FeatureColumns;
 use crate::error::{Result, ensure};
+use crate::list;
 use crate::offsets::Place;
 use crate::prefetch::prefetch_line;
 use crate::torch::{Tensor, parallel};
@@ -58,9 +59,9 @@ pub fn pool_blocks(
 ) -> Result<()> {
     let (source, offsets, dtype) =
         (Source::of(lookup)?, lookup.bags.offsets.indices()?, output.dtype());
-    let mut placed: Vec<_> =
-        blocks.iter().filter_map(|block| Some((block.bytes(dtype)?, block))).collect();
-    placed.sort_by_key(|(bytes, _)| bytes.start);
+    let mut placed =
+        list::collect(blocks.iter().filter_map(|block| Some((block.bytes(dtype)?, block))))?;
+    placed.sort_unstable_by_key(|(bytes, block)| (bytes.start, block.feature));
 
     let mean_length = source.ids.len().div_ceil(offsets.len());
     let (mut rest, mut end, mut tasks) = (output.bytes_mut(), 0, Vec::new());
@@ -77,6 +78,7 @@ pub fn pool_blocks(
         let task_len = parallel::task_len(offsets.len(), row_bytes * (1 + mean_length));
         let parts =
             targets.chunks_mut(task_len * row_bytes).zip(block.bags.clone().step_by(task_len));
+        list::reserve(&mut tasks, parts.len())?;
         tasks.extend(
             parts.map(|(targets, first_bag)| (block, first_bag, targets.chunks_mut(row_bytes))),
         );
@@ -91,9 +93,9 @@ pub fn pool_blocks(
 pub fn gather(lookup: &Lookup, output: &mut Tensor) -> Result<()> {
     let (source, bags) = (Source::of(lookup)?, &lookup.bags);
     let offsets = bags.offsets.indices()?;
-    let starts: Vec<_> = (0..=bags.num_features).map(|t| offsets[t * bags.batch_size]).collect();
+    let starts = list::collect((0..=bags.num_features).map(|t| offsets[t * bags.batch_size]))?;
     let (dim, dtype) = (output.sizes()[1], output.dtype());
-    let tables: Vec<_> = (0..bags.num_features).map(|feature| source.table(feature, dim)).collect();
+    let tables = list::of((0..bags.num_features).map(|feature| source.table(feature, dim)))?;
 
     let row_bytes = dim * dtype.size();
     let task_len = parallel::task_len(source.ids.len(), 2 * row_bytes);

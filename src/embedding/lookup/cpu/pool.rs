@@ -18,6 +18,8 @@ use crate::torch::{DType, Element, Tensor};
 const NARROW_DIM: usize = 128;
 /// How many wider rows are added at a time.
 const WINDOW: usize = 12;
+/// Rows beyond this width are added in blocks on the stack, so that no allocation can be vast.
+const MAX_BUFFERED_DIM: usize = 1 << 15;
 /// Narrow rows are added so soon that they must be requested earlier.
 const NARROW_ROWS_AHEAD: usize = 32;
 
@@ -34,10 +36,11 @@ impl Feature<'_> {
     /// Pools one bag into each target.
     pub fn pool<'t>(&self, targets: impl Iterator<Item = &'t mut [u8]>) {
         match (self.table.backing.format, &self.table.cache) {
+            (Format::F64, _) => pool_any::<f64>(self, targets),
+            _ if self.table.dim > MAX_BUFFERED_DIM => pool_any::<f32>(self, targets),
             (Format::F32, None) => pool_floats::<f32>(self, targets),
             (Format::F16, None) => pool_floats::<f16>(self, targets),
             (Format::BF16, None) => pool_floats::<bf16>(self, targets),
-            (Format::F64, _) => pool_any::<f64>(self, targets),
             _ => pool_any::<f32>(self, targets),
         }
     }

@@ -1,0 +1,38 @@
+"""Sees a call of `torch.ops.<namespace>.<name>` before PyTorch does.
+
+Two things cannot be left to a kernel. PyTorch converts the arguments first, which splits a string
+and rounds an id. And a Python kernel on an autograd key would cost every call several microseconds,
+where a look at `requires_grad` from here costs a tenth of one.
+
+Compiled and exported programs call ops this way too. TorchScript and C++ do not.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+#: Takes the op's own callable and its arguments, all by position, and returns its results.
+Interceptor = Callable[[Callable[..., Any], tuple[Any, ...]], Any]
+
+
+def intercept(namespace: str, name: str, interceptor: Interceptor) -> None:
+    packet = getattr(getattr(torch.ops, namespace), name)
+    parameters = packet.default._schema.arguments
+    names = [each.name for each in parameters]
+    defaults = {each.name: each.default_value for each in parameters if each.has_default_value()}
+
+    def call(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not kwargs:
+            return interceptor(op._op, args)
+        rest = names[len(args) :]
+        if [*kwargs] == rest[: len(kwargs)]:  # The usual order, in a fraction of the time.
+            return interceptor(op._op, (*args, *kwargs.values()))
+        values = defaults | kwargs
+        if kwargs.keys() <= {*rest} <= values.keys():
+            return interceptor(op._op, (*args, *map(values.get, rest)))
+        return op._op(*args, **kwargs)  # PyTorch words that error.
+
+    # Graphs and tables may hold these very objects already, so they change in place.
+    for op in (packet, packet.default):
+        op.__class__ = type(type(op).__name__, (type(op),), {"__call__": call})

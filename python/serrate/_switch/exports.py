@@ -1,0 +1,57 @@
+"""Keeps serrate's private ops out of a program that calls upstream's, so that it loads without us.
+
+`run_decompositions()` replaces each composite op by its parts. Under upstream's name, an op stays
+whole instead, or becomes what upstream makes of it.
+"""
+
+from typing import Any
+
+import torch
+from torch._C import DispatchKey
+
+from serrate._registry import COMPOSITE, Op
+
+
+def _to_padded_dense(*args: Any) -> Any:
+    return torch.ops.fbgemm.jagged_to_padded_dense_forward.default(*args)
+
+
+def _to_jagged(dense: Any, offsets: Any, *total: Any) -> Any:
+    return torch.ops.fbgemm.dense_to_jagged_forward.default(dense, offsets, *total), offsets
+
+
+# FBGEMM's other `_forward` ops have no gradient, so its own exports keep their parents.
+_DECOMPOSITIONS = {
+    "fbgemm::jagged_to_padded_dense": _to_padded_dense,
+    "fbgemm::dense_to_jagged": _to_jagged,
+}
+
+
+def keep_upstreams_name(namespace: str, op: Op) -> None:
+    overload = getattr(getattr(torch.ops, namespace), op.name).default
+    schema = overload._schema
+    has_tensors = any("Tensor" in str(result.type) for result in schema.returns)
+    # PyTorch cannot keep a composite op that writes.
+    if op.is_native or COMPOSITE not in op.python_kernels or schema.is_mutable or not has_tensors:
+        return
+    composite, upstreams = op.python_kernels[COMPOSITE], _DECOMPOSITIONS.get(schema.name)
+
+    def decompose(*args: Any) -> Any:
+        if torch.compiler.is_exporting():
+            if upstreams:
+                return upstreams(*args)
+            if _is_asked_by_the_recorder():
+                return NotImplemented
+        return composite(*args)
+
+    # Only tracers look here, so eager calls cost no more.
+    overload.py_kernels[DispatchKey.CompositeImplicitAutograd] = decompose
+    overload._dispatch_cache.clear()
+
+
+def _is_asked_by_the_recorder() -> bool:
+    """Autograd and the fake tensors ask for the parts too, and take no refusal."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode  # Slow, unless tracing has begun.
+
+    is_excluded = torch._C._dispatch_tls_is_dispatch_key_excluded
+    return is_excluded(DispatchKey.AutogradFunctionality) and get_proxy_mode() is not None
