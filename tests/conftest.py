@@ -46,3 +46,16 @@ def seeded_and_poisoned():
     yield
     torch.use_deterministic_algorithms(False)
     torch.cuda.empty_cache()  # Workers share one GPU.
+
+
+@pytest.fixture
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+@pytest.fixture(params=["eager", pytest.param("compiled", marks=pytest.mark.unsanitized)])
+def run(request, fresh_compiler):
+    """Gives a function as it is, or compiled."""
+    if request.param == "eager":
+        return lambda function: function
+    return lambda function: torch.compile(function, backend="aot_eager", fullgraph=True)

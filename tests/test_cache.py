@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
+from serrate._tbe.watched import unwatched
 from serrate.embedding import (
     CacheAlgorithm,
     OptimType,
@@ -223,7 +224,9 @@ def test_a_row_that_was_only_read_is_not_rounded(table, device):
 
 def test_a_cached_row_and_its_state_stay_off_the_bus(device):
     module = one_table(device)
-    buffers = module.weights_uvm, module.momentum1_uvm, module.momentum2_uvm
+    buffers = [
+        unwatched(getattr(module, f"{name}_uvm")) for name in ("weights", "momentum1", "momentum2")
+    ]
     before = [buffer.clone() for buffer in buffers]
     for _ in range(3):
         step(module, bag(module, range(32)))

@@ -77,7 +77,7 @@ def test_a_checkpoint_has_fbgemms_keys_and_an_empty_cache(device):
     module = cached(device, feature_table_map=[2, 0, 1, 2, 3], prefetch_pipeline=True, cache_sets=2)
     step(module, Batch.random(module))
     state = module.state_dict()
-    names = list(state)[list(state).index("table_wise_cache_miss") + 1 : -6]
+    names = list(state)[list(state).index("table_wise_cache_miss") + 1 :]
     assert {name: (state[name].dtype, *state[name].shape) for name in names} == {
         "cache_hash_size_cumsum": (torch.int64, 6),
         "cache_index_table_map": (torch.int32, 300),

@@ -1,12 +1,14 @@
 """Unmodified TorchRec imports on serrate, and what serrate lacks goes to FBGEMM or raises."""
 
+import os
 import sys
 from types import SimpleNamespace
 
 import pytest
 
-from serrate._switch import dependents
+from serrate._switch import dependents, torchrec
 from tests.support import assert_succeeds, run_python
+from tests.torchrec_jobs import ON_LOOPBACK
 
 pytestmark = [pytest.mark.unsanitized, pytest.mark.peer("torchrec")]
 
@@ -29,8 +31,17 @@ def test_a_late_switch_reaches_torchrec_and_leaves_quantised_inference_as_it_was
     probe("after_torchrec")
 
 
-def test_the_views_that_torchrec_keeps_are_never_behind_a_row_cache():
-    assert_succeeds(run_python("-m", "tests.torchrec_views_probe"))
+@pytest.mark.parametrize(
+    "fbgemm", [pytest.param("installed", marks=pytest.mark.peer("fbgemm")), "absent"]
+)
+def test_torchrec_loses_no_state_and_trains_what_it_should(device, fbgemm, tmp_path):
+    arguments = "-m", "tests.torchrec_mends_probe", device, fbgemm, tmp_path
+    assert_succeeds(run_python(*arguments, env=os.environ | ON_LOOPBACK))
+
+
+def test_a_method_that_torchrec_lacks_is_not_skipped_in_silence():
+    with pytest.warns(UserWarning, match="has no KeyedOptimizer.state_dict, through which serrate"):
+        torchrec._apply(next(each for each in torchrec._MENDS if "keyed" in each.module), sys)
 
 
 @pytest.mark.filterwarnings("error")

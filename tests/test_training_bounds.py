@@ -42,10 +42,12 @@ def assert_acts_as(module, faulty, repaired, num_faults):
 @pytest.mark.parametrize(
     "mode", [WARNING, BoundsCheckMode.IGNORE, BoundsCheckMode.NONE], ids=lambda mode: mode.name
 )
-def test_a_bad_id_reads_and_trains_row_0(device, pooling, dim, max_length, mode):
+def test_a_bad_id_is_padding_or_where_it_is_not_reported_row_0(
+    device, pooling, dim, max_length, mode
+):
     module = split([dim, dim], device, pooling_mode=pooling, bounds_check_mode=mode)
     batch = Batch.random(module, max_length=max_length)
-    batch.ids[::3], ids = 0, batch.ids.clone()
+    batch.ids[::3], ids = -1 if mode == WARNING else 0, batch.ids.clone()
     count = len(ids[::3])
     ids[::3] = torch.tensor(BAD_IDS * count)[:count]
     assert_acts_as(module, replace(batch, ids=ids), batch, count * (mode == WARNING))
@@ -104,7 +106,25 @@ def test_a_table_without_rows_gives_zeros(device, pooling):
     assert_same_bits(values_of(module), before)
 
 
-@pytest.mark.parametrize("make", [split, dense])
+def test_the_dense_module_raises_on_the_cpu():
+    with raises("indices[0] is 40, but the table of feature 0 has 40 rows"):
+        dense([8], "cpu")(torch.tensor([NUM_ROWS]), torch.tensor([0, 1]))
+
+
+@pytest.mark.cuda
+def test_the_dense_module_gives_a_bad_id_no_gradient_on_a_gpu():
+    module = dense([8], "cuda")
+    assert not step(module, Batch(torch.tensor([NUM_ROWS]), torch.tensor([0, 1])).to("cuda")).any()
+    assert not module.weights.grad.any()
+
+
+@pytest.mark.parametrize(
+    ("device", "make"),
+    [
+        ("cpu", split),
+        *(pytest.param("cuda", each, marks=pytest.mark.cuda) for each in (split, dense)),
+    ],
+)
 def test_a_later_call_warns_once(device, make):
     module = make([8], device)
     good = Batch.random(module)

@@ -18,11 +18,11 @@ from serrate.embedding import (
 from tests.support import assert_same_bits
 from tests.training_support import (
     FUSED,
-    HYPER,
     Batch,
     assert_close,
     dense,
     every_optimizer,
+    hyper_parameters,
     specs,
     split,
     step,
@@ -51,23 +51,41 @@ def pair(tbe, device, optimizer, dims=DIMS, locations=None, **options):
         for rows, dim, location, compute in specs(dims, device, locations=locations)
     ]
     theirs = tbe.SplitTableBatchedEmbeddingBagsCodegen(
-        tables, device=device, optimizer=optimizer, uvm_host_mapped=True, **HYPER | options
+        tables,
+        device=device,
+        optimizer=optimizer,
+        uvm_host_mapped=True,
+        **hyper_parameters(optimizer, options),
     )
     descriptions = {name: t for name, t in theirs.state_dict().items() if name.startswith("cache_")}
     assert_same_bits(descriptions, {name: ours.state_dict()[name] for name in descriptions})
-    theirs.load_state_dict(ours.state_dict())
+    load_into_fbgemm(theirs, ours)
     return ours, theirs
+
+
+def without_streaming(state):
+    """FBGEMM saved these until version 1.7."""
+    return {name: tensor for name, tensor in state.items() if not name.startswith("res_")}
+
+
+def load_into_fbgemm(theirs, ours):
+    missing, unexpected = theirs.load_state_dict(ours.state_dict(), strict=False)
+    assert (unexpected, list(without_streaming(dict.fromkeys(missing)))) == ([], [])
+    assert not missing or peers.fbgemm_release() < (1, 7)
 
 
 def assert_train_alike(ours, theirs, tolerance=2e-5, **options):
     for _ in range(3):
         batch = Batch.random(ours, **options)
         assert_close(step(ours, batch), step(theirs, batch), tolerance)
-        assert_close(ours.state_dict(), theirs.state_dict(), tolerance)
+        assert_close(ours.state_dict(), without_streaming(theirs.state_dict()), tolerance)
 
 
 def outline(module):
-    state = [(name, t.dtype, t.shape, t.device) for name, t in module.state_dict().items()]
+    state = [
+        (name, t.dtype, t.shape, t.device)
+        for name, t in without_streaming(module.state_dict()).items()
+    ]
     return state, [name for name, _ in module.named_parameters()]
 
 
@@ -77,7 +95,7 @@ def assert_checkpoints_pass_both_ways(tbe, device, optimizer, **options):
     assert_train_alike(ours, theirs)
     new_ours, new_theirs = pair(tbe, device, optimizer, feature_table_map=[0, 1, 1, 2], **options)
     new_ours.load_state_dict(theirs.state_dict())
-    new_theirs.load_state_dict(ours.state_dict())
+    load_into_fbgemm(new_theirs, ours)
     assert_train_alike(new_ours, new_theirs)
     assert_close(new_ours.split_optimizer_states(), new_theirs.split_optimizer_states(), 2e-5)
 
@@ -132,7 +150,7 @@ def test_training_and_unflushed_checkpoints_with_a_cache(tbe, optimizer, algorit
             assert_close(*(step(module, batch) for module in modules), 2e-5)
         if modules[0] is ours:
             new_ours.load_state_dict(theirs.state_dict())
-            new_theirs.load_state_dict(ours.state_dict())
+            load_into_fbgemm(new_theirs, ours)
     new_theirs.flush()
     assert_close(new_ours.split_embedding_weights(), new_theirs.split_embedding_weights(), 2e-5)
     assert_close(new_ours.split_optimizer_states(), new_theirs.split_optimizer_states(), 2e-5)
@@ -212,7 +230,12 @@ def test_arguments_and_their_defaults(tbe, kind, method):
         function = getattr(getattr(namespace, f"{kind}TableBatchedEmbeddingBagsCodegen"), method)
         return [(p.name, p.default) for p in inspect.signature(function).parameters.values()]
 
-    assert arguments(embedding) == arguments(tbe)
+    # FBGEMM 1.9 has put new ones among the old, so ours are keywords after 1.6's positions.
+    newer = ["ar_alpha", "ema_beta", "min_shrinkage", "is_qr_tbe", "preallocated_host_buffers"]
+    ours, theirs = (dict(arguments(each)) for each in (embedding, tbe))
+    older = [[name for name in each if name not in newer] for each in (ours, theirs)]
+    assert older[0] == older[1]
+    assert {name: ours[name] for name in theirs} == theirs
 
 
 def test_enums(tbe):

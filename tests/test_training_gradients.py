@@ -45,7 +45,7 @@ def test_a_second_derivative_is_refused(device):
     module = dense([8], device)
     output = Batch.random(module, 5).through(module)
     (gradient,) = torch.autograd.grad(output.square().sum(), module.weights, create_graph=True)
-    with raises("trying to differentiate twice"):
+    with raises("have no second derivative"):
         gradient.sum().backward()
 
 

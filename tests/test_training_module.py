@@ -168,7 +168,6 @@ def test_settings_are_those_of_the_forward_pass(device, optimizer):
         ),
         lambda: module.learning_rate_tensor.fill_(0.125),
         lambda: module.set_learning_rate(2),
-        lambda: module.set_optimizer_step(0),
         lambda: None,
     ]
     for change in changes:
@@ -178,7 +177,11 @@ def test_settings_are_those_of_the_forward_pass(device, optimizer):
         change()
         output.sum().backward()
         model.assert_matches()
-    assert (module.get_learning_rate(), module.optimizer_args.beta2, model.count) == (2, 0.25, 1)
+    module.set_optimizer_step(0)
+    model.count = 0
+    assert_close(step(module, batch), model.step(batch)[0])
+    model.assert_matches()
+    assert (module.get_learning_rate(), module.optimizer_args.beta2, module.step) == (2, 0.25, 6)
 
 
 def test_an_unchanged_learning_rate_touches_no_tensor():
@@ -187,15 +190,6 @@ def test_an_unchanged_learning_rate_touches_no_tensor():
     version = module.learning_rate_tensor._version
     module.set_learning_rate(0.1)
     assert module.learning_rate_tensor._version == version
-
-
-def test_every_forward_pass_is_a_step(device):
-    module = split([8], device, ADAM).eval()
-    batch = Batch.random(module)
-    for mode in (torch.no_grad, torch.inference_mode, torch.enable_grad):
-        with mode():
-            assert batch.through(module).requires_grad == (mode is torch.enable_grad)
-    assert (module.iter.item(), module.step) == (3, 3)
 
 
 def test_a_frozen_module_does_not_train(device):
@@ -338,8 +332,6 @@ def test_errors_of_a_call(device):
         module(ids.float(), offsets)
     with raises("must have shape [2], got [3]"):
         module(ids, offsets, offsets.float())
-    with raises("does not offer hash_zch_identities", NotImplementedError):
-        module(ids, offsets, hash_zch_identities=ids)
     with raises("Setting hyper-parameter eta is not supported", NotImplementedError):
         module.update_hyper_parameters({"lr": 1, "eta": 1})
     assert (module.iter.item(), module.get_learning_rate()) == (0, HYPER["learning_rate"])

@@ -23,11 +23,7 @@ from tests.training_support import (
 )
 
 ADAM = OptimType.ADAM
-
-
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    torch.compiler.reset()
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 
 def twins(device, optimizer=ADAM, **options):

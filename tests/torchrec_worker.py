@@ -213,7 +213,9 @@ def state_of(trainer):
 
 
 def copy_of(state):
-    return {key: shard.detach().to("cpu", copy=True) for key, shard in shards(state)}
+    """Without the step counts, which FBGEMM's checkpoints lack."""
+    wanted = ((key, shard) for key, shard in shards(state) if "fused_step_counts" not in key[0])
+    return {key: shard.detach().to("cpu", copy=True) for key, shard in wanted}
 
 
 def resume(trainer, checkpoint):

@@ -41,6 +41,16 @@ HYPER = {
     "eta": 0.375,
 }
 
+
+def hyper_parameters(optimizer, options=()):
+    """Without those that the optimizer refuses."""
+    options = dict(options)
+    decays = optimizer.name not in ("NONE", "EXACT_SGD", "EXACT_ADAGRAD", "EXACT_ROWWISE_ADAGRAD")
+    refused = [] if decays or options.get("weight_decay_mode") else ["weight_decay"]
+    refused += ["momentum"] * (optimizer.name == "EXACT_SGD")
+    return {name: value for name, value in HYPER.items() if name not in refused} | options
+
+
 every_optimizer = pytest.mark.parametrize("optimizer", FUSED, ids=str)
 every_pooling = pytest.mark.parametrize("pooling", PoolingMode, ids=lambda mode: mode.name)
 
@@ -59,7 +69,10 @@ def specs(dims, device, rows=NUM_ROWS, locations=None):
 def split(dims, device, optimizer=OptimType.EXACT_SGD, rows=NUM_ROWS, locations=None, **options):
     """The same arguments give the same weights, on any device."""
     module = SplitTableBatchedEmbeddingBagsCodegen(
-        specs(dims, device, rows, locations), device=device, optimizer=optimizer, **HYPER | options
+        specs(dims, device, rows, locations),
+        device=device,
+        optimizer=optimizer,
+        **hyper_parameters(optimizer, options),
     )
     generator = torch.Generator().manual_seed(1)
     for table, dim in zip(module.split_embedding_weights(), dims, strict=True):
@@ -121,6 +134,15 @@ class Batch:
         return module(self.ids, self.offsets, self.weights, **options)
 
 
+def bags(*ids, device):
+    """One for each id."""
+    return torch.tensor(ids, device=device), torch.arange(len(ids) + 1, device=device)
+
+
+def table_of(module):
+    return module.split_embedding_weights()[0].clone()
+
+
 def gradient_for(output):
     """The same on any device, and for any number of draws before."""
     values = torch.randn(output.shape, generator=torch.Generator().manual_seed(2))
@@ -147,24 +169,26 @@ class Model:
 
     def gradients(self, batch, output_gradient=None, limit=None):
         """Returns the output, the gradient of each table and of the weights, and the rows used."""
-        batch, table_of = batch.to("cpu"), self.module.feature_table_map
+        batch, feature_tables = batch.to("cpu"), self.module.feature_table_map
         tables = [table.clone().requires_grad_() for table in self.tables]
         weights = torch.ones(len(batch.ids)) if batch.weights is None else batch.weights
         weights, lengths = weights.double().requires_grad_(), batch.offsets.diff()
-        sizes = batch.batch_sizes or [[len(lengths) // len(table_of)]] * len(table_of)
+        sizes = batch.batch_sizes or [[len(lengths) // len(feature_tables)]] * len(feature_tables)
         used = [torch.zeros(len(table), dtype=torch.bool) for table in tables]
 
         start, parts = int(batch.offsets[0]), []
-        for table, bags in zip(table_of, lengths.split([sum(of) for of in sizes]), strict=True):
-            ids, factors = (each[start : start + bags.sum()] for each in (batch.ids, weights))
+        for table, counts in zip(
+            feature_tables, lengths.split([sum(of) for of in sizes]), strict=True
+        ):
+            ids, factors = (each[start : start + counts.sum()] for each in (batch.ids, weights))
             start += len(ids)
             used[table][ids[ids >= 0]] = True
             rows = torch.cat([tables[table], torch.zeros(1, tables[table].shape[1])])[ids]
             if self.module.pooling_mode != PoolingMode.NONE:
-                sums = rows.new_zeros(len(bags), rows.shape[1])
-                rows = sums.index_add(0, torch.repeat_interleave(bags), rows * factors[:, None])
+                sums = rows.new_zeros(len(counts), rows.shape[1])
+                rows = sums.index_add(0, torch.repeat_interleave(counts), rows * factors[:, None])
             if self.module.pooling_mode == PoolingMode.MEAN:
-                rows = rows / bags.clamp(min=1)[:, None]
+                rows = rows / counts.clamp(min=1)[:, None]
             parts.append(rows)
 
         if batch.batch_sizes:

@@ -1,7 +1,8 @@
 // What the modules make of ids and offsets that are out of range. They never change the caller's.
 //
-// A bad id means row 0, and -1 means no row. Offsets are clamped to the ids. The last bag takes in
-// any ids after it, unless those begin with -1: then they are the unused end of a buffer.
+// The id -1 means no row, and `BadIds` says what any other outside its table means. Offsets are
+// clamped to the ids. The last bag takes in any ids after it, unless those begin with -1: then they
+// are the unused end of a buffer.
 #pragma once
 
 #include "common/indices.cuh"
@@ -10,6 +11,8 @@
 namespace serrate::embedding {
 
 constexpr int64_t kPadding = -1;
+
+enum class BadIds : uint8_t { kPadding, kRowZero };
 
 __device__ inline int64_t end_of_bags(const Indices& ids, const Indices& offsets) {
   const int64_t end = clamp(offsets[offsets.size - 1], ids.size);

@@ -39,6 +39,7 @@ struct Tables {
   const void* sample_weights;  // per id, as Row::Sum, or null
   Cache cache;
   Format format;
+  BadIds bad_ids;
 
   __device__ bool repairs_faults() const { return rows_per_table.size > 0; }
 };
@@ -70,7 +71,7 @@ struct PlainTable {
     const uint8_t* data = buffer.data + (start << shift);
     uint64_t num_rows = (buffer.size - start) / max(stride, 1u);
     if (tables.repairs_faults()) num_rows = min(num_rows, uint64_t(tables.rows_per_table[feature]));
-    const uint8_t* row_for_bad_ids = tables.repairs_faults() && num_rows > 0 ? data : nullptr;
+    const uint8_t* row_for_bad_ids = tables.bad_ids == BadIds::kRowZero && num_rows > 0 ? data : nullptr;
     return {data, row_for_bad_ids, num_rows, uint64_t{stride} << shift, dim};
   }
 

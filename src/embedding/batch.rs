@@ -24,6 +24,22 @@ pub enum Pooling {
     None,
 }
 
+/// What an id outside its table stands for. The twin of the enum in `csrc/embedding/faults.cuh`.
+#[repr(u8)]
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum BadIds {
+    #[default]
+    Padding,
+    /// As in FBGEMM, for the modes that report no fault.
+    RowZero,
+}
+
+impl BadIds {
+    pub fn of(are_reported: bool) -> Self {
+        if are_reported { Self::Padding } else { Self::RowZero }
+    }
+}
+
 /// What the host knows of the layout.
 #[derive(Clone, Copy)]
 pub struct Shape {
@@ -55,6 +71,7 @@ pub struct Batch<'a> {
     /// With segments, these count as one feature's.
     pub bags: Bags<'a>,
     pub segments: Option<Segments<'a>>,
+    pub bad_ids: BadIds,
     features: &'a Tensor,
 }
 
@@ -72,6 +89,7 @@ impl<'a> Batch<'a> {
         (features, shape): (&'a Tensor, &[i64]),
         (ids, offsets): (&'a Tensor, &'a Tensor),
         segments: Option<Segments<'a>>,
+        bad_ids: BadIds,
     ) -> Result<Self> {
         let device = features.device();
         check::dtype("features", features, &[DType::I64])?;
@@ -92,7 +110,7 @@ impl<'a> Batch<'a> {
             segments.is_none() || shape.pooling != Pooling::None,
             "batch sizes can vary only where bags are pooled"
         );
-        Ok(Self { device, shape, num_features, bags, segments, features })
+        Ok(Self { device, shape, num_features, bags, segments, bad_ids, features })
     }
 
     pub fn field(&self, field: Field) -> Result<View<'a>> {

@@ -4,7 +4,7 @@
 
 use std::borrow::Cow;
 
-use super::batch::{Batch, Block, Field, on_host};
+use super::batch::{BadIds, Batch, Block, Field, on_host};
 use crate::error::Result;
 use crate::list;
 
@@ -37,7 +37,7 @@ impl<'a> Repaired<'a> {
         let mut repaired =
             Self { ids, offsets, blocks: batch.blocks()?, faults: Faults::default() };
         repaired.repair_offsets()?;
-        repaired.repair_ids(&batch.field_on_host(Field::RowsPerTable)?)?;
+        repaired.repair_ids(&batch.field_on_host(Field::RowsPerTable)?, batch.bad_ids)?;
         Ok(repaired)
     }
 
@@ -72,7 +72,7 @@ impl<'a> Repaired<'a> {
         Ok(())
     }
 
-    fn repair_ids(&mut self, rows_per_table: &[i64]) -> Result<()> {
+    fn repair_ids(&mut self, rows_per_table: &[i64], bad_ids: BadIds) -> Result<()> {
         let Self { ids, offsets, blocks, faults } = self;
         for Block { feature, bags, start, .. } in blocks.iter() {
             if start.is_none() {
@@ -91,7 +91,7 @@ impl<'a> Repaired<'a> {
                     faults.add(|| {
                         format!("indices[{position}] is {id}, but the table of feature {feature} has {num_rows} rows")
                     });
-                    *id = if num_rows > 0 { 0 } else { PADDING };
+                    *id = if bad_ids == BadIds::RowZero && num_rows > 0 { 0 } else { PADDING };
                 }
             }
         }

@@ -153,7 +153,7 @@ macro_rules! functions {
 
 functions!([]
     (0 A) (1 B) (2 C) (3 D) (4 E) (5 F) (6 G) (7 H) (8 I) (9 J) (10 K) (11 L) (12 M) (13 N) (14 O)
-    (15 P)
+    (15 P) (16 Q)
 );
 
 #[cfg(test)]

@@ -16,6 +16,7 @@ on_each_device!(
     narrow_rows,
     rounding,
     faults,
+    dropped_settings,
     refusals,
 );
 
@@ -141,8 +142,8 @@ fn optimizers(device: Device) -> Result<(), Error> {
         let config = TablesConfig { optimizer, ..Default::default() };
         let mut tables = counting(&dims.map(|dim| [2, dim]), config, device)?;
         let h = &mut tables.hyperparameters;
-        (h.eps, h.beta1, h.beta2, h.weight_decay) = (0.05, 0.6, 0.8, 0.1);
-        (h.max_norm, h.momentum, h.eta) = (9.0, 0.7, 0.3);
+        (h.eps, h.beta1, h.beta2, h.momentum, h.eta) = (0.05, 0.6, 0.8, 0.7, 0.3);
+        h.max_norm = if optimizer == RowwiseAdagrad { 9.0 } else { 0.0 };
         let start = |w: &Tensor| [w.to_kind(Kind::Double), ints(&[0]), ints(&[0])];
         let mut expected: Vec<_> = tables.weights().iter().map(start).collect();
 
@@ -150,7 +151,12 @@ fn optimizers(device: Device) -> Result<(), Error> {
             (1..).zip([None, Some(WeightDecayMode::L2), Some(WeightDecayMode::Decouple)])
         {
             let h = &mut tables.hyperparameters;
-            (h.learning_rate, h.weight_decay_mode) = (0.5 / f64::from(k), mode);
+            h.learning_rate = 0.5 / f64::from(k);
+            (h.weight_decay, h.weight_decay_mode) = match optimizer {
+                Sgd | Adagrad => (0.0, None),
+                RowwiseAdagrad => (mode.map_or(0.0, |_| 0.1), mode),
+                _ => (0.1, None),
+            };
             let gradient = (tables.forward(ids, offsets, None)? + 1).cos();
             tables.backward(&gradient, ids, offsets, None)?;
             let steps = gradient.to_kind(Kind::Double).split_with_sizes(dims, 1).into_iter();
@@ -245,10 +251,10 @@ fn faults(device: Device) -> Result<(), Error> {
     let (ints, floats) = vectors_on(device);
     let (ids, offsets) = (&ints(&[1, 7]), &ints(&[0, 2]));
     let mut tables = counting(&[[2, 2]], TablesConfig::default(), device)?;
-    assert_holds(&tables.forward(ids, offsets, None)?, &[2, 4]);
+    assert_holds(&tables.forward(ids, offsets, None)?, &[2, 3]);
     assert_eq!(tables.num_faults(), 1);
     tables.backward(&floats(&[1, 1]).view([1, 2]), ids, offsets, None)?;
-    assert_holds(&tables.weights()[0], &[-1, 0, 1, 2]);
+    assert_holds(&tables.weights()[0], &[0, 1, 1, 2]);
     let _ = tables.forward(&ints(&[1, 1]), offsets, None)?;
     assert_eq!(tables.num_faults(), 0);
 
@@ -256,6 +262,21 @@ fn faults(device: Device) -> Result<(), Error> {
     let error = counting(&[[2, 2]], config, device)?.forward(ids, offsets, None).unwrap_err();
     let message = "Tables::forward: indices[1] is 7, but the table of feature 0 has 2 rows";
     assert_eq!(error.to_string(), message);
+    Ok(())
+}
+
+fn dropped_settings(device: Device) -> Result<(), Error> {
+    let (ints, floats) = vectors_on(device);
+    let error_of = |change: fn(&mut Hyperparameters)| -> Result<String, Error> {
+        let mut tables = counting(&[[1, 1]], TablesConfig::default(), device)?;
+        change(&mut tables.hyperparameters);
+        let gradient = floats(&[1]).view([1, 1]);
+        let error = tables.backward(&gradient, &ints(&[0]), &ints(&[0, 1]), None).unwrap_err();
+        assert_holds(&tables.weights()[0], &[0]);
+        Ok(error.to_string())
+    };
+    assert!(error_of(|h| h.weight_decay = 0.5)?.contains("weight_decay must be 0 for Sgd"));
+    assert!(error_of(|h| h.max_norm = 2.0)?.contains("max_norm must be 0 for Sgd, got 2"));
     Ok(())
 }
 

@@ -26,6 +26,7 @@ struct EntriesArgs {
   uint32_t piece_shift;
   bool has_factors;
   Pooling pooling;
+  BadIds bad_ids;
 };
 
 static_assert(sizeof(EntriesArgs) == 376);
@@ -59,14 +60,16 @@ __device__ Entry entry_of(const EntriesArgs& args, int64_t position, int64_t id,
                   : sample * args.gradient_stride + args.dim_offsets[feature];
   }
   const uint64_t num_rows = args.rows_per_table[feature];
-  if (num_rows == 0 || (args.wanted.size > 0 && !args.wanted[feature])) return none;
+  const bool is_bad = static_cast<uint64_t>(id) >= num_rows;
+  if (is_bad && (num_rows == 0 || args.bad_ids == BadIds::kPadding)) return none;
+  if (args.wanted.size > 0 && !args.wanted[feature]) return none;
 
   float factor = args.sample_weights ? __ldg(args.sample_weights + position) : 1;
   if (args.pooling == Pooling::kMean) {
     const int64_t end = repaired_offset(args.ids, args.offsets, bag + 1);
     factor *= 1.0f / max(end - clamp(args.offsets[bag], end), int64_t{1});
   }
-  const uint64_t row = static_cast<uint64_t>(id) < num_rows ? id : 0;
+  const uint64_t row = is_bad ? 0 : id;
   return {args.first_rows[feature] + row, {uint32_t(element >> args.piece_shift), factor}};
 }
 

@@ -81,6 +81,26 @@ struct CachedRows {
   }
 };
 
+struct Weights {
+  const uint8_t* data;
+  uint16_t dim;  // zero for an entry without a row
+  Format format;
+};
+
+// The weights of the entry at `position`: from the cache if that holds them, else from their table.
+__device__ inline Weights weights_of(int64_t key, uint32_t position, const Layout& layout,
+                                       const Storage& weights, const CachedRows& cache) {
+  if (key == layout.num_rows) return {};
+  const TableLayout& table = layout.table_of(key);
+  const int32_t location = cache.location_at(position);
+  const bool is_cached = location != kCacheMiss;
+  const uint8_t* data =
+      is_cached ? cache.locate(kWeights, location, table.dim)
+                : weights.locate(table.places[kWeights], key - table.first_row, table.dim);
+  return {data, uint16_t(data ? table.dim : 0),
+          (is_cached ? cache.parts[kWeights] : weights).format};
+}
+
 static_assert(sizeof(TableLayout) == 64 && sizeof(Layout) == 24 && sizeof(Storage) == 40);
 static_assert(sizeof(CachedRows) == 136);
 

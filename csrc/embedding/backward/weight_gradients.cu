@@ -36,16 +36,9 @@ struct Pair {
 
 __device__ Pair pair_at(const WeightGradientsArgs& args, int64_t position) {
   if (position >= args.entries.keys.size) return {};
-  const int64_t key = args.entries.keys[position];
-  if (key == args.layout.num_rows) return {};
-  const TableLayout& table = args.layout.table_of(key);
-  const int32_t location = args.cache.location_at(position);
-  const bool is_cached = location != kCacheMiss;
-  const uint8_t* row =
-      is_cached ? args.cache.locate(kWeights, location, table.dim)
-                : args.weights.locate(table.places[kWeights], key - table.first_row, table.dim);
-  return {row, args.entries.source(position).piece, uint16_t(row ? table.dim : 0),
-          (is_cached ? args.cache.parts[kWeights] : args.weights).format};
+  const auto [row, dim, format] =
+      weights_of(args.entries.keys[position], position, args.layout, args.weights, args.cache);
+  return {row, args.entries.source(position).piece, dim, format};
 }
 
 // Adds N columns of several pairs' products to `dots`.

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from serrate import _native
-from serrate._switch import dependents, imports, ops, stand_ins, torchrec_views
+from serrate._switch import dependents, imports, ops, stand_ins, torchrec
 from serrate._switch.upstreams import UPSTREAMS, Upstream
 
 _lock = threading.RLock()
@@ -33,7 +33,7 @@ def install() -> None:
     """
     with _lock:
         _tag_compile_cache()
-        torchrec_views.flush_before_use()
+        torchrec.mend_on_import()
         for upstream in UPSTREAMS:
             if upstream.package not in _switched:
                 _switch(upstream)

@@ -6,6 +6,7 @@ from typing import Any
 from serrate._switch import fbgemm_codec as codec
 from serrate._switch import fbgemm_options as options
 from serrate._switch.unoffered import placeholders
+from serrate._tbe.allocation import SplitState, apply_split_helper
 from serrate._tbe.enums import (
     BoundsCheckMode,
     CacheAlgorithm,
@@ -34,7 +35,7 @@ _SSD_CONFIGS = _by_name(options.BackendType) | placeholders(
     _SSD, "EvictionPolicy", "KVZCHParams", "KVZCHTBEConfig"
 )
 _EMBEDDING_CONFIGS = _by_name(
-    BoundsCheckMode, ComputeDevice, EmbeddingLocation, PoolingMode, RecordCacheMetrics
+    BoundsCheckMode, ComputeDevice, EmbeddingLocation, PoolingMode, RecordCacheMetrics, SplitState
 )
 _CACHE_CONFIGS = _by_name(CacheAlgorithm, options.MultiPassPrefetchConfig, UVMCacheStatsIndex)
 _COUNTER_CONFIGS = _by_name(
@@ -66,9 +67,9 @@ MODULES: Mapping[str, Mapping[str, object]] = {
     },
     "fbgemm_gpu.runtime_monitor": _REPORTER_CONFIGS,
     "fbgemm_gpu.split_table_batched_embeddings_ops": _COUNTER_CONFIGS
-    | _by_name(RecordCacheMetrics),
+    | _by_name(RecordCacheMetrics, SplitState),
     "fbgemm_gpu.split_table_batched_embeddings_ops_common": {
-        **_by_name(options.MultiPassPrefetchConfig, RecordCacheMetrics),
+        **_by_name(options.MultiPassPrefetchConfig, RecordCacheMetrics, SplitState),
         **_SSD_CONFIGS,
     },
     "fbgemm_gpu.split_table_batched_embeddings_ops_inference": {
@@ -79,6 +80,7 @@ MODULES: Mapping[str, Mapping[str, object]] = {
     },
     "fbgemm_gpu.split_table_batched_embeddings_ops_training": {
         **_by_name(RecordCacheMetrics, options.RESParams, options.TBEStatsReporterConfig),
+        **_by_name(SplitState, apply_split_helper),
         **_CACHE_CONFIGS,
         **_OPTIMIZER_CONFIGS,
     },

@@ -1,5 +1,7 @@
 """Lets a kernel tell the host that something was wrong, with no wait on either side."""
 
+import ctypes
+
 import torch
 from torch import Tensor
 
@@ -27,10 +29,12 @@ class Alarm:
         else:
             self._on_host = torch.zeros(1, dtype=torch.int64, device="cpu")
             self.word = self._on_host.to(device)
+        # Every lookup reads it, and this way takes a tenth of the time of `item()`.
+        self._in_memory = ctypes.c_int64.from_address(self._on_host.data_ptr())
 
     def has_rung(self) -> bool:
         """Since this was last asked."""
-        if not self._on_host.item():
+        if not self._in_memory.value:
             return False
-        self._on_host.zero_()
+        self._in_memory.value = 0
         return True

@@ -4,12 +4,12 @@ The tags alone say where a row is, and every pass reads them when its turn comes
 depends on what was prefetched, or when: a row that the cache lacks is used in its table.
 """
 
+import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -19,48 +19,48 @@ from serrate._ops.embedding.training import is_repeated_pass, seed_for
 from serrate._tbe.cache_plan import WAYS, CachePlan
 from serrate._tbe.cache_stats import Bags, Statistics
 from serrate._tbe.layout import Layout, Part
+from serrate._tbe.optimizers import Settings
+from serrate._tbe.storage import version_of
 from serrate._tbe.turns import Turns
+from serrate._tbe.watched import unwatched
 
-FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
-
+#: Held for each turn. All caches share it, so that an op on the tables of two cannot deadlock.
+LOCK = threading.RLock()
 #: A claim lapses after this many later batches, so a forgotten one cannot freeze the cache.
 MAX_CLAIMS = 100
 #: How many locations of a checkpoint's cache are on the GPU at a time.
 _LOADED_AT_ONCE = 2**18
 
 
-def uncompiled(function: FunctionT) -> FunctionT:
-    """A cache keeps its claims and turns on the host, which a compiled graph would not."""
-    return torch.compiler.disable(function) if torch.compiler.is_compiling() else function
-
-
-class Owner(Protocol):
-    """What a cache asks of its module."""
-
-    stochastic_rounding: bool
-
-    def _tensor(self, name: str) -> Tensor: ...
-
-    def _statistics(self) -> Statistics | None: ...
-
-
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Claim:
-    """Keeps a batch's rows in the cache until its backward pass, or until nobody holds it."""
+    """Keeps a batch's rows in the cache until its update, or until nobody holds it."""
 
     batch_number: int
+    is_released: bool = False
 
 
 class Cache:
-    """Its tensors are the module's buffers. It is made anew when those change, and never saved."""
+    """It watches the tables, and lives as long as any view of them. It is never saved."""
 
-    def __init__(self, owner: Owner, plan: CachePlan, layout: Layout, weights: Part) -> None:
-        # Weak, so that dropping the module frees its tables at once.
-        self._owner: Owner = weakref.proxy(owner)
-        self._buffers: dict[str, Tensor] = {}
+    def __init__(self, plan: CachePlan, layout: Layout, weights: Part, settings: Settings) -> None:
+        self._plan, self._layout, self._weights, self._settings = plan, layout, weights, settings
+        self._buffers: dict[str, weakref.ref[Tensor]] = {}
+        self.statistics: Callable[[], Statistics | None] = lambda: None
+        self._shape, self._num_batches = layout.shape(plan.num_rows), 0
+        self._prefetched: deque[Claim] = deque(maxlen=MAX_CLAIMS)
+        self._claims: deque[weakref.ref[Claim]] = deque(maxlen=MAX_CLAIMS)
+        self._is_flushed, self._has_updates = True, False
+        #: The host is not told when a CUDA graph fills the cache again.
+        self._is_in_a_graph = False
+
+    def bind(self, buffer_named: Callable[[str], Tensor]) -> None:
+        """To the module's buffers. It starts empty, and trusts nothing that they hold."""
+        plan, layout, self._buffers = self._plan, self._layout, {}
 
         def bind(name: str) -> Tensor:
-            return self._buffers.setdefault(name, owner._tensor(name))
+            self._buffers[name] = weakref.ref(buffer := buffer_named(name))
+            return unwatched(buffer)
 
         self._tags, self._rows = bind("lxu_cache_state"), bind("lxu_cache_weights")
         self._changed, self._clock = bind("_cache_changed"), bind("_cache_clock")
@@ -69,36 +69,47 @@ class Cache:
         directory = "cache_hash_size_cumsum", "cache_index_table_map", "D_offsets"
         self._directory = [bind(name) for name in directory]
         self._parts = [bind("weights_uvm"), bind("weights_offsets"), self._rows]
-        for state in plan.states:
-            self._parts += bind(f"{state}_uvm"), bind(f"{state}_offsets"), bind(f"_cache_{state}")
+        states = [self._rows.new_empty(0)] * 2
+        for name in plan.states:
+            states[name == "momentum2"] = rows = bind(f"_cache_{name}")
+            self._parts += bind(f"{name}_uvm"), bind(f"{name}_offsets"), rows
 
-        device, self._num_rows = self._tags.device, plan.num_rows
-        is_cached = layout.per_feature([first_row >= 0 for first_row in plan.first_rows])
-        self._is_cached = torch.tensor(is_cached, device=device)
-        self._features = torch.tensor(layout.features(weights, plan.first_rows), device=device)
-        self._shape = layout.shape(num_rows=plan.num_rows)
-        first_rows, none = torch.tensor(plan.first_rows, device=device), self._rows.new_empty(0)
-        states = [self._buffers.get(f"_cache_momentum{number}", none) for number in (1, 2)]
-        self._for_backward = [self._tags, first_rows, self._changed, self._rows, *states]
+        device = self._tags.device
+        # A captured graph has the addresses of these.
+        if device != vars(self).get("_device"):
+            is_cached = layout.per_feature([first_row >= 0 for first_row in plan.first_rows])
+            self._is_cached = torch.tensor(is_cached, device=device)
+            features = layout.features(self._weights, plan.first_rows)
+            self._features = torch.tensor(features, device=device)
+            self._first_rows = torch.tensor(plan.first_rows, device=device)
+            self._device, self._turns = device, Turns(device)
+        self._for_backward = [self._tags, self._first_rows, self._changed, self._rows, *states]
+        self.forget()
 
-        self._turns, self._num_batches = Turns(device), 0
-        self._prefetched: deque[Claim] = deque(maxlen=MAX_CLAIMS)
-        self._claims: weakref.WeakSet[Claim] = weakref.WeakSet()
+    def check_is_bound_to(self, buffer_named: Callable[[str], Tensor]) -> None:
+        for name, ours in self._buffers.items():
+            if buffer_named(name) is not ours():
+                raise RuntimeError(
+                    f"{name} has been replaced, but the row cache belongs to the old one. Use "
+                    "load_state_dict or setattr, or write through split_embedding_weights()"
+                )
 
-    def replaced_buffer(self) -> str | None:
-        buffers = self._buffers.items()
-        return next((name for name, ours in buffers if self._owner._tensor(name) is not ours), None)
+    def is_bound_to(self, name: str, buffer: Tensor) -> bool:
+        return name in self._buffers and self._buffers[name]() is buffer
 
-    def prefetch(self, bags: Bags) -> None:
-        with self._turns.take():
-            self._prefetched.append(self._take_in(self._rows_of(bags), bags, self._seed()))
+    def prefetch(self, bags: Bags, reports_faults: bool) -> None:
+        with self._turn():
+            rows = self._rows_of(bags, reports_faults)
+            self._prefetched.append(self._take_in(rows, bags, self._seed()))
 
     @contextmanager
-    def for_forward(self, bags: Bags) -> Iterator[tuple[list[Tensor], Claim | None]]:
+    def for_forward(
+        self, bags: Bags, reports_faults: bool
+    ) -> Iterator[tuple[list[Tensor], Claim | None]]:
         """Gives the lookup its `cache`, and the batch its claim."""
-        with self._turns.take():
+        with self._turn():
             # Every pass draws a seed, or a repeated one would change a later dropout's mask.
-            rows, seed = self._rows_of(bags), self._seed()
+            rows, seed = self._rows_of(bags, reports_faults), self._seed()
             if is_repeated_pass():
                 claim = None
             elif self._prefetched:
@@ -109,30 +120,47 @@ class Cache:
 
     @contextmanager
     def for_backward(self, claim: Claim | None) -> Iterator[list[Tensor]]:
-        """Gives the backward ops their `cache`."""
-        with self._turns.take():
+        """Gives the backward ops their `cache`, and then releases `claim`."""
+        with self._turn():
+            self._has_updates = True
             yield self._for_backward
         if claim is not None:
-            self._claims.discard(claim)
+            claim.is_released = True
+
+    @contextmanager
+    def around_use(self, tensors: Sequence[Tensor]) -> Iterator[None]:
+        """While the block runs, the tables have every update, and no lookup runs."""
+        with LOCK:
+            self.flush()
+            if self._device.type == "cuda" and any(tensor.is_cpu for tensor in tensors):
+                torch.cuda.current_stream(self._device).synchronize()
+            yield
 
     def hand_over(self) -> None:
         """To the current stream, for all that it is given until the cache is used again."""
-        self._turns.begin()
+        with LOCK:
+            self._turns.begin()
 
     def flush(self) -> None:
         """Writes back what has changed, and empties the cache: the caller may write the tables."""
-        self.hand_over()
-        changed = self._tags.masked_fill(self._changed == 0, -1)
-        ops.write_back(self._directory, self._parts, changed, self._seed())
-        self.forget()
+        with LOCK:
+            self._turns.begin()
+            self._check_tags()
+            if not self._is_flushed or self._is_in_a_graph or self._turns.is_capturing():
+                changed = self._tags.masked_fill(self._changed == 0, -1)
+                ops.write_back(self._directory, self._parts, changed, self._seed())
+                self.forget()
 
     # Only this mode may write the buffers of a module that was made in it.
     @torch.inference_mode()
     def forget(self) -> None:
+        # If this is interrupted, the next turn finds the wrong version and repeats it.
+        self._is_flushed, self._has_updates, self._version_of_tags = True, False, -1
         self._tags.fill_(-1)
         self._changed.zero_()
         # FBGEMM's clock starts anew, so it would take the stamps of a checkpoint for the latest.
         self._stamps.zero_()
+        self._version_of_tags = version_of(self._tags)
 
     @torch.inference_mode()
     def forget_counts(self) -> None:
@@ -147,34 +175,57 @@ class Cache:
                 weights = [*self._parts[:2], some_rows.to(self._rows.device).contiguous()]
                 ops.write_back(self._directory, weights, some_tags.to(self._rows.device), None)
 
-    def _rows_of(self, bags: Bags) -> Tensor:
-        if name := self.replaced_buffer():
-            raise RuntimeError(
-                f"{name} has been replaced, but the row cache belongs to the old one. Use "
-                "load_state_dict, or write through split_embedding_weights()"
-            )
-        return ops.cached_rows(self._features, self._shape, *bags, self._is_cached)
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        with LOCK, self._turns.take():
+            self._check_tags()
+            self._is_in_a_graph |= self._turns.is_capturing()
+            yield
+
+    def _check_tags(self) -> None:
+        """Whoever copies or averages all buffers writes the tags too."""
+        if version_of(self._tags) != self._version_of_tags:
+            if self._has_updates:
+                raise RuntimeError(
+                    "lxu_cache_state has been overwritten while the row cache held rows, whose "
+                    "updates are lost. Call flush() before you write it, and load a checkpoint now"
+                )
+            self.forget()
+
+    def _rows_of(self, bags: Bags, reports_faults: bool) -> Tensor:
+        ids, offsets, segments, size = bags
+        layout = self._features, self._shape
+        return ops.cached_rows(
+            *layout, ids, offsets, segments, reports_faults, size, self._is_cached
+        )
 
     def _locations_of(self, rows: Tensor, stats: Tensor | None = None) -> Tensor:
         locations = torch.empty_like(rows, dtype=torch.int32)
-        ops.look_up(rows, self._tags, self._num_rows, stats, None, locations)
+        ops.look_up(rows, self._tags, self._plan.num_rows, stats, None, locations)
         return locations
 
     def _seed(self) -> Tensor | None:
-        return seed_for(self._parts[0], self._rows.dtype, self._owner.stochastic_rounding)
+        return seed_for(self._parts[0], self._rows.dtype, self._settings.args.stochastic_rounding)
 
     @torch.inference_mode()
     def _take_in(self, rows: Tensor, bags: Bags, seed: Tensor | None) -> Claim:
         self._num_batches += 1
         self._clock.add_(1)
-        ages = [self._num_batches - claim.batch_number for claim in self._claims]
-        num_held = max((age for age in ages if age <= MAX_CLAIMS), default=0)
+        self._is_flushed = False
         cache = self._directory, self._parts, self._tags, seed, rows
-        usage = self._changed, self._stamps, self._clock, num_held, self._counts
-        if (statistics := self._owner._statistics()) is None:
+        usage = self._changed, self._stamps, self._clock, self._num_held(), self._counts
+        if (statistics := self.statistics()) is None:
             ops.populate(*cache, *usage, None)
         else:
-            with statistics.of_batch(rows, self._num_rows, bags, self._locations_of) as stats:
+            with statistics.of_batch(rows, self._plan.num_rows, bags, self._locations_of) as stats:
                 ops.populate(*cache, *usage, stats)
-        self._claims.add(claim := Claim(self._num_batches))
+        self._claims.append(weakref.ref(claim := Claim(self._num_batches)))
         return claim
+
+    def _num_held(self) -> int:
+        """How many batches ago the oldest claim that still holds was made."""
+        while self._claims:
+            if (claim := self._claims[0]()) is not None and not claim.is_released:
+                return self._num_batches - claim.batch_number
+            self._claims.popleft()
+        return 0

@@ -2,59 +2,61 @@
 
 import logging
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from serrate._tbe import storage
 from serrate._tbe.base import EmbeddingModule
-from serrate._tbe.cache import Cache, uncompiled
+from serrate._tbe.cache import LOCK, Cache
 from serrate._tbe.cache_plan import CacheOptions, CachePlan
 from serrate._tbe.cache_stats import Statistics
 from serrate._tbe.enums import EmbeddingLocation, RecordCacheMetrics, UVMCacheStatsIndex
 from serrate._tbe.layout import require
+from serrate._tbe.optimizers import Settings
+from serrate._tbe.segments import lay_out_segments
+from serrate._tbe.tracing import uncompiled
+from serrate._tbe.watched import Watched, watch
 
-_with_caches: "weakref.WeakSet[CachingModule]" = weakref.WeakSet()
+_caches: "weakref.WeakSet[Cache]" = weakref.WeakSet()
 
-#: What a checkpoint has of these is not loaded, so its cache may have another size or precision.
-_NOT_LOADED = (
-    "cache_index_table_map",
-    "lxu_cache_state",
-    "lxu_cache_weights",
-    "lxu_cache_locking_counter",
-)
+
+def _not_loaded(plan: CachePlan) -> tuple[str, ...]:
+    """So a checkpoint's cache may have another size or precision. LFU's counts are by row."""
+    names = "cache_index_table_map", "lxu_cache_state", "lxu_cache_weights"
+    return *names, "lxu_cache_locking_counter", *(() if plan.is_lfu else ("lxu_state",))
 
 
 def flush_every_cache() -> None:
-    """For whoever is about to use views that were taken earlier."""
-    for module in list(_with_caches):
-        module.flush()
+    """For whoever hands views of the tables straight to C++, where they are not watched."""
+    for cache in list(_caches):
+        cache.flush()
 
 
 class CachingModule(EmbeddingModule):
-    """Whatever shows the tables or replaces them flushes the cache first."""
+    """Its cached tables and their states are watched, so any use of them flushes the cache."""
 
-    stochastic_rounding: bool
+    _cache: Cache | None = None
     _cache_plan: CachePlan | None = None
+    _settings: Settings
+    lxu_cache_state: Tensor
 
     def prefetch(
         self,
         indices: Tensor,
         offsets: Tensor,
         forward_stream: object = None,
-        batch_size_per_feature_per_rank: Sequence[Sequence[int]] | None = None,
+        batch_size_per_feature_per_rank: list[list[int]] | None = None,
     ) -> None:
         """Fetches a batch's rows on the current stream, so that its forward pass need not.
 
         Whatever streams the passes run on wait for it, so `forward_stream` is not needed.
         """
-        if self._cache is not None:
-            sizes = batch_size_per_feature_per_rank
-            segments = (
-                ([], 0) if sizes is None else self._lookup.segments(offsets, sizes, None, None)
-            )
-            uncompiled(self._cache.prefetch)((indices, offsets, *segments))
+        if self._cache_plan is not None:
+            uncompiled(self._prefetch)(indices, offsets, batch_size_per_feature_per_rank)
 
     def flush(self) -> None:
         """Writes back the cached rows that have changed, and empties the cache."""
@@ -101,6 +103,15 @@ class CachingModule(EmbeddingModule):
         means = {name: count / max(num_calls, 1) for name, count in zip(names, others, strict=True)}
         logging.getLogger("serrate").info("uvm_cache_stats=%s", {"N_called": num_calls, **means})
 
+    def _prefetch(self, ids: Tensor, offsets: Tensor, batch_sizes: list[list[int]] | None) -> None:
+        if not self._is_settled:
+            self._settle_for_a_call()
+        if self._cache is not None:
+            self._cache.check_is_bound_to(self._tensor)
+            layout = self._layout.feature_dims, self._layout.is_pooled
+            bags = ids, offsets, *lay_out_segments(offsets, batch_sizes, *layout)
+            self._cache.prefetch(bags, self._shared_lookup.reports_faults)
+
     def _register_cache(
         self, options: CacheOptions, metrics: Sequence[bool] | None, gathers_stats: bool | None
     ) -> None:
@@ -126,25 +137,32 @@ class CachingModule(EmbeddingModule):
         )
         for name, shape, dtype, is_saved in plan.buffers(plan.num_sets):
             self._add_zeros(name, *shape, dtype=dtype, is_saved=is_saved)
-        return self._start_cache(plan)
+        return None
 
     def _start_cache(self, plan: CachePlan) -> None:
-        """It starts empty, and trusts nothing that its buffers hold."""
-        device = self.current_device
-        self._renew_on(device, [buffer.name for buffer in plan.buffers(plan.num_sets)])
-        if device.type == "meta":
-            self._cache = None
-            return
         last_features = {table: feature for feature, table in enumerate(self._layout.table_of)}
-        for table, first_row in enumerate(plan.first_rows):
-            if first_row >= 0:
-                rows = slice(first_row, first_row + self._layout.rows[table])
-                self._tensor("cache_index_table_map")[rows] = last_features[table]
-        # A captured graph has the addresses of the old one's tensors.
-        if self._cache is None or self._cache.replaced_buffer():
-            self._cache = Cache(self, plan, self._layout, self._parts[0])
-        self._cache.forget()
-        _with_caches.add(self)
+        with torch.inference_mode():
+            for table, first_row in enumerate(plan.first_rows):
+                if first_row >= 0:
+                    rows = slice(first_row, first_row + self._layout.rows[table])
+                    self._tensor("cache_index_table_map")[rows] = last_features[table]
+        if self._cache is None:
+            self._cache = Cache(plan, self._layout, self._parts[0], self._settings)
+            _caches.add(self._cache)
+        for name in ("weights", *plan.states):
+            self._watch(f"{name}_uvm", self._cache)
+        # It is weak, so that dropping the module frees its tables at once.
+        statistics = weakref.WeakMethod(self._statistics)
+        self._cache.statistics = lambda: (statistics() or (lambda: None))()
+        self._cache.bind(self._tensor)
+
+    def _watch(self, name: str, cache: Cache) -> None:
+        buffer = self._tensor(name)
+        if isinstance(buffer, Watched) and buffer.watcher is not cache:
+            # Two caches in front of one table would each miss the other's updates.
+            buffer = storage.copy_of(buffer, is_on_host=name in self._buffers_on_host)
+        self._parameters.pop(name, None)
+        self._buffers[name] = watch(buffer, cache)
 
     def _counts(self, name: str) -> Tensor:
         """A prefetch on another stream may be adding to them."""
@@ -164,23 +182,61 @@ class CachingModule(EmbeddingModule):
             misses_by_feature=self._tensor("table_wise_cache_miss") if by_feature else None,
         )
 
-    def _clear_cache(self) -> None:
-        """Back to how it was constructed."""
-        self.reset_cache_states()
-        for name in ("cache_miss_counter", "lxu_cache_locking_counter", "table_wise_cache_miss"):
-            if name in self._buffers:
-                self._tensor(name).zero_()
+    def _constant_names(self) -> Collection[str]:
+        return *super()._constant_names(), "cache_index_table_map"
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if self._cache_plan is not None and isinstance(value, Tensor) and name in self._buffers:
+            self._is_settled = False
+
+    def reset_parameters(self) -> None:
+        with LOCK:
+            if self._cache is not None:
+                self._cache.forget()
+            super().reset_parameters()
         if self.gather_uvm_cache_stats:
             self.reset_uvm_cache_stats()
 
+    def _adopt(self) -> None:
+        """A loader's cache is not taken over, but the rows in it override the tables."""
+        plan, tags, rows = self._cache_plan, None, None
+        if plan is not None and not any(self._tensor(n).is_meta for n in self._learned_names()):
+            self.flush()
+            if not self._is_own("lxu_cache_state"):
+                tags, rows = self._tensor("lxu_cache_state"), self._tensor("lxu_cache_weights")
+            for name, shape, dtype, is_saved in plan.buffers(plan.num_sets):
+                if (name in _not_loaded(plan) or not is_saved) and not self._is_own(name):
+                    self._buffers[name] = torch.empty(shape, dtype=dtype, device="meta")
+        super()._adopt()
+        self._write_back(tags, rows)
+
+    def _is_own(self, name: str) -> bool:
+        return self._cache is not None and self._cache.is_bound_to(name, self._tensor(name))
+
+    def _write_back(self, tags: Tensor | None, rows: Tensor | None) -> None:
+        if self._cache is None or tags is None or rows is None or tags.is_meta or rows.is_meta:
+            return
+        # Tags that a loader has merely allocated repeat a row, or name none.
+        held = tags[tags != -1]
+        if len(held.unique()) == len(held) and held.lt(self.total_cache_hash_size).all():
+            self._cache.write_back_saved(tags, rows)
+
     def _settle(self) -> None:
-        super()._settle()
-        if self._cache_plan is not None:
-            self._start_cache(self._cache_plan)
+        with LOCK if self._cache_plan else nullcontext():
+            self.flush()
+            super()._settle()
+            if self._cache_plan is not None and self._is_settled:
+                self._start_cache(self._cache_plan)
+            elif self.current_device.type == "meta":
+                self._cache = None
+            if "_shared_lookup" in vars(self):
+                self._shared_lookup.cache = self._cache
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        self.flush()
-        return super()._apply(fn, recurse)
+        with LOCK if self._cache_plan else nullcontext():
+            self.flush()
+            return super()._apply(fn, recurse)
 
     def __getstate__(self) -> dict[str, Any]:
         self.flush()
@@ -191,20 +247,19 @@ class CachingModule(EmbeddingModule):
         super()._save_to_state_dict(destination, prefix, *args)
         if self._cache is not None:
             # A checkpoint may be read into these tensors, and its tags must not go live.
-            destination[f"{prefix}lxu_cache_state"] = self._tensor("lxu_cache_state").clone()
+            destination[f"{prefix}lxu_cache_state"] = torch.full_like(self.lxu_cache_state, -1)
 
     def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *args: Any) -> None:
         if self._cache_plan is None:
             return super()._load_from_state_dict(state_dict, prefix, *args)
-        self.flush()
-        names = _NOT_LOADED if self._cache_plan.is_lfu else (*_NOT_LOADED, "lxu_state")
+        names = _not_loaded(self._cache_plan)
         own = {prefix + name: self._tensor(name) for name in names if prefix + name in state_dict}
+        tags, rows = (state_dict.get(f"{prefix}lxu_cache_{name}") for name in ("state", "weights"))
         errors: list[str] = args[-1]
         num_errors = len(errors)
-        super()._load_from_state_dict({**state_dict, **own}, prefix, *args)
-        tags, rows = (state_dict.get(f"{prefix}lxu_cache_{name}") for name in ("state", "weights"))
-        if self._cache is None or tags is None or rows is None:
-            return None
-        if len(errors) == num_errors and not tags.is_meta:
-            self._cache.write_back_saved(tags, rows)
+        with LOCK:
+            self.flush()
+            super()._load_from_state_dict({**state_dict, **own}, prefix, *args)
+            if len(errors) == num_errors:
+                self._write_back(tags, rows)
         return None

@@ -1,17 +1,19 @@
 """The module whose tables are an ordinary parameter."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor, nn
 
-from serrate._ops.embedding.training import dense_gradient
 from serrate._tbe import storage
 from serrate._tbe.base import EmbeddingModule, default_device
 from serrate._tbe.enums import BoundsCheckMode, EmbeddingLocation, PoolingMode, SparseType
 from serrate._tbe.layout import Layout, Part
-from serrate._tbe.lookup import Request, look_up
+from serrate._tbe.lookup import Lookup, Tensors
 from serrate._tbe.offered import FLOATS, refuse, refuse_unless
+from serrate._tbe.portable import PortableLookup
+from serrate._tbe.portable import look_up as look_up_portably
+from serrate._tbe.segments import lay_out_segments
 
 
 class DenseTableBatchedEmbeddingBagsCodegen(EmbeddingModule):
@@ -19,6 +21,8 @@ class DenseTableBatchedEmbeddingBagsCodegen(EmbeddingModule):
 
     `embedding_specs` has the `(rows, dim)` of each table. `docs/training.md` has the rest.
     """
+
+    _portable: PortableLookup
 
     def __init__(
         self,
@@ -39,7 +43,7 @@ class DenseTableBatchedEmbeddingBagsCodegen(EmbeddingModule):
         device = default_device(use_cpu)
         super().__init__(layout, [part], SparseType(output_dtype), BoundsCheckMode.WARNING, device)
 
-        self.embedding_specs, self.weights_precision = embedding_specs, precision
+        self.embedding_specs = embedding_specs
         self.use_cpu, self.use_mtia = use_cpu, False
         size = part.sizes["weights_dev"]
         self.weights_physical_offsets = [*part.offsets, size]
@@ -51,6 +55,7 @@ class DenseTableBatchedEmbeddingBagsCodegen(EmbeddingModule):
         )
         self._describe("weights_offsets", layout.per_feature(part.offsets))
         self._add_zeros("bounds_check_warning", 1, is_saved=False)
+        self._settle()
 
     def forward(
         self,
@@ -58,29 +63,45 @@ class DenseTableBatchedEmbeddingBagsCodegen(EmbeddingModule):
         offsets: Tensor,
         per_sample_weights: Tensor | None = None,
         feature_requires_grad: Tensor | None = None,
-        batch_size_per_feature_per_rank: Sequence[Sequence[int]] | None = None,
+        batch_size_per_feature_per_rank: list[list[int]] | None = None,
     ) -> Tensor:
         """Returns `[B, total_D]`; `[N, D]` if unpooled; and 1-D if the batch size varies."""
-        options = per_sample_weights, feature_requires_grad, batch_size_per_feature_per_rank
-        weights = self.weights
-        return look_up(self, weights, [weights, weights], indices, offsets, *options)
+        sizes = batch_size_per_feature_per_rank
+        if torch.jit.is_scripting():  # type: ignore[attr-defined]
+            weights = self.weights
+            return look_up_portably(
+                self._portable,
+                weights,
+                [weights, weights],
+                None,
+                self.bounds_check_warning,
+                indices,
+                offsets,
+                lay_out_segments(offsets, sizes, self._feature_dims, self._is_pooled),
+                per_sample_weights if self._is_pooled else None,
+                feature_requires_grad,
+                None,
+                self.output_dtype,
+            )
+        return self._look_up(indices, offsets, per_sample_weights, feature_requires_grad, sizes)
 
     def split_embedding_weights(self) -> list[Tensor]:
         return storage.split(self._parts[0], lambda name: self.weights)
 
-    def reset_parameters(self) -> None:
-        self.weights.detach().normal_()
-        self.bounds_check_warning.zero_()
+    def _tensors(self) -> Tensors:
+        weights = self._tensor("weights")
+        return Tensors(weights, [weights, weights], None, self._tensor("bounds_check_warning"))
 
-    def _begin_step(self, will_train: bool) -> None:
-        return None
+    def _table_names(self) -> list[str]:
+        return ["weights"]
 
-    def _train(
-        self,
-        request: Request,
-        sample_weights: Tensor | None,
-        buffers: list[Tensor],
-        cache: list[Tensor],
-        num_distinct: int | None,
-    ) -> Tensor:
-        return dense_gradient(*request, sample_weights, buffers[0])
+    def _new_lookup(self) -> Lookup:
+        lookup = super()._new_lookup()
+        # There it costs no wait, so a bad id raises as in `nn.EmbeddingBag`.
+        lookup.is_fatal |= self.current_device.type == "cpu" and lookup.faults is not None
+        return lookup
+
+    def _initialise(self, names: Collection[str]) -> None:
+        super()._initialise([name for name in names if name != "weights"])
+        if "weights" in names:
+            self.weights.detach().normal_()

@@ -1,5 +1,6 @@
 """Which features read which tables, and where each table's rows are. No tensor is kept here."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -12,7 +13,10 @@ from serrate._tbe.enums import EmbeddingLocation, PoolingMode
 
 #: A row is updated in the registers of one block of threads.
 MAX_DIM = 8192
+#: Of all tables together. It is far beyond any memory, and keeps every byte's address in an int64.
+MAX_ROWS = 2**48
 
+_UNPOOLED = PoolingMode.NONE
 _BUFFER_NAMES = {
     EmbeddingLocation.DEVICE: "dev",
     EmbeddingLocation.HOST: "host",
@@ -44,6 +48,10 @@ class Layout:
                 f"embedding_specs[{table}] must have no negative number of rows and a width from 1 "
                 f"to {MAX_DIM}, got {rows} and {dim}",
             )
+        require(
+            sum(self.rows) <= MAX_ROWS,
+            f"embedding_specs must have at most 2^48 rows in all, got {sum(self.rows)}",
+        )
         tables = range(len(sizes))
         self.table_of = [
             index(t) for t in (tables if feature_table_map is None else feature_table_map)
@@ -62,12 +70,16 @@ class Layout:
         self.dim_offsets = [0, *accumulate(self.feature_dims)]
         self.first_rows = [0, *accumulate(self.rows)]
 
+    @property
+    def is_pooled(self) -> bool:
+        return self.pooling_mode is not _UNPOOLED
+
     def per_feature(self, per_table: Sequence[int]) -> list[int]:
         return [int(per_table[table]) for table in self.table_of]
 
-    def shape(self, is_in_fours: bool = True, num_rows: int | None = None) -> list[int]:
+    def shape(self, num_rows: int | None = None) -> list[int]:
         """The fields of `Shape` in `src/embedding/batch.rs`."""
-        is_in_fours &= all(dim % 4 == 0 for dim in self.dims)
+        is_in_fours = all(dim % 4 == 0 for dim in self.dims)
         sizes = self.dim_offsets[-1], max(self.dims), num_rows or self.first_rows[-1]
         return [*sizes, int(is_in_fours), int(self.pooling_mode)]
 
@@ -82,6 +94,12 @@ class Layout:
         unused = [[0] * len(self.rows)] * (6 - len(places))
         columns = self.first_rows[:-1], self.dims, *places, *unused
         return [[int(word) for word in table] for table in zip(*columns, strict=True)]
+
+
+def without_alignment(shape: list[int]) -> list[int]:
+    """The same `Layout.shape`, for results that may start anywhere."""
+    *sizes, _, pooling = shape
+    return [*sizes, 0, pooling]
 
 
 @dataclass(frozen=True)
@@ -112,7 +130,7 @@ class Part:
         sizes, offsets = dict.fromkeys(_BUFFER_NAMES.values(), 0), []
         for placement, shape in zip(placements, shapes, strict=True):
             offsets.append(sizes[_BUFFER_NAMES[placement]])
-            sizes[_BUFFER_NAMES[placement]] += torch.Size(shape).numel()
+            sizes[_BUFFER_NAMES[placement]] += math.prod(shape)
         by_name = {f"{name}_{buffer}": size for buffer, size in sizes.items()}
         return cls(name, dtype, list(shapes), list(placements), offsets, by_name)
 

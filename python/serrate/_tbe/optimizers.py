@@ -1,15 +1,21 @@
 """The fused optimizers, and their hyper-parameters on the device."""
 
 import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from serrate._ops.embedding.training import counted_step, new_step
+from serrate._ops.embedding.training import new_step
 from serrate._tbe.enums import EmbOptimType, WeightDecayMode
 
 PER_ROW, PER_COLUMN = True, False
+#: The code of the optimizer that leaves a sparse gradient.
+NONE = 0
+#: Its place in a step.
+_MAX_GRADIENT = 10
 
 
 class Optimizer(NamedTuple):
@@ -25,7 +31,7 @@ class Optimizer(NamedTuple):
 _MOMENTS = "exp_avg", "exp_avg_sq"
 
 OPTIMIZERS = {
-    EmbOptimType.NONE: Optimizer(0),
+    EmbOptimType.NONE: Optimizer(NONE),
     EmbOptimType.EXACT_SGD: Optimizer(1, (), ()),
     EmbOptimType.EXACT_ADAGRAD: Optimizer(2, (PER_COLUMN,), ("sum",)),
     EmbOptimType.EXACT_ROWWISE_ADAGRAD: Optimizer(3, (PER_ROW,), ("sum",)),
@@ -53,6 +59,60 @@ class OptimizerArgs(NamedTuple):
     lower_bound: float = 0.0
 
 
+class _Default(float):
+    """Tells a default from the same number that a caller has given."""
+
+
+DEFAULT_MOMENTUM: float = _Default(0.9)
+
+
+def refuse_dropped(optimizer: EmbOptimType, args: OptimizerArgs) -> None:
+    """Raises for a setting that would change the update if the optimizer's formula had it."""
+    mode, name = WeightDecayMode(args.weight_decay_mode), optimizer.name
+    is_rowwise = optimizer == EmbOptimType.EXACT_ROWWISE_ADAGRAD
+    if optimizer == EmbOptimType.LARS_SGD:
+        modes = [WeightDecayMode.NONE, WeightDecayMode.L2]
+    elif OPTIMIZERS[optimizer].counts_steps:
+        modes = [WeightDecayMode.NONE, WeightDecayMode.DECOUPLE]
+    else:
+        modes = [WeightDecayMode.L2, WeightDecayMode.DECOUPLE] if is_rowwise else []
+    if args.weight_decay and not modes:
+        raise ValueError(
+            f"{name} has no weight decay, got weight_decay={args.weight_decay}. Leave it out, or "
+            "use ADAM, or EXACT_ROWWISE_ADAGRAD with a weight_decay_mode"
+        )
+    if args.weight_decay and mode not in modes:
+        raise ValueError(
+            f"{name} applies weight_decay={args.weight_decay} only with the weight_decay_mode "
+            f"{modes[0].name} or {modes[1].name}, got {mode.name}"
+        )
+    if optimizer == EmbOptimType.EXACT_SGD and args.momentum:
+        raise ValueError(
+            f"{name} has no momentum, got momentum={args.momentum}. Leave it out, or use LARS_SGD"
+        )
+    if args.max_norm > 0 and not is_rowwise:
+        raise ValueError(
+            f"{name} caps no norm, got max_norm={args.max_norm}. Leave it out, or use "
+            "EXACT_ROWWISE_ADAGRAD"
+        )
+
+
+def without_dropped(optimizer: EmbOptimType, args: OptimizerArgs) -> OptimizerArgs:
+    """Arguments that `refuse_dropped` accepts, and that give the same updates."""
+    if optimizer == EmbOptimType.EXACT_ROWWISE_ADAGRAD:
+        return args if args.weight_decay_mode else args._replace(weight_decay=0.0)
+    args = args._replace(max_norm=0.0, weight_decay_mode=int(WeightDecayMode.NONE))
+    if optimizer == EmbOptimType.LARS_SGD or OPTIMIZERS[optimizer].counts_steps:
+        return args
+    return args._replace(weight_decay=0.0, momentum=0.0)
+
+
+def with_scaled_clipping(step: Tensor, factor: Tensor) -> Tensor:
+    scaled = step.clone()
+    scaled[_MAX_GRADIENT] *= factor.to(step.device)
+    return scaled
+
+
 class Settings:
     """Kernels read them from the device, so a captured or compiled step follows every change."""
 
@@ -69,7 +129,7 @@ class Settings:
             self._learning_rate, dtype=torch.float32, device="cpu"
         )
         self._rounded_rate = self.learning_rate_tensor.item()
-        self._on_device = torch.tensor(self._floats(), dtype=torch.float32, device=device)
+        self._on_device = torch.tensor(self._floats(self.args), dtype=torch.float32, device=device)
         self._steps: dict[int | None, Tensor] = {}
 
     def learning_rate(self) -> float:
@@ -86,44 +146,46 @@ class Settings:
             self._send_learning_rate(float(rate))
 
     def set_args(self, args: OptimizerArgs) -> None:
-        before, self.args = self._floats(), args
-        for position, (old, new) in enumerate(zip(before, self._floats(), strict=True)):
+        changes = zip(self._floats(self.args), self._floats(args), strict=True)
+        for position, (old, new) in enumerate(changes):
             if old != new:
                 self._send(position, new)
+        self.args = args
 
-    def begin_step(self, count: Tensor | None) -> Tensor:
-        """Adds a step to `count`, and returns a copy of the settings for its backward pass."""
-        if torch.compiler.is_compiling():
-            begin = torch.ops.serrate._embedding_forward__counted_step.default
-            return self._new_step() if count is None else begin(self._on_device, count)
+    @property
+    def on_device(self) -> Tensor:
+        return self._on_device
+
+    @contextmanager
+    def around_use(self, tensors: Sequence[Tensor]) -> Iterator[None]:
+        """Sends a write to `learning_rate_tensor` at once, since a replayed graph calls nothing."""
+        yield
         self.learning_rate()
-        return self._shared_step() if count is None else counted_step(self._on_device, count)
 
-    def _new_step(self) -> Tensor:
-        return new_step(self._on_device, None, False)
-
-    def _shared_step(self) -> Tensor:
-        """Uncounted steps on one stream share a copy until a setting changes, and save a launch."""
+    def current_step(self) -> Tensor:
+        """A copy of the settings, for the backward pass of the forward pass that is running."""
+        self.learning_rate()
+        # Steps on one stream share a copy until a setting changes, which saves a launch.
         stream = None
         if self._on_device.is_cuda:
-            if torch.cuda.is_current_stream_capturing():
-                return self._new_step()
+            if torch._C._cuda_isCurrentStreamCapturing():
+                return new_step(self._on_device, None, False)
             stream = torch._C._cuda_getCurrentRawStream(self._on_device.get_device())
-        if stream not in self._steps:
-            self._steps[stream] = self._new_step()
-        return self._steps[stream]
+        if (step := self._steps.get(stream)) is None:
+            step = self._steps[stream] = new_step(self._on_device, None, False)
+        return step
 
     def _send_learning_rate(self, rate: float) -> None:
-        self._learning_rate, self._rounded_rate = rate, self.learning_rate_tensor.item()
         self._send(0, rate)
+        self._learning_rate, self._rounded_rate = rate, self.learning_rate_tensor.item()
 
     def _send(self, position: int, value: float) -> None:
-        self._on_device[position].fill_(value)
+        """Callers note a value only once it is sent, so an interrupted change can be repeated."""
         self._steps.clear()
+        self._on_device[position].fill_(value)
 
-    def _floats(self) -> list[float]:
+    def _floats(self, args: OptimizerArgs) -> list[float]:
         """The fields of `Settings` in `csrc/embedding/backward/step.cuh`."""
-        args = self.args
         return [
             self._learning_rate,
             args.eps,

@@ -1,9 +1,10 @@
 """Allocates the buffers of a `Part`, and cuts them into tables."""
 
+import math
 from collections.abc import Callable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from serrate._ops.embedding.host_memory import uvm_storage, view_from
 from serrate._ops.embedding.int8 import RANGE_BYTES
@@ -31,7 +32,9 @@ def seen_from_cpu(tensor: Tensor) -> Tensor:
 
 def kept_on_host(tensor: Tensor, device: torch.device) -> Tensor:
     """The values of a flat buffer for use on `device`, in no GPU's memory."""
-    if tensor.is_meta or tensor.numel() == 0:
+    if tensor.device == device and (not tensor.is_cuda or tensor.numel() == 0):
+        return tensor
+    if tensor.is_meta or tensor.numel() == 0 or device.type == "meta":
         return host_zeros(tensor.numel(), tensor.dtype, device)
     if device.type != "cuda":
         return seen_from_cpu(tensor).to(device)
@@ -42,12 +45,18 @@ def kept_on_host(tensor: Tensor, device: torch.device) -> Tensor:
     return buffer
 
 
+def copy_of(buffer: Tensor, is_on_host: bool) -> Tensor:
+    if not is_on_host:
+        return buffer.clone()
+    return host_zeros(buffer.numel(), buffer.dtype, buffer.device).copy_(buffer)
+
+
 def split(part: Part, buffer_named: Callable[[str], Tensor]) -> list[Tensor]:
     """A detached view of each table."""
     views = []
     for table, (start, shape) in enumerate(zip(part.offsets, part.shapes, strict=True)):
         flat = buffer_named(part.buffer_of(table)).detach().view(-1)
-        views.append(flat.narrow(0, start, torch.Size(shape).numel()).view(shape))
+        views.append(flat.narrow(0, start, math.prod(shape)).view(shape))
     return views
 
 
@@ -61,3 +70,13 @@ def fill_uniformly(table: Tensor, low: float, high: float) -> None:
             len(rows), rows.shape[1] - RANGE_BYTES, dtype=torch.float32, device=table.device
         )
         rows.copy_(torch.ops.serrate.FloatToFused8BitRowwiseQuantized(floats.uniform_(low, high)))
+
+
+def version_of(tensor: Tensor) -> int:
+    """A tensor that was made in inference mode counts no writes."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def is_frozen(tables: Tensor) -> bool:
+    """Only tables on the CPU are a parameter. `requires_grad` says nothing of a buffer."""
+    return type(tables) is nn.Parameter and not tables.requires_grad

@@ -34,6 +34,9 @@ class Turns:
                 stream.wait_event(self._end)
         self._stream, self._has_ended = stream, False
 
+    def is_capturing(self) -> bool:
+        return self._device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
     @contextmanager
     def take(self) -> Iterator[None]:
         """A turn that ends with the block, so that the next one need not wait for later work."""

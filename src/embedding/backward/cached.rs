@@ -2,14 +2,15 @@
 
 use bytemuck::cast_slice;
 
-use super::Backward;
+use super::Lookup;
 use super::cuda::Layout;
-use super::storage::{NUM_PARTS, Storage, TableLayout};
+use super::storage::{Extent, NUM_PARTS, Place, Storage, TableLayout};
 use crate::check;
 use crate::cuda::{self, Indices, Status, Stream};
+use crate::embedding::batch::Batch;
 use crate::embedding::cache::{Cells, DeviceTags, HostTags, MISS, Tags};
 use crate::embedding::format::Format;
-use crate::error::{Result, invalid};
+use crate::error::{Result, ensure, invalid};
 use crate::torch::{DType, Device, Tensor, Undeclared, parallel};
 
 pub struct Cache<'a> {
@@ -28,6 +29,51 @@ pub struct CachedRows<'a> {
     /// With no extent where a part is not cached.
     pub parts: [Storage<'a>; NUM_PARTS],
     pub width: usize,
+}
+
+/// One part of a row, in its table.
+pub struct Home<'a> {
+    pub storage: &'a Storage<'a>,
+    pub place: Place,
+    pub row: usize,
+    pub dim: usize,
+}
+
+impl<'a> CachedRows<'a> {
+    /// A copy of the batch's rows that was made earlier, and the location of each id in it.
+    pub fn of_kept([rows, locations]: &'a [Undeclared; 2], batch: &Batch) -> Result<Self> {
+        let width = batch.shape.max_dim;
+        check::sizes("the kept rows", rows, &[batch.bags.ids.numel(), width])?;
+        check::indices("their locations", locations, batch.device)?;
+        check::sizes("their locations", locations, batch.bags.ids.sizes())?;
+        let rows = Storage::of_rows("the kept rows", rows, &[DType::F32], batch.device)?;
+        ensure!(rows.is_aligned_for(4), "the kept rows must be aligned to 16 bytes");
+        let parts = [rows, Storage::default(), Storage::default()];
+        Ok(Self { locations: Some(locations.copy_as(DType::I32)?), parts, width })
+    }
+
+    /// Of CPU tensors. Without a cache there are none.
+    pub fn locations_on_host(&self) -> &[i32] {
+        self.locations.as_ref().map_or(&[], Tensor::elements)
+    }
+
+    /// One part of a row: from its location if the cache holds it, and else from its table.
+    #[inline(always)]
+    pub fn locate(
+        &self,
+        location: Option<&i32>,
+        part: usize,
+        home: Home,
+    ) -> Option<(*mut [u8], Format)> {
+        let cached = &self.parts[part];
+        let (storage, place, row) = match location {
+            Some(&location @ 0..) if cached.extent != Extent::None => {
+                (cached, Place::at(location as usize * self.width), 0)
+            }
+            _ => (home.storage, home.place, home.row),
+        };
+        Some((storage.locate(place, row, home.dim)?, storage.format))
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -69,22 +115,26 @@ impl<'a> Cache<'a> {
         Ok(Some(Self { tags, first_rows, changed, rows }))
     }
 
+    pub fn parts(&self) -> &[Storage<'a>] {
+        &self.rows.parts
+    }
+
     pub fn is_aligned_for(&self, width: usize) -> bool {
         self.rows.width.is_multiple_of(width)
             && self.rows.parts.iter().all(|part| part.is_aligned_for(width))
     }
 
     /// The rows of these keys. Those that are to be updated count as changed from now on.
-    pub fn rows_of(call: &Backward<'a>, keys: &Tensor, purpose: Purpose) -> Result<CachedRows<'a>> {
-        let Some(cache) = &call.cache else { return Ok(CachedRows::default()) };
+    pub fn rows_of(lookup: &Lookup<'a>, keys: &Tensor, purpose: Purpose) -> Result<CachedRows<'a>> {
+        let Some(cache) = &lookup.cache else { return Ok(CachedRows::default()) };
         let changed = if purpose == Purpose::Updating { cache.changed } else { Cells::default() };
         let mut locations = Tensor::empty(keys.sizes(), DType::I32, keys.device())?;
         match keys.device() {
-            Device::Cpu => cache.locate_on_cpu(call, keys, changed, locations.elements_mut())?,
+            Device::Cpu => cache.locate_on_cpu(lookup, keys, changed, locations.elements_mut())?,
             Device::Cuda(gpu) => {
                 let args = LocationsArgs {
                     keys: Indices::of(keys),
-                    layout: Layout::of(call),
+                    layout: Layout::of(lookup),
                     first_rows: Indices::of(cache.first_rows),
                     tags: cache.tags.on_device(),
                     changed,
@@ -99,15 +149,15 @@ impl<'a> Cache<'a> {
 
     fn locate_on_cpu(
         &self,
-        call: &Backward,
+        lookup: &Lookup,
         keys: &Tensor,
         changed: Cells<i32>,
         locations: &mut [i32],
     ) -> Result<()> {
         let (keys, first_rows, tags) =
             (keys.indices()?, self.first_rows.indices()?, self.tags.on_host());
-        let tables: &[TableLayout] = cast_slice(call.tables.bytes());
-        let no_key = call.batch.shape.num_rows as i64;
+        let tables: &[TableLayout] = cast_slice(lookup.tables.bytes());
+        let no_key = lookup.batch.shape.num_rows as i64;
         parallel::fill(locations, HostTags::SEARCH_BYTES, |position| {
             let key = keys[position];
             if key == no_key || changed.exist() && keys[..position].ends_with(&[key]) {

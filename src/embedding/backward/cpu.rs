@@ -6,12 +6,12 @@ use std::ops::Range;
 use bytemuck::{cast_slice, cast_slice_mut};
 use multiversion::multiversion;
 
-use super::cached::CachedRows;
+use super::cached::{CachedRows, Home};
 use super::entries::{Entries, Source};
 use super::optimizers::{Optimizer, Row, dot};
 use super::rounding::{self, Noise};
 use super::step::Step;
-use super::storage::{Extent, NUM_PARTS, Place, Storage, TableLayout};
+use super::storage::{NUM_PARTS, Place, Storage, TableLayout};
 use super::{Backward, Update};
 use crate::embedding::format::Format;
 use crate::error::Result;
@@ -25,14 +25,6 @@ const ENTRIES_AHEAD: usize = 12;
 const PREFETCH_BYTES: usize = 1024;
 /// A longer run is summed in parts, or a hot row's sum would swallow its later terms.
 const CHUNK: usize = 256;
-
-/// One part of a row, in its table.
-struct Home<'a> {
-    storage: &'a Storage<'a>,
-    place: Place,
-    row: usize,
-    dim: usize,
-}
 
 /// What every task reads.
 struct Reader<'a> {
@@ -48,31 +40,25 @@ struct Reader<'a> {
 
 impl<'a> Reader<'a> {
     fn new(call: &'a Backward, keys: &'a [i64], cached: &'a CachedRows) -> Self {
-        let (tables, gradient) = (cast_slice(call.tables.bytes()), call.gradient.bytes());
-        let locations = cached.locations.as_ref().map_or(&[][..], Tensor::elements);
+        let (tables, gradient) = (cast_slice(call.lookup.tables.bytes()), call.gradient.bytes());
+        let locations = cached.locations_on_host();
         Self { call, keys, tables, gradient, step: Step::read(call.step), cached, locations }
     }
 
     /// With the row's number in it.
     #[inline(always)]
     fn table_at(&self, position: usize) -> Option<(&TableLayout, usize)> {
-        let key =
-            *self.keys.get(position).filter(|&&key| key < self.call.batch.shape.num_rows as i64)?;
+        let key = *self
+            .keys
+            .get(position)
+            .filter(|&&key| key < self.call.lookup.batch.shape.num_rows as i64)?;
         let table = &self.tables[TableLayout::number_of(self.tables, key)];
         Some((table, (key - table.first_row) as usize))
     }
 
-    /// One part of an entry's row: from the cache if that holds it, and else from its table.
     #[inline(always)]
     fn locate(&self, position: usize, part: usize, home: Home) -> Option<(*mut [u8], Format)> {
-        let cached = &self.cached.parts[part];
-        let (storage, place, row) = match self.locations.get(position) {
-            Some(&location @ 0..) if cached.extent != Extent::None => {
-                (cached, Place::at(location as usize * self.cached.width), 0)
-            }
-            _ => (home.storage, home.place, home.row),
-        };
-        Some((storage.locate(place, row, home.dim)?, storage.format))
+        self.cached.locate(self.locations.get(position), part, home)
     }
 
     #[inline(always)]
@@ -117,7 +103,7 @@ pub fn update(
     let seed = update.seed.map(|seed| seed.elements::<i64>()[0].cast_unsigned());
     let (reader, sources) = (Reader::new(call, &keys, cached), entries.sources());
 
-    let task_len = parallel::task_len(keys.len(), 8 * call.batch.shape.max_dim);
+    let task_len = parallel::task_len(keys.len(), 8 * call.lookup.batch.shape.max_dim);
     let start_of_task = |task: usize| match keys.get(task * task_len) {
         Some(first) => keys.partition_point(|key| key < first),
         None => keys.len(),
@@ -165,7 +151,7 @@ fn update_runs(
     target: Target,
 ) {
     let [mut sums, mut row, mut scratch] =
-        [(); 3].map(|_| vec![0.0; reader.call.batch.shape.max_dim]);
+        [(); 3].map(|_| vec![0.0; reader.call.lookup.batch.shape.max_dim]);
     let (last, mut end) = (positions.end.saturating_sub(1), positions.start);
     let mut runs =
         reader.keys[positions].chunk_by(|left, right| left == right).filter_map(|keys| {
@@ -194,8 +180,8 @@ fn update_runs(
             gradient.iter_mut().zip(&*weights).for_each(|(sum, part)| *sum += part);
         }
 
-        // SAFETY: these lie inside the module's buffers, which are no other argument. Only this run
-        // has this row.
+        // SAFETY: these lie inside the module's buffers, which overlap neither each other nor the
+        // gradient. Only this run has this row.
         let (stored, momentum1, momentum2) =
             unsafe { (&mut *stored, &mut *momentum1, &mut *momentum2) };
         let (momentum1, momentum2) = (cast_slice_mut(momentum1), cast_slice_mut(momentum2));
@@ -215,7 +201,7 @@ pub fn weight_gradients(
 ) -> Result<()> {
     let keys = entries.keys.indices()?;
     let (reader, sources) = (Reader::new(call, &keys, cached), entries.sources());
-    let task_len = parallel::task_len(keys.len(), 8 * call.batch.shape.max_dim);
+    let task_len = parallel::task_len(keys.len(), 8 * call.lookup.batch.shape.max_dim);
     parallel::for_each(
         results.elements_mut().chunks_mut(task_len).enumerate(),
         |(task, results)| {
@@ -233,7 +219,8 @@ fn multiply(
     first: usize,
     results: &mut [f32],
 ) {
-    let mut buffers: [_; 2] = std::array::from_fn(|_| vec![0.0; reader.call.batch.shape.max_dim]);
+    let mut buffers: [_; 2] =
+        std::array::from_fn(|_| vec![0.0; reader.call.lookup.batch.shape.max_dim]);
     results.fill(0.0);
     for (position, result) in (first..).zip(results) {
         let Some((table, row)) = reader.table_at(position) else { continue };

@@ -1,11 +1,11 @@
-//! The twins of the structs in `csrc/embedding/backward/update.cu` and `weight_gradients.cu`.
+//! The twins of the structs in `update.cu`, `weight_gradients.cu` and `kept_rows.cu`.
 
 use super::cached::CachedRows;
 use super::entries::{DeviceEntries, Entries};
 use super::optimizers::Optimizer;
 use super::plan::Plan;
 use super::storage::{NUM_PARTS, Storage};
-use super::{Backward, Update};
+use super::{Backward, Lookup, Update};
 use crate::cuda::{self, Indices, Status, Stream};
 use crate::embedding::format::Format;
 use crate::error::Result;
@@ -69,11 +69,23 @@ struct WeightGradientsArgs<'a> {
     piece_width: u32,
 }
 
+#[repr(C)]
+struct KeptRowsArgs<'a> {
+    keys: Indices,
+    layout: Layout,
+    weights: Storage<'a>,
+    cache: DeviceCachedRows<'a>,
+    rows: *mut u8,
+    width: usize,
+}
+
 const _: () = assert!(size_of::<UpdateArgs>() == 440 && size_of::<WeightGradientsArgs>() == 288);
+const _: () = assert!(size_of::<KeptRowsArgs>() == 248);
 
 unsafe extern "C" {
     fn serrate_update(args: &UpdateArgs, stream: Stream) -> Status;
     fn serrate_weight_gradients(args: &WeightGradientsArgs, stream: Stream) -> Status;
+    fn serrate_kept_rows(args: &KeptRowsArgs, stream: Stream) -> Status;
 }
 
 pub fn update(
@@ -83,10 +95,10 @@ pub fn update(
     update: &Update,
     cached: &CachedRows,
 ) -> Result<()> {
-    let stride = call.batch.shape.max_dim;
+    let stride = call.lookup.batch.shape.max_dim;
     let plan = Plan::new(entries.keys.numel(), stride);
     let num_chunks = entries.keys.numel() >> plan.chunk_shift;
-    let mut sums = Tensor::empty(&[num_chunks, stride], DType::F32, call.batch.device)?;
+    let mut sums = Tensor::empty(&[num_chunks, stride], DType::F32, call.lookup.batch.device)?;
     let args = UpdateArgs {
         summer: Summer {
             entries: entries.on_device(),
@@ -96,7 +108,7 @@ pub fn update(
             chunk_shift: plan.chunk_shift,
             num_levels: plan.num_levels,
         },
-        layout: Layout::of(call),
+        layout: Layout::of(&call.lookup),
         parts: update.parts,
         cache: DeviceCachedRows::of(cached),
         run_starts: Indices::optional(update.run_starts),
@@ -126,7 +138,7 @@ pub fn weight_gradients(
     let args = WeightGradientsArgs {
         entries: entries.on_device(),
         gradient: Gradient::of(call),
-        layout: Layout::of(call),
+        layout: Layout::of(&call.lookup),
         weights,
         cache: DeviceCachedRows::of(cached),
         results: results.as_mut_ptr(),
@@ -134,6 +146,26 @@ pub fn weight_gradients(
     };
     // SAFETY: as above, and there is a result for each entry.
     unsafe { cuda::launch(gpu, serrate_weight_gradients, &args) }
+}
+
+pub fn kept_rows(
+    gpu: i32,
+    lookup: &Lookup,
+    keys: &Tensor,
+    weights: Storage,
+    cached: &CachedRows,
+    rows: &mut Tensor,
+) -> Result<()> {
+    let args = KeptRowsArgs {
+        keys: Indices::of(keys),
+        layout: Layout::of(lookup),
+        weights,
+        cache: DeviceCachedRows::of(cached),
+        rows: rows.as_mut_ptr(),
+        width: lookup.batch.shape.max_dim,
+    };
+    // SAFETY: as above, and there is a row of that width for each key.
+    unsafe { cuda::launch(gpu, serrate_kept_rows, &args) }
 }
 
 impl Gradient {
@@ -151,8 +183,8 @@ impl<'a> DeviceCachedRows<'a> {
 }
 
 impl Layout {
-    pub fn of(call: &Backward) -> Self {
-        let (tables, num_rows) = (call.tables, call.batch.shape.num_rows);
+    pub fn of(lookup: &Lookup) -> Self {
+        let (tables, num_rows) = (lookup.tables, lookup.batch.shape.num_rows);
         Self { tables: tables.as_ptr(), num_tables: tables.sizes()[0], num_rows }
     }
 }

@@ -5,7 +5,7 @@ use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
 use crate::check;
 use crate::cuda::{self, Indices, MutableIndices, Status, Stream};
 use crate::divisor::Divisor;
-use crate::embedding::batch::{Batch, Block, Field, Pooling};
+use crate::embedding::batch::{BadIds, Batch, Block, Field, Pooling};
 use crate::embedding::faults::{PADDING, Repaired};
 use crate::embedding::segments::DeviceSegments;
 use crate::error::Result;
@@ -172,6 +172,7 @@ impl Entries {
             gradient_stride: pieces.stride,
             piece_shift: pieces.width.ilog2(),
             pooling: batch.shape.pooling,
+            bad_ids: batch.bad_ids,
         };
         // SAFETY: all are on `gpu`, with an entry for each id or feature. The kernel checks contents.
         unsafe { cuda::launch(gpu, serrate_entries, &args) }
@@ -196,6 +197,7 @@ struct EntriesArgs {
     piece_shift: u32,
     has_factors: bool,
     pooling: Pooling,
+    bad_ids: BadIds,
 }
 
 const _: () = assert!(size_of::<EntriesArgs>() == 376);

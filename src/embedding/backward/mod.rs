@@ -5,6 +5,7 @@ mod cached;
 mod cpu;
 mod cuda;
 mod entries;
+mod kept_rows;
 pub mod ops;
 mod optimizers;
 mod plan;
@@ -21,9 +22,9 @@ pub use step::Step;
 pub use storage::Extent;
 pub use storage::{NUM_PARTS, Place, Storage, TableLayout};
 
-use self::cached::{Cache, Purpose};
+use self::cached::{Cache, CachedRows, Purpose};
 use self::entries::{Entries, Pieces};
-use super::batch::Batch;
+use super::batch::{BadIds, Batch};
 use super::format::Format;
 use super::index::{Runs, Wanted};
 use super::lookup::as_sums;
@@ -33,32 +34,36 @@ use crate::error::{Result, ensure};
 use crate::torch::{DType, Device, InPlace, MaybeCopied, Tensor, Undeclared};
 
 /// The key of each id, or the number of rows if it has none or its feature is not `wanted`.
-pub fn keys_of(batch: &Batch, wanted: &Tensor) -> Result<Tensor> {
-    Ok(Entries::of(batch, Pieces { stride: 0, width: 1 }, None, Some(wanted))?.keys)
+pub fn keys_of(batch: &Batch, wanted: Option<&Tensor>) -> Result<Tensor> {
+    Ok(Entries::of(batch, Pieces { stride: 0, width: 1 }, None, wanted)?.keys)
 }
 
 /// What every op of the backward pass is given, as it arrives.
 struct Request<'a> {
-    gradient: &'a Tensor,
-    step: Option<&'a Tensor>,
     tables: &'a Tensor,
     features: &'a Tensor,
     shape: &'a [i64],
     ids: &'a Tensor,
     offsets: &'a Tensor,
     segments: &'a [Tensor],
+    reports_faults: bool,
 }
 
-/// The same once it is checked.
-struct Backward<'a> {
+/// The same once it is checked: a batch, and where its rows are.
+struct Lookup<'a> {
     batch: Batch<'a>,
     tables: &'a Tensor,
+    cache: Option<Cache<'a>>,
+}
+
+/// A lookup with the gradient of its output.
+struct Backward<'a> {
+    lookup: Lookup<'a>,
     step: Option<&'a Tensor>,
     /// Each of its rows is contiguous.
     gradient: MaybeCopied<'a>,
     gradient_format: Format,
     pieces: Pieces,
-    cache: Option<Cache<'a>>,
 }
 
 /// Where the sums go.
@@ -80,15 +85,28 @@ impl<'a> Update<'a> {
 }
 
 impl<'a> Request<'a> {
-    fn checked(self, parts: &[Storage], cache: &'a [Undeclared]) -> Result<Backward<'a>> {
-        let Self { gradient, step, tables, .. } = self;
-        let segments = Segments::of(self.segments, gradient.numel())?;
-        let batch = Batch::new((self.features, self.shape), (self.ids, self.offsets), segments)?;
+    /// `output_size` matters only where batch sizes vary.
+    fn checked(self, output_size: usize, cache: &'a [Undeclared]) -> Result<Lookup<'a>> {
+        let Self { tables, features, shape, ids, offsets, .. } = self;
+        let segments = Segments::of(self.segments, output_size)?;
+        let bad_ids = BadIds::of(self.reports_faults);
+        let batch = Batch::new((features, shape), (ids, offsets), segments, bad_ids)?;
         TableLayout::check(tables, batch.device)?;
         let cache = Cache::of(cache, tables.sizes()[0], batch.device)?;
-        step.map_or(Ok(()), |step| Step::check(step, batch.device))?;
         let max_dim = batch.shape.max_dim;
         ensure!(max_dim <= MAX_DIM, "a table must have at most {MAX_DIM} columns, got {max_dim}");
+        Ok(Lookup { batch, tables, cache })
+    }
+
+    fn with_gradient(
+        self,
+        (gradient, step): (&'a Tensor, Option<&'a Tensor>),
+        parts: &[Storage],
+        cache: &'a [Undeclared],
+    ) -> Result<Backward<'a>> {
+        let lookup = self.checked(gradient.numel(), cache)?;
+        let Lookup { batch, cache, .. } = &lookup;
+        step.map_or(Ok(()), |step| Step::check(step, batch.device))?;
         check::device("grad_output", gradient, batch.device)?;
         check::sizes("grad_output", gradient, &batch.output_sizes())?;
         let gradient_format = Format::of("grad_output", gradient, Format::FLOATS)?;
@@ -106,9 +124,12 @@ impl<'a> Request<'a> {
             && gradient.as_ptr().addr().is_multiple_of(piece_width * gradient.dtype().size())
             && stride_of(gradient).is_multiple_of(piece_width)
             && stride_of(gradient).saturating_mul(gradient.sizes()[0]) <= max_span;
-        let gradient = gradient.copy_unless(is_usable)?;
+        // A user may pass a view of the very rows that are about to change.
+        let cached_parts = cache.iter().flat_map(Cache::parts);
+        let is_apart = !parts.iter().chain(cached_parts).any(|part| part.overlaps(gradient));
+        let gradient = gradient.copy_unless(is_usable && is_apart)?;
         let pieces = Pieces { stride: stride_of(&gradient), width: piece_width };
-        Ok(Backward { batch, tables, step, gradient, gradient_format, pieces, cache })
+        Ok(Backward { lookup, step, gradient, gradient_format, pieces })
     }
 }
 
@@ -119,17 +140,19 @@ impl Backward<'_> {
         optimizer: Optimizer,
         parts: [Storage; NUM_PARTS],
         seed: Option<&Tensor>,
+        is_trained: Option<&Tensor>,
     ) -> Result<()> {
+        ensure!(Storage::are_apart(&parts), "the weights and their states must not share memory");
         ensure!(self.step.is_some(), "an update needs a step");
-        seed.map_or(Ok(()), |seed| check::counter("seed", seed, self.batch.device))?;
+        seed.map_or(Ok(()), |seed| check::counter("seed", seed, self.lookup.batch.device))?;
         let update = Update { optimizer, parts, seed, run_starts: None, alarm: None };
-        self.apply(&self.sorted_entries(sample_weights)?, &update)
+        self.apply(&self.sorted_entries(sample_weights, is_trained)?, &update)
     }
 
     /// Like `weights`, and zero in the rows that were not looked up.
     fn dense_gradient(&self, sample_weights: Option<&Tensor>, weights: &Tensor) -> Result<Tensor> {
-        let entries = self.sorted_entries(sample_weights)?;
-        let mut rows = Tensor::zeros(weights.sizes(), weights.dtype(), self.batch.device)?;
+        let entries = self.sorted_entries(sample_weights, None)?;
+        let mut rows = Tensor::zeros(weights.sizes(), weights.dtype(), self.lookup.batch.device)?;
         self.apply(&entries, &Update::storing_gradient(&mut rows)?)?;
         Ok(rows)
     }
@@ -143,9 +166,9 @@ impl Backward<'_> {
         num_distinct: Option<i64>,
         alarm: &InPlace,
     ) -> Result<(Tensor, Tensor)> {
-        let Batch { device, shape, .. } = self.batch;
+        let Batch { device, shape, .. } = self.lookup.batch;
         check::counter("alarm", alarm, device)?;
-        let entries = self.sorted_entries(sample_weights)?;
+        let entries = self.sorted_entries(sample_weights, None)?;
         let runs = |capacity| {
             let wanted = Wanted { starts: true, ..Wanted::default() };
             Runs::of(entries.keys.copy_as(entries.keys.dtype())?, capacity, DType::I64, wanted)
@@ -176,14 +199,23 @@ impl Backward<'_> {
         Ok((keys, rows))
     }
 
-    fn sample_weight_gradients(&self, weights: Storage, wanted: Option<&Tensor>) -> Result<Tensor> {
-        let Batch { device, bags, .. } = self.batch;
-        let entries = Entries::of(&self.batch, self.pieces, None, wanted)?;
+    /// The `kept` rows, if there are any, stand in for the tables.
+    fn sample_weight_gradients(
+        &self,
+        weights: Storage,
+        kept: Option<CachedRows>,
+        wanted: Option<&Tensor>,
+    ) -> Result<Tensor> {
+        let Batch { device, bags, .. } = self.lookup.batch;
+        let entries = Entries::of(&self.lookup.batch, self.pieces, None, wanted)?;
         let mut results = Tensor::empty(bags.ids.sizes(), DType::F32, device)?;
         if results.is_empty() {
             return Ok(results);
         }
-        let cached = &Cache::rows_of(self, &entries.keys, Purpose::Reading)?;
+        let cached = &match kept {
+            Some(rows) => rows,
+            None => Cache::rows_of(&self.lookup, &entries.keys, Purpose::Reading)?,
+        };
         match device {
             Device::Cpu => cpu::weight_gradients(self, &entries, weights, cached, &mut results)?,
             Device::Cuda(gpu) => {
@@ -193,19 +225,24 @@ impl Backward<'_> {
         Ok(results)
     }
 
-    fn sorted_entries(&self, sample_weights: Option<&Tensor>) -> Result<Entries> {
-        let weights =
-            sample_weights.map(|w| as_sums(w, Format::F32, self.batch.bags.ids)).transpose()?;
-        Entries::of(&self.batch, self.pieces, weights.as_deref(), None)?
-            .sorted(self.batch.shape.num_rows)
+    fn sorted_entries(
+        &self,
+        sample_weights: Option<&Tensor>,
+        wanted: Option<&Tensor>,
+    ) -> Result<Entries> {
+        let weights = sample_weights
+            .map(|w| as_sums(w, Format::F32, self.lookup.batch.bags.ids))
+            .transpose()?;
+        Entries::of(&self.lookup.batch, self.pieces, weights.as_deref(), wanted)?
+            .sorted(self.lookup.batch.shape.num_rows)
     }
 
     fn apply(&self, entries: &Entries, update: &Update) -> Result<()> {
         if entries.keys.is_empty() {
             return Ok(());
         }
-        let cached = &Cache::rows_of(self, &entries.keys, Purpose::Updating)?;
-        match self.batch.device {
+        let cached = &Cache::rows_of(&self.lookup, &entries.keys, Purpose::Updating)?;
+        match self.lookup.batch.device {
             Device::Cpu => cpu::update(self, entries, update, cached),
             Device::Cuda(gpu) => cuda::update(gpu, self, entries, update, cached),
         }

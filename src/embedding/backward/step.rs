@@ -73,10 +73,11 @@ unsafe extern "C" {
 
 /// Adds a new step to `count`, and returns the [`Step`] that a backward pass is to take.
 ///
-/// Compiled code passes a `count` only through `_embedding_forward__counted_step`, which declares it.
+/// `settings` may also be an earlier step, which begins with them.
 fn begin(settings: &Tensor, count: Option<&Undeclared>, is_new: bool) -> Result<Tensor> {
     let (device, count) = (settings.device(), count.map(|count| &**count));
-    check_floats("settings", settings, SETTINGS_LEN, device)?;
+    let len = if settings.numel() == STEP_LEN { STEP_LEN } else { SETTINGS_LEN };
+    check_floats("settings", settings, len, device)?;
     if let Some(count) = count {
         check::counter("iter", count, device)?;
     }
@@ -90,7 +91,7 @@ fn begin(settings: &Tensor, count: Option<&Undeclared>, is_new: bool) -> Result<
     }
 
     let mut floats = [1f32; STEP_LEN];
-    floats[..SETTINGS_LEN].copy_from_slice(settings.elements());
+    floats[..SETTINGS_LEN].copy_from_slice(&settings.elements()[..SETTINGS_LEN]);
     let mut step: Step = bytemuck::cast(floats);
     if let Some(count) = count {
         let number = count.elements::<i64>()[0].wrapping_add(is_new.into());

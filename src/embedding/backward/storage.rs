@@ -1,6 +1,7 @@
 //! Where rows and their states are. The structs are those of `csrc/embedding/backward/storage.cuh`.
 
 use std::marker::PhantomData;
+use std::ops::Range;
 use std::ptr;
 
 use bytemuck::{Pod, Zeroable};
@@ -139,6 +140,32 @@ impl<'a> Storage<'a> {
     pub fn is_aligned_for(&self, width: usize) -> bool {
         let bytes = width * self.format.dtype().size();
         self.buffers.iter().all(|buffer| buffer.data.addr().is_multiple_of(bytes))
+    }
+
+    /// Whether the memory that `tensor` spans meets either buffer.
+    pub fn overlaps(&self, tensor: &Tensor) -> bool {
+        let steps = tensor.sizes().iter().zip(tensor.strides());
+        let last: usize = steps.map(|(size, stride)| size.saturating_sub(1) * stride).sum();
+        let start = tensor.as_ptr().addr();
+        !tensor.is_empty() && self.meets(&(start..start + (last + 1) * tensor.dtype().size()))
+    }
+
+    /// Whether no two of these share memory, so that each part of a row can be borrowed on its own.
+    pub fn are_apart(parts: &[Self]) -> bool {
+        parts.iter().enumerate().all(|(number, part)| {
+            part.spans().all(|span| !parts[..number].iter().any(|earlier| earlier.meets(&span)))
+        })
+    }
+
+    fn meets(&self, other: &Range<usize>) -> bool {
+        self.spans().any(|span| span.start.max(other.start) < span.end.min(other.end))
+    }
+
+    fn spans(&self) -> impl Iterator<Item = Range<usize>> {
+        let element_bytes = self.format.dtype().size();
+        self.buffers
+            .iter()
+            .map(move |&Buffer { data, size }| data.addr()..data.addr() + size * element_bytes)
     }
 
     pub fn has_host_buffer(&self) -> bool {

@@ -5,29 +5,33 @@ use super::cells::Cells;
 use super::usage::Stats;
 use crate::check;
 use crate::embedding::backward::{self, NUM_PARTS};
-use crate::embedding::batch::Batch;
+use crate::embedding::batch::{BadIds, Batch};
 use crate::embedding::segments::Segments;
 use crate::error::{Result, ensure, invalid};
 use crate::torch::{InPlace, Op, Tensor, Undeclared, op};
 
 pub const ROWS: Op = op!(
     "_embedding_forward__cached_rows(Tensor features, int[] shape, Tensor indices, Tensor offsets, \
-     Tensor[] segments, SymInt vbe_output_size, Tensor is_cached) -> Tensor",
+     Tensor[] segments, bool reports_faults, SymInt vbe_output_size, Tensor is_cached) -> Tensor",
     rows,
 );
 
 /// The row of each id, after the lookup's repairs. The layout's rows are the cached ones alone.
+#[expect(clippy::too_many_arguments, reason = "a schema has no structs")]
 fn rows(
     features: &Tensor,
     shape: &[i64],
     ids: &Tensor,
     offsets: &Tensor,
     segments: &[Tensor],
+    reports_faults: bool,
     vbe_output_size: i64,
     is_cached: &Tensor,
 ) -> Result<Tensor> {
     let segments = Segments::of(segments, check::size("vbe_output_size", vbe_output_size)?)?;
-    backward::keys_of(&Batch::new((features, shape), (ids, offsets), segments)?, is_cached)
+    let batch =
+        Batch::new((features, shape), (ids, offsets), segments, BadIds::of(reports_faults))?;
+    backward::keys_of(&batch, Some(is_cached))
 }
 
 // These two declare no writes, and are never traced.

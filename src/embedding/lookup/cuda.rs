@@ -4,6 +4,7 @@ use super::plan::{self, DealByIds, Depth, Plan, Workload};
 use super::{Lookup, Pooling};
 use crate::cuda::{self, Indices, Status, Stream};
 use crate::divisor::Divisor;
+use crate::embedding::batch::BadIds;
 use crate::embedding::buffer::Buffer;
 use crate::embedding::columns::{DeviceColumns, FeatureColumns};
 use crate::embedding::format::{DeviceFloats, Format};
@@ -16,6 +17,7 @@ use crate::torch::Tensor;
 pub struct Extras<'a> {
     pub rows_per_table: Option<&'a Tensor>,
     pub segments: Option<Segments<'a>>,
+    pub bad_ids: BadIds,
     pub faults: Faults,
 }
 
@@ -48,6 +50,7 @@ struct DeviceTables {
     sample_weights: *const u8,
     cache: DeviceCache,
     format: Format,
+    bad_ids: BadIds,
 }
 
 #[repr(C)]
@@ -112,7 +115,7 @@ pub fn pool(
     columns: FeatureColumns,
     pooling: Pooling,
     output: DeviceFloats,
-    Extras { rows_per_table, segments, faults }: Extras,
+    Extras { rows_per_table, segments, bad_ids, faults }: Extras,
 ) -> Result<()> {
     let (Lookup { tables, bags, .. }, num_features) = (lookup, columns.num_features());
     let workload = Workload {
@@ -130,7 +133,7 @@ pub fn pool(
     let num_blocks = blocks_per_part << parts_shift;
     ensure!(i32::try_from(num_blocks).is_ok(), "{} bags are too many for one call", bags.count());
     let args = PooledArgs {
-        tables: DeviceTables::of(lookup, rows_per_table),
+        tables: DeviceTables::of(lookup, rows_per_table, bad_ids),
         bags: DeviceBags {
             offsets: Indices::of(bags.offsets),
             segments: segments.map(|segments| segments.on_device(num_features)).unwrap_or_default(),
@@ -158,7 +161,7 @@ pub fn pool(
 pub fn gather(gpu: i32, lookup: &Lookup, output: &mut Tensor, extras: Extras) -> Result<()> {
     let (bags, dim) = (&lookup.bags, output.sizes()[1]);
     let args = UnpooledArgs {
-        tables: DeviceTables::of(lookup, extras.rows_per_table),
+        tables: DeviceTables::of(lookup, extras.rows_per_table, extras.bad_ids),
         feature_offsets: Indices::of(bags.offsets).every(bags.batch_size, bags.num_features + 1),
         offsets: Indices::of(bags.offsets),
         output: DeviceFloats::of(output, lookup.float_format()),
@@ -184,7 +187,11 @@ impl DeviceDealByIds {
 }
 
 impl DeviceTables {
-    fn of(Lookup { tables, bags, .. }: &Lookup, rows_per_table: Option<&Tensor>) -> Self {
+    fn of(
+        Lookup { tables, bags, .. }: &Lookup,
+        rows_per_table: Option<&Tensor>,
+        bad_ids: BadIds,
+    ) -> Self {
         let cache = tables.cache.as_ref().map(|cache| DeviceCache {
             data: cache.rows.as_ptr(),
             locations: Indices::of(cache.locations),
@@ -202,6 +209,7 @@ impl DeviceTables {
             sample_weights: cuda::optional_input(tables.sample_weights.as_deref()),
             cache: cache.unwrap_or_default(),
             format: tables.format,
+            bad_ids,
         }
     }
 }

@@ -8,7 +8,7 @@ use super::{Lookup, Storage, cpu, finish};
 use crate::check;
 use crate::cuda::{optional_in_place, upload};
 use crate::embedding::bags::Bags;
-use crate::embedding::batch::{Batch, Field, Pooling};
+use crate::embedding::batch::{BadIds, Batch, Field, Pooling};
 use crate::embedding::columns::FeatureColumns;
 use crate::embedding::faults::Repaired;
 use crate::embedding::format::{DeviceFloats, Format};
@@ -47,7 +47,8 @@ pub fn forward(
     cache: &[Tensor],
 ) -> Result<Tensor> {
     let segments = Segments::of(segments, check::size("vbe_output_size", vbe_output_size)?)?;
-    let batch = Batch::new((features, shape), (ids, offsets), segments)?;
+    let bad_ids = BadIds::of(is_fatal || alarm.is_some());
+    let batch = Batch::new((features, shape), (ids, offsets), segments, bad_ids)?;
     let device = batch.device;
     check::device("the weights", dev_weights, device)?;
     let (placements, starts) =
@@ -121,6 +122,7 @@ impl Call<'_> {
         let extras = Extras {
             rows_per_table: Some(&rows_per_table),
             segments: batch.segments,
+            bad_ids: batch.bad_ids,
             faults: Faults { count, alarm: optional_in_place(alarm) },
         };
         let target = match self.vbe_output {

@@ -4,6 +4,7 @@ use tch::Kind;
 
 use crate::embedding::backward::{Optimizer, Step};
 use crate::embedding::batch::Pooling;
+use crate::error::{Result, ensure};
 
 /// What stays the same throughout the life of [`Tables`](super::Tables).
 #[derive(Clone, Debug)]
@@ -98,7 +99,8 @@ impl OptimType {
     }
 }
 
-/// What may change from one step to the next. An optimizer reads only those that name it.
+/// What may change from one step to the next. An optimizer reads only those that name it, and
+/// [`backward`](super::Tables::backward) refuses a `weight_decay` or `max_norm` that it would drop.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Hyperparameters {
@@ -152,6 +154,26 @@ impl Default for Hyperparameters {
 }
 
 impl Hyperparameters {
+    /// Refuses a decay or a cap that the optimizer would drop.
+    pub(super) fn check_apply_to(&self, optimizer: OptimType) -> Result<()> {
+        let Self { weight_decay, weight_decay_mode: mode, max_norm, .. } = *self;
+        let decays = match optimizer {
+            OptimType::Sgd | OptimType::Adagrad => false,
+            OptimType::RowwiseAdagrad => mode.is_some(),
+            OptimType::LarsSgd => mode != Some(WeightDecayMode::Decouple),
+            _ => mode != Some(WeightDecayMode::L2),
+        };
+        ensure!(
+            decays || weight_decay == 0.0,
+            "weight_decay must be 0 for {optimizer:?} with the mode {mode:?}, got {weight_decay}"
+        );
+        ensure!(
+            optimizer == OptimType::RowwiseAdagrad || max_norm <= 0.0,
+            "max_norm must be 0 for {optimizer:?}, got {max_norm}"
+        );
+        Ok(())
+    }
+
     /// The first step has the number 1.
     pub(super) fn step(&self, number: u64) -> Step {
         let weight_decay = self.weight_decay as f32;

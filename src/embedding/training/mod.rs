@@ -17,6 +17,9 @@ use crate::error::{Result, ensure, invalid};
 use crate::torch::tch::{Input, Output, run, unchanged, undeclared};
 use crate::torch::{self, DType};
 
+/// The forward pass always counts faults or fails on them, so a bad id is padding.
+const REPORTS_FAULTS: bool = true;
+
 /// Embedding tables that a fused optimizer trains: one call looks up the bags of all features, and
 /// one updates the rows that were looked up. A step gives the same bits on every run.
 ///
@@ -131,6 +134,7 @@ impl Tables {
         per_sample_weights: Option<&Tensor>,
     ) -> Result<(), Error> {
         run("Tables::backward", || {
+            self.hyperparameters.check_apply_to(self.config.optimizer)?;
             let [weights, first, second] = self.parts.each_ref().map(Part::buffers);
             let weights = weights?;
             backward::ops::update(
@@ -142,6 +146,7 @@ impl Tables {
                 &indices.own("indices")?,
                 &offsets.own("offsets")?,
                 &[],
+                REPORTS_FAULTS,
                 self.factors(per_sample_weights)?.as_ref(),
                 self.config.optimizer.of_kernels() as i64,
                 &weights,
@@ -149,6 +154,7 @@ impl Tables {
                 &second?,
                 &[],
                 seed_for(&weights[0], DType::F32, self.config.stochastic_rounding)?.as_ref(),
+                None,
             )?;
             self.num_steps = self.num_steps.saturating_add(1);
             Ok(())
@@ -175,6 +181,7 @@ impl Tables {
                 &indices.own("indices")?,
                 &offsets.own("offsets")?,
                 &[],
+                REPORTS_FAULTS,
                 &weights,
                 &[],
                 None,
@@ -195,7 +202,7 @@ impl Tables {
     }
 
     /// How many ids and offsets the last successful [`forward`](Self::forward) has repaired. Such an
-    /// id reads and trains row 0, and such an offset is clamped. This waits for the GPU.
+    /// id is padding, and such an offset is clamped. This waits for the GPU.
     pub fn num_faults(&self) -> i64 {
         self.num_faults.int64_value(&[0])
     }

@@ -1,4 +1,4 @@
-"""The modules' private ops. `_tbe/lookup.py` ties the backward ones to the forward one."""
+"""The modules' private ops. `_tbe/call.py` ties the backward ones to the forward one."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from serrate._ops.embedding.lookup import fake_output
-from serrate._registry import python_op, traceable_op
+from serrate._registry import native_op, python_op
 
 _UNPOOLED = 2
 _NUM_BIAS_CORRECTIONS = 2
@@ -27,15 +27,30 @@ def _fake_forward(
     vbe_output: Tensor | None,
     *reporting: Any,
 ) -> Tensor:
+    size = vbe_output_size if vbe_output is None else 0
+    return fake_result(device_weights, features, shape, ids, offsets, segments, output_dtype, size)
+
+
+def fake_result(
+    weights: Tensor,
+    features: Tensor,
+    shape: Sequence[int],
+    ids: Tensor,
+    offsets: Tensor,
+    segments: Sequence[Tensor],
+    output_dtype: int,
+    vbe_output_size: int,
+) -> Tensor:
     total_dim, max_dim, *_, pooling = shape
     if segments:
-        dtype = fake_output(device_weights, 0, 0, 0, output_dtype).dtype
-        return ids.new_empty(vbe_output_size if vbe_output is None else 0, dtype=dtype)
+        return ids.new_empty(
+            vbe_output_size, dtype=fake_output(weights, 0, 0, 0, output_dtype).dtype
+        )
     if pooling == _UNPOOLED:
-        return fake_output(device_weights, ids.numel(), max_dim, 1, output_dtype)
+        return fake_output(weights, ids.numel(), max_dim, 1, output_dtype)
     num_features = features.shape[1] - 1
     batch_size = (offsets.numel() - 1) // num_features
-    return fake_output(device_weights, batch_size, total_dim, num_features, output_dtype)
+    return fake_output(weights, batch_size, total_dim, num_features, output_dtype)
 
 
 def _fake_segments(offsets: Tensor, batch_sizes: Sequence[int], dims: Any) -> tuple[Tensor, ...]:
@@ -58,17 +73,24 @@ def _fake_sample_weights(*args: Any) -> Tensor:
     return ids.new_empty(ids.shape, dtype=torch.float32)
 
 
-look_up_rows = traceable_op("_embedding_forward", _fake_forward)
-lay_out_segments = traceable_op("_embedding_forward__segments", _fake_segments)
-# Or the compiler would put it off until the backward pass, when the learning rate may have changed.
-new_step = traceable_op("_embedding_forward__step", _fake_step, is_ordered=True)
-dense_gradient = traceable_op(
+def _fake_kept_rows(
+    tables: Tensor, features: Tensor, shape: Sequence[int], ids: Tensor, *rest: Any
+) -> Tensor:
+    _, max_dim, *_ = shape
+    return ids.new_empty(ids.numel(), max_dim, dtype=torch.float32)
+
+
+look_up_rows = native_op("_embedding_forward", _fake_forward)
+native_op("_embedding_forward__segments", _fake_segments)
+new_step = native_op("_embedding_forward__step", _fake_step)
+dense_gradient = native_op(
     "_embedding_backward__dense", lambda *args: args[-1].new_empty(args[-1].shape)
 )
-sparse_gradient = traceable_op("_embedding_backward__sparse", _fake_sparse)
-# The update is invisible to tracing, which would drop it, or move it before the rows are read.
-update_rows = traceable_op("_embedding_backward__update", lambda *args: None, is_ordered=True)
-sample_weight_gradients = traceable_op(
+sparse_gradient = native_op("_embedding_backward__sparse", _fake_sparse)
+kept_rows = native_op("_embedding_backward__kept_rows", _fake_kept_rows)
+# A compiler that traces an exported program's backward pass would drop the update, or move it.
+update_rows = native_op("_embedding_backward__update", lambda *args: None, is_ordered=True)
+sample_weight_gradients = native_op(
     "_embedding_backward__sample_weights", _fake_sample_weights, is_ordered=True
 )
 
@@ -88,9 +110,6 @@ def is_repeated_pass() -> bool:
 @python_op(
     "_embedding_forward__counted_step(Tensor settings, Tensor(a!) iter) -> Tensor", _fake_step
 )
-def counted_step(settings: Tensor, count: Tensor) -> Tensor:
-    """A repeated forward pass is no new step.
-
-    This is an op so that a compiled forward pass asks each time that it runs.
-    """
-    return new_step(settings, count, not is_repeated_pass())
+def _counted_step(settings: Tensor, count: Tensor) -> Tensor:
+    """Programs in the first stored format call this in their forward pass."""
+    return new_step(settings, count, True)

@@ -1,0 +1,57 @@
+"""Where TorchRec reaches into a module's tables."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from serrate._ops.embedding.host_memory import is_uvm_tensor
+from serrate._tbe import storage
+from serrate._tbe.caching import flush_every_cache
+from serrate._tbe.enums import SparseType
+from serrate._tbe.offered import FLOATS, refuse_unless
+from serrate._tbe.split import SplitTableBatchedEmbeddingBagsCodegen
+
+
+def evicting_by_feature(
+    build: Callable[..., None], sharded: Any, *args: Any, **kwargs: Any
+) -> None:
+    """TorchRec notes each table's number, but FBGEMM's interface takes one of its features'."""
+    build(sharded, *args, **kwargs)
+    for name, (module, number) in sharded._table_to_tbe_and_index.items():
+        if isinstance(module, SplitTableBatchedEmbeddingBagsCodegen) and module.table_names:
+            number.fill_(module.feature_table_map.index(module.table_names.index(name)))
+
+
+def after_a_flush(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """It hands views of the tables straight to a process group."""
+    flush_every_cache()
+    return method(*args, **kwargs)
+
+
+def converting_in_place(
+    convert: Callable[..., Tensor], weights: Tensor, converted_dtype: Any
+) -> Tensor:
+    """TorchRec casts a buffer on its device, and then frees it even if the cast made no copy."""
+    refuse_unless("a cast of tables to", SparseType(converted_dtype), FLOATS)
+    if weights.numel() > 0:
+        refuse_unless("a cast of tables from", SparseType.from_dtype(weights.dtype), FLOATS)
+    dtype: torch.dtype = converted_dtype.as_dtype()
+    if weights.dtype == dtype:
+        return weights
+    if is_uvm_tensor(weights):
+        return storage.host_zeros(weights.numel(), dtype, weights.device).copy_(weights)
+    return convert(weights, converted_dtype)
+
+
+def keeping_weights(rebuild: Callable[..., None], utilities: Any, model: nn.Module) -> None:
+    """When TorchRec has cast the tables back, it renews its views and then draws new weights."""
+    sharded = [module for module in model.modules() if hasattr(module, "_initialize_torch_state")]
+    for module in sharded:
+        vars(module)["reset_parameters"] = lambda: None
+    try:
+        rebuild(utilities, model)
+    finally:
+        for module in sharded:
+            del vars(module)["reset_parameters"]
