@@ -150,8 +150,15 @@ def test_unique_of_millions(max_id):
     assert count == len(expected[0])
 
 
-def test_an_id_out_of_range_never_passes_for_one_in_range(device):
-    ids = torch.tensor([7, -1, 2**32 + 7, 7, -1], device=device)
+@pytest.mark.parametrize("bad", [8, -2, 2**32 + 7])
+def test_the_cpu_refuses_an_id_out_of_range(bad):
+    with raises(f"linear_indices[2] must be -1 or from 0 to max_indices = 7, got {bad}"):
+        ops.get_unique_indices(torch.tensor([7, -1, bad]), 7, True)
+
+
+@pytest.mark.cuda
+def test_an_id_out_of_range_never_passes_for_one_in_range():
+    ids = torch.tensor([7, -1, 2**32 + 7, 7, -1], device="cuda")
     values, count, counts = ops.get_unique_indices(ids, 7, True)
     assert (values[0], counts[0], counts.sum()) == (7, 2, 5)
     assert not set(values[1:count].tolist()) & set(range(8))
@@ -222,6 +229,14 @@ def test_transpose_with_every_kind_of_info(lengths, dtype, device):
     starts = _reference.complete_cumsum(lengths.sum(1))
     results = op(*args, is_index_select=True, total_L_offsets=starts.to(offsets))
     check(results, (positions - starts[features]) * 4 + features)
+
+
+def test_transpose_gives_padding_to_no_table(device):
+    first_rows, ids, offsets = (
+        torch.tensor(x, device=device) for x in ([0, 10, 20], [9, -1, 2], [0, 1, 3])
+    )
+    results = embedding.transpose_embedding_input(first_rows, 5, ids, offsets)
+    assert lists(results[:3]) == [[9, 20, 12], [9, 12, 20], [0, 1, -1]]
 
 
 def test_transpose_with_variable_batch_sizes(device):

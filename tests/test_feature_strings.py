@@ -191,9 +191,27 @@ def test_any_layout(layout, dtype, device):
     assert_prints([layout(draw_ids((1500,), device))])
 
 
+@pytest.mark.parametrize(
+    ("offsets", "message"),
+    [
+        ([3, 2], "offsets[0][1] must be at least 3, got 2"),
+        ([-1, 2], "offsets[0][0] must be at least 0, got -1"),
+        ([0, 6], "offsets[0] must end within the 5 bytes, got 6"),
+    ],
+)
+def test_the_cpu_refuses_bad_offsets(offsets, message):
+    column = [torch.ones(5, dtype=torch.int8)], [torch.tensor(offsets)]
+    with raises(f"fused_hash: {message}"):
+        ops.fused_hash(*column, "farm")
+    with raises(f"fused_string_mask: {message}"):
+        ops.fused_string_mask(*column, [["a"]])
+
+
+@pytest.mark.cuda
 @pytest.mark.parametrize("num_bytes", [0, 5, 300])
 @pytest.mark.parametrize("dtype", [torch.int64, torch.int32])
-def test_hostile_offsets_are_clamped(num_bytes, dtype, device):
+def test_a_gpu_clamps_hostile_offsets(num_bytes, dtype):
+    device = "cuda"
     text = torch.randint(-128, 128, (num_bytes,), dtype=torch.int8, device=device)
     limits = torch.iinfo(dtype)
     choices = torch.tensor(

@@ -97,12 +97,26 @@ def test_int32_ids_and_parameters_mean_the_same(device):
 def test_encode_by_eye(device):
     cases = [(1, 0, 1), (3, 1, 4503599627370499), (-1, 0, 4503599627370495)]
     cases += [(2**52 + 5, 1, 4503599627370501), (7, 2048, -9223372036854775801)]
-    cases += [(7, 4096, 7), (7, -1, -4503599627370489)]
     ids, table_ids, expected = torch.tensor(cases, device=device).T
     assert_same_bits(ops.ids_encode(list(ids), table_ids), expected)
 
 
-@given(columns=st.lists(st.tuples(st.lists(int64s), int64s), min_size=1))
+@pytest.mark.parametrize("table_id", [-1, 4096])
+def test_encode_refuses_a_table_id_that_would_pass_for_another(table_id, device):
+    ids = [torch.tensor([7], device=device)] * 2
+    with raises(f"ids_encode: table_ids[1] must be at least 0 and below 4096, got {table_id}"):
+        ops.ids_encode(ids, torch.tensor([0, table_id]))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(("last", "shown"), [(0.5, "0.5"), (torch.nan, "NaN")])
+def test_the_cpu_refuses_unsorted_boundaries(last, shown, dtype):
+    values, boundaries = torch.ones(3, dtype=dtype), torch.tensor([1, 1, last], dtype=dtype)
+    with raises(f"fused_bucketized: boundaries[1] must be sorted, got {shown} after 1 at index 2"):
+        ops.fused_bucketized([values] * 2, [boundaries[:2], boundaries])
+
+
+@given(columns=st.lists(st.tuples(st.lists(int64s), st.integers(0, 4095)), min_size=1))
 def test_encode_equals_pythons(columns, device):
     ids = [torch.tensor(values, dtype=torch.int64, device=device) for values, _ in columns]
     codes = ops.ids_encode(ids, torch.tensor([table for _, table in columns]))
@@ -287,13 +301,14 @@ class TestBesideRecis:
     def test_bucketize(self, device):
         values = [draw_coarse(size, device).log() for size in self.SIZES]  # With NaN and -inf.
         unsorted = [draw_coarse(3 * index + 1, device) for index in range(len(values))]
-        for boundaries in (unsorted, [each.sort().values for each in unsorted]):
-            self.assert_equal("fused_bucketized", values, boundaries)
+        self.assert_equal("fused_bucketized", values, [each.sort().values for each in unsorted])
+        if device == "cuda":
+            self.assert_equal("fused_bucketized", values, unsorted)
 
-    @pytest.mark.parametrize("name", ["fused_uint64_mod", "ids_encode"])
-    def test_mod_and_encode(self, name, device):
+    @pytest.mark.parametrize(("name", "bits"), [("fused_uint64_mod", -1), ("ids_encode", 4095)])
+    def test_mod_and_encode(self, name, bits, device):
         ids = [draw_ids((size,), device) for size in self.SIZES]
-        self.assert_equal(name, ids, draw_ids((len(ids),), device) | 1)
+        self.assert_equal(name, ids, draw_ids((len(ids),), device) & bits | 1)
 
     def test_multi_hash(self, device):
         ids = [draw_ids((size,), device) for size in self.SIZES[:12]]

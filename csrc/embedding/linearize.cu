@@ -29,7 +29,7 @@ static_assert(sizeof(LinearizeArgs) == 224);
 
 namespace {
 
-// An id outside every bag gets the row after the last, and the info -1.
+// A negative id, or one outside every bag, gets the row after the last and the info -1.
 __device__ void linearize(const LinearizeArgs& args, int64_t position, int64_t id, int64_t bag) {
   const uint64_t num_features = args.first_rows.size - 1;
   auto [feature, sample] = args.batch_size.divide_narrow(bag);
@@ -38,7 +38,7 @@ __device__ void linearize(const LinearizeArgs& args, int64_t position, int64_t i
     bag_info = args.bag_infos[bag];
     feature = uint64_t{bag_info} >> args.feature_shift;
   }
-  if (!is_real(bag, args.offsets) || feature >= num_features) {
+  if (id < 0 || !is_real(bag, args.offsets) || feature >= num_features) {
     args.rows.set(position, args.first_rows[num_features]);
     return args.infos.set(position, -1);
   }

@@ -1,12 +1,14 @@
 //! For each value, the number of its column's boundaries that it is not below.
 
+use std::fmt::Display;
+
 use super::columns::Columns;
 use super::cpu::Column;
 use super::cuda::ColumnsArgs;
 use super::sorted::{self, Sorted, Table, upper_bound};
 use crate::check::{self, Item};
 use crate::cuda::{Status, Stream};
-use crate::error::Result;
+use crate::error::{Result, ensure};
 use crate::torch::{DType, Device, Element, Op, Tensor, op};
 
 const FLOATS: &[DType] = &[DType::F32, DType::F64];
@@ -30,7 +32,13 @@ pub fn bucketize(values: &[Tensor], boundaries: &[Tensor]) -> Result<Vec<Tensor>
     let mut lists = Vec::with_capacity(boundaries.len());
     for (index, list) in boundaries.iter().enumerate() {
         sorted::check_size(Item("boundaries", index), list.numel())?;
-        lists.push(list.contiguous()?);
+        let list = list.contiguous()?;
+        match (columns.device, columns.dtype) {
+            (Device::Cpu, DType::F32) => check_order::<f32>(index, list.elements())?,
+            (Device::Cpu, _) => check_order::<f64>(index, list.elements())?,
+            (Device::Cuda(_), _) => {}
+        }
+        lists.push(list);
     }
 
     let mut buckets = columns.allocate_flat(DType::I64)?;
@@ -48,6 +56,19 @@ pub fn bucketize(values: &[Tensor], boundaries: &[Tensor]) -> Result<Vec<Tensor>
         }
     }?;
     Ok(buckets)
+}
+
+fn check_order<T: PartialOrd + Display>(column: usize, boundaries: &[T]) -> Result<()> {
+    for (index, pair) in (1..).zip(boundaries.windows(2)) {
+        let is_in_order = pair[0] <= pair[1];
+        ensure!(
+            is_in_order,
+            "boundaries[{column}] must be sorted, got {} after {} at index {index}",
+            pair[1],
+            pair[0]
+        );
+    }
+    Ok(())
 }
 
 pub const PACKED: Op = op!(

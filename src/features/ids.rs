@@ -6,7 +6,7 @@ use std::ptr;
 
 use super::columns::Columns;
 use super::cuda::ColumnsArgs;
-use crate::check;
+use crate::check::{self, Item};
 use crate::cuda::{Status, Stream};
 use crate::divisor::Divisor;
 use crate::error::{Result, ensure, invalid};
@@ -112,6 +112,10 @@ fn packed_encode(values: &Tensor, offsets: Option<&Tensor>, table_ids: &Tensor) 
 
 /// `codes` is one tensor.
 fn fill_codes(columns: &Columns, table_ids: Operands, codes: &mut [Tensor]) -> Result<()> {
+    // A larger table id would lose its top bits, and share its codes with another table.
+    for (index, &table_id) in table_ids.on_host().iter().enumerate() {
+        check::below(Item("table_ids", index), table_id, 1 << (i64::BITS - ID_BITS))?;
+    }
     let Device::Cuda(gpu) = columns.device else {
         return columns.map(codes, |column| {
             let (top, id_at) = (table_ids.on_host()[column.index] << ID_BITS, column.integers());

@@ -6,7 +6,7 @@ use crate::check::{self, Item};
 use crate::error::{Result, ensure};
 use crate::layout::Dim;
 use crate::offsets::clamped;
-use crate::torch::{DType, Device, MaybeCopied, Tensor};
+use crate::torch::{DType, MaybeCopied, Tensor};
 
 /// Upstream takes the narrow ones too, which are widened here.
 const OFFSET_DTYPES: &[DType] = &[DType::I64, DType::I32, DType::I16, DType::I8, DType::U8];
@@ -44,7 +44,7 @@ impl<'a> StringColumns<'a> {
         let mut inputs = Vec::with_capacity(texts.len());
         for (index, (text, offsets)) in texts.iter().zip(offsets).enumerate() {
             contiguous.push(text.contiguous()?);
-            inputs.push(starts(Item("offsets", index), offsets, first.device())?);
+            inputs.push(starts(Item("offsets", index), offsets, text)?);
         }
         Ok(Some(Self { columns: Columns::new(inputs, None), texts: contiguous }))
     }
@@ -57,7 +57,7 @@ impl<'a> StringColumns<'a> {
         num_columns: usize,
     ) -> Result<Self> {
         check::dtype("bytes", text, &[DType::I8])?;
-        let (offsets, mut dim) = starts("offsets", offsets, text.device())?;
+        let (offsets, mut dim) = starts("offsets", offsets, text)?;
         let cut = match column_offsets {
             Some(cuts) => Cut::at("column_offsets", cuts, num_columns, text.device())?,
             None => {
@@ -94,12 +94,12 @@ impl<'a> StringColumns<'a> {
 }
 
 /// The offsets as int32 or int64, and all but the last of them.
-fn starts(
+fn starts<'a>(
     name: impl std::fmt::Display,
-    offsets: &Tensor,
-    device: Device,
-) -> Result<(MaybeCopied<'_>, Dim)> {
-    check::device(&name, offsets, device)?;
+    offsets: &'a Tensor,
+    text: &Tensor,
+) -> Result<(MaybeCopied<'a>, Dim)> {
+    check::device(&name, offsets, text.device())?;
     check::dtype(&name, offsets, OFFSET_DTYPES)?;
     let sizes = offsets.sizes();
     ensure!(
@@ -110,6 +110,7 @@ fn starts(
         true => MaybeCopied::Original(offsets),
         false => MaybeCopied::Copy(offsets.copy_as(DType::I32)?),
     };
+    check::offsets(&name, &offsets, Some((text.numel(), "bytes")))?;
     let dim = Dim { size: sizes[0] - 1, stride: offsets.strides()[0] };
     Ok((offsets, dim))
 }

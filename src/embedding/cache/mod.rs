@@ -24,7 +24,7 @@ use self::assign::Assignment;
 use self::moves::{Directory, Store};
 use self::survey::Survey;
 use self::usage::Usage;
-use super::index::unique::unique;
+use super::index::unique::distinct;
 use crate::check;
 use crate::error::Result;
 use crate::sort::Sort;
@@ -95,7 +95,8 @@ impl<'a> Cache<'a> {
         }
         let Self { tags, ways, changed, usage, store } = self;
         let invalid_row = store.num_rows() as i64;
-        let (rows, num_rows, multiplicities) = unique(rows, invalid_row, usage.counts.exist())?;
+        let (rows, num_rows, multiplicities, _) =
+            distinct(rows, invalid_row, usage.counts.exist(), false)?;
         let (rows, num_rows, multiplicities) = (&rows, &num_rows, multiplicities.as_ref());
 
         let sets = Survey { rows, num_rows, multiplicities, invalid_row, tags, usage }.sets()?;

@@ -165,7 +165,7 @@ impl Origins<'_> {
         let bag_infos = self.bag_infos.map(|(infos, _)| infos.indices()).transpose()?;
         let num_features = first_rows.len() - 1;
 
-        // An id's feature and its info, if it is in a bag.
+        // An id's feature and its info, if it is in a bag and is no padding.
         let origin = |position: usize| {
             let (bag, place) = Place::of(position, &offsets).inside()?;
             let (feature, bag_info) = match bag_infos.as_deref().zip(self.bag_infos) {
@@ -179,7 +179,7 @@ impl Origins<'_> {
                 Info::Place => (place, feature),
             };
             let info = major.wrapping_mul(self.info_stride).wrapping_add(minor);
-            (feature < num_features).then_some((feature, info as i64))
+            (feature < num_features && ids[position] >= 0).then_some((feature, info as i64))
         };
         parallel::fill_indices(rows, ITEM_BYTES, |position| match origin(position) {
             Some((feature, _)) => first_rows[feature].wrapping_add(ids[position]),

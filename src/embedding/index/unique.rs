@@ -2,9 +2,9 @@
 
 use super::runs::{Runs, Wanted};
 use crate::check;
-use crate::error::Result;
+use crate::error::{Result, invalid};
 use crate::sort::Sort;
-use crate::torch::{Op, Tensor, op};
+use crate::torch::{Device, Op, Tensor, op};
 
 pub const UNIQUE: Op = op!(
     "get_unique_indices(Tensor linear_indices, int max_indices, bool compute_count) \
@@ -12,7 +12,10 @@ pub const UNIQUE: Op = op!(
     unique,
 );
 
-pub fn unique(
+/// The distinct ids, their number, their counts, and the stable argsort of all ids.
+type Distinct = (Tensor, Tensor, Option<Tensor>, Option<Tensor>);
+
+fn unique(
     ids: &Tensor,
     max_id: i64,
     wants_counts: bool,
@@ -33,8 +36,27 @@ pub fn unique_with_positions(
     max_id: i64,
     wants_counts: bool,
     wants_positions: bool,
-) -> Result<(Tensor, Tensor, Option<Tensor>, Option<Tensor>)> {
+) -> Result<Distinct> {
     check::indices("linear_indices", ids, ids.device())?;
+    if ids.device() == Device::Cpu && max_id >= 0 {
+        let ids = ids.indices()?;
+        if let Some(position) = ids.iter().position(|id| !(-1..=max_id).contains(id)) {
+            return Err(invalid!(
+                "linear_indices[{position}] must be -1 or from 0 to max_indices = {max_id}, got {}",
+                ids[position]
+            ));
+        }
+    }
+    distinct(ids, max_id, wants_counts, wants_positions)
+}
+
+/// An id out of range is never counted as one in the range, but it can split the run of one.
+pub fn distinct(
+    ids: &Tensor,
+    max_id: i64,
+    wants_counts: bool,
+    wants_positions: bool,
+) -> Result<Distinct> {
     check::countable("linear_indices", ids)?;
     // As upstream, one value more, which keeps the padding id -1 apart from the largest.
     let sort = Sort::up_to(ids, check::size("max_indices", max_id)? as u64 + 1);
