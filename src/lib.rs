@@ -30,18 +30,11 @@
 // Only Python reaches every op.
 #![cfg_attr(not(feature = "python"), allow(dead_code, unused_imports))]
 
-mod check;
+mod common;
 mod cuda;
-mod divisor;
 mod error;
-mod layout;
-mod list;
-mod number;
-mod offsets;
-mod prefetch;
 #[cfg(feature = "python")]
 mod python;
-mod sort;
 mod torch;
 
 pub mod embedding;

@@ -1,6 +1,6 @@
 //! Ids and offsets as the kernels take them.
 
-use crate::layout::Dim;
+use crate::common::layout::Dim;
 use crate::torch::{DType, InPlace, Tensor};
 
 /// The twin of `Indices` in `csrc/common/indices.cuh`: ids or offsets of either width.
@@ -16,7 +16,7 @@ pub struct Indices {
 const _: () = assert!(size_of::<Indices>() == 32);
 
 impl Indices {
-    /// Of a tensor that has passed [`crate::check::indices`], or a contiguous one of any rank.
+    /// Of a tensor that has passed [`crate::common::check::indices`], or a contiguous one of any rank.
     pub fn of(tensor: &Tensor) -> Self {
         assert!(DType::INDICES.contains(&tensor.dtype()));
         let Dim { size, stride } = tensor.flat().expect("the indices are one stride apart");

@@ -5,8 +5,8 @@ use std::{iter, ptr};
 use bytemuck::{cast_slice, cast_slice_mut};
 
 use super::{Status, Stream, launch};
+use crate::common::list;
 use crate::error::Result;
-use crate::list;
 use crate::torch::{DType, Device, Element, Tensor};
 
 const MAX_TABLES: usize = 3;

@@ -1,6 +1,6 @@
 //! How a call's ids are divided among its features.
 
-use crate::check;
+use crate::common::check;
 use crate::error::{Result, ensure};
 use crate::torch::{Device, Tensor};
 

@@ -10,9 +10,9 @@ use std::ops::Range;
 use super::bags::Bags;
 use super::columns::row_width;
 use super::segments::Segments;
-use crate::check;
+use crate::common::check;
+use crate::common::list;
 use crate::error::{Result, ensure, invalid};
-use crate::list;
 use crate::torch::{DType, Device, Tensor, View};
 
 /// The twin of the enum in `csrc/embedding/backward/entries.cu`.

@@ -3,10 +3,10 @@
 use std::fmt::Display;
 use std::ops::Range;
 
-use crate::check;
+use crate::common::check;
+use crate::common::list;
 use crate::cuda::Indices;
 use crate::error::{Result, ensure};
-use crate::list;
 use crate::torch::Tensor;
 
 /// Feature `t` has the columns `dim_offsets[t]..dim_offsets[t + 1]`, less `padding` for each.

@@ -5,8 +5,8 @@
 use std::borrow::Cow;
 
 use super::batch::{BadIds, Batch, Block, Field, on_host};
+use crate::common::list;
 use crate::error::Result;
-use crate::list;
 
 pub const PADDING: i64 = -1;
 

@@ -1,8 +1,8 @@
 //! The ways in which a row's values can be stored.
 
-use crate::check;
+use crate::common::check;
+use crate::common::number::Wide;
 use crate::error::{Result, invalid};
-use crate::number::Wide;
 use crate::torch::{DType, InPlace, Tensor};
 
 /// An INT8 row is one code for each column, and then its scale and its bias as float32.

@@ -1,6 +1,6 @@
 //! Tensors that a GPU can use, but whose memory is the host's: for tables larger than the GPU.
 
-use crate::check;
+use crate::common::check;
 use crate::cuda::{self, MappedMemory};
 use crate::error::Result;
 use crate::torch::{Device, Op, Tensor, op};

@@ -1,9 +1,9 @@
 //! A batch whose size varies by feature and by rank, as `csrc/embedding/segments.cuh` describes it.
 
 use super::batch::{Block, on_host};
-use crate::check;
+use crate::common::check;
+use crate::common::divisor::Divisor;
 use crate::cuda::{self, Indices};
-use crate::divisor::Divisor;
 use crate::error::{Result, ensure, invalid};
 use crate::torch::{Device, Op, Tensor, op};
 

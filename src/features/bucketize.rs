@@ -6,7 +6,7 @@ use super::columns::Columns;
 use super::cpu::Column;
 use super::cuda::ColumnsArgs;
 use super::sorted::{self, Sorted, Table, upper_bound};
-use crate::check::{self, Item};
+use crate::common::check::{self, Item};
 use crate::cuda::{Status, Stream};
 use crate::error::{Result, ensure};
 use crate::torch::{DType, Device, Element, Op, Tensor, op};

@@ -1,9 +1,9 @@
 //! The input of every feature op: columns, either one to a tensor or all packed into one.
 
-use crate::check::{self, Item};
+use crate::common::check::{self, Item};
+use crate::common::layout::{Dim, collapse};
+use crate::common::list;
 use crate::error::{Result, ensure};
-use crate::layout::{Dim, collapse};
-use crate::list;
 use crate::torch::{DType, Device, MaybeCopied, Tensor};
 
 /// A block's index has 31 bits, and each packed column takes at least one block.

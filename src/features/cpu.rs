@@ -1,9 +1,9 @@
 //! Shares out columns of any sizes among the CPU's threads.
 
 use super::columns::{Columns, Cut, Packing};
+use crate::common::layout::Dim;
+use crate::common::list;
 use crate::error::{Result, ensure};
-use crate::layout::Dim;
-use crate::list;
 use crate::torch::{DType, Element, Tensor, parallel};
 
 /// Roughly what an item reads and writes.

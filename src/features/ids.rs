@@ -6,9 +6,9 @@ use std::ptr;
 
 use super::columns::Columns;
 use super::cuda::ColumnsArgs;
-use crate::check::{self, Item};
+use crate::common::check::{self, Item};
+use crate::common::divisor::Divisor;
 use crate::cuda::{Status, Stream};
-use crate::divisor::Divisor;
 use crate::error::{Result, ensure, invalid};
 use crate::torch::{DType, Device, Op, Tensor, op};
 

@@ -7,11 +7,11 @@ use std::{iter, ptr};
 use super::columns::Columns;
 use super::cpu::{self, Column};
 use super::cuda::ColumnsArgs;
-use crate::check::{self, Item};
+use crate::common::check::{self, Item};
+use crate::common::divisor::Divisor;
+use crate::common::list;
 use crate::cuda::{Status, Stream, upload};
-use crate::divisor::Divisor;
 use crate::error::{Result, ensure};
-use crate::list;
 use crate::torch::{DType, Device, MaybeCopied, Op, Tensor, op};
 
 const NAMES: [&str; 3] = ["muls", "primes", "bucket_nums"];

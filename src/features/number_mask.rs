@@ -5,10 +5,10 @@
 use super::columns::{Columns, check_vectors};
 use super::cuda::ColumnsArgs;
 use super::sorted::{Sorted, Table, upper_bound};
-use crate::check;
+use crate::common::check;
+use crate::common::list;
 use crate::cuda::{Status, Stream};
 use crate::error::Result;
-use crate::list;
 use crate::torch::{DType, Device, Element, Op, Tensor, op};
 
 const DTYPES: &[DType] = &[DType::F32, DType::F64, DType::I32, DType::I64];

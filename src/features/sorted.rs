@@ -4,10 +4,10 @@ use std::hint::select_unpredictable;
 use std::ops::Range;
 use std::ptr;
 
-use crate::check;
+use crate::common::check;
+use crate::common::offsets::clamped;
 use crate::cuda::upload;
 use crate::error::{Result, ensure};
-use crate::offsets::clamped;
 use crate::torch::{DType, Device, MaybeCopied, Tensor};
 
 /// The twin of `Sorted` in `csrc/features/sorted.cuh`.

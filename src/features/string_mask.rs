@@ -4,11 +4,11 @@ use super::columns::check_vectors;
 use super::cuda::ColumnsArgs;
 use super::sorted::{Sorted, Table};
 use super::strings::{StringColumns, Strings, Text};
-use crate::check;
+use crate::common::check;
+use crate::common::list;
+use crate::common::offsets::clamped;
 use crate::cuda::{Status, Stream};
 use crate::error::Result;
-use crate::list;
-use crate::offsets::clamped;
 use crate::torch::{DType, Device, Op, Str, Tensor, op};
 
 /// The twin of the struct in `csrc/features/sieve.cuh`.

@@ -2,10 +2,10 @@
 
 use super::columns::{Columns, Cut};
 use super::cpu::Column;
-use crate::check::{self, Item};
+use crate::common::check::{self, Item};
+use crate::common::layout::Dim;
+use crate::common::offsets::clamped;
 use crate::error::{Result, ensure};
-use crate::layout::Dim;
-use crate::offsets::clamped;
 use crate::torch::{DType, MaybeCopied, Tensor};
 
 /// Upstream takes the narrow ones too, which are widened here.

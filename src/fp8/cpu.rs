@@ -4,7 +4,7 @@ use half::bf16;
 use multiversion::multiversion;
 
 use super::{ROW_WIDTH, Rows};
-use crate::number::widen_bf16;
+use crate::common::number::widen_bf16;
 use crate::torch::{Tensor, parallel};
 
 pub fn fused_cat(

@@ -1,10 +1,10 @@
 //! The twins of the structs in `csrc/fp8/fused_cat.cu`.
 
 use super::Rows;
+use crate::common::divisor::Divisor;
+use crate::common::layout::access_bytes;
 use crate::cuda::{self, Status, Stream};
-use crate::divisor::Divisor;
 use crate::error::Result;
-use crate::layout::access_bytes;
 use crate::torch::{DType, Tensor};
 
 #[repr(C)]

@@ -8,9 +8,9 @@ mod cuda;
 #[cfg(feature = "tch")]
 pub use api::*;
 
-use crate::check;
+use crate::common::check;
+use crate::common::layout::{Dim, collapse};
 use crate::error::{Result, ensure};
-use crate::layout::{Dim, collapse};
 use crate::torch::{DType, Device, MaybeCopied, Op, Tensor, op};
 
 pub(crate) const OPS: &[Op] = &[FUSED_CAT_FP8];

@@ -120,7 +120,7 @@ expose! {
     fn jagged_index_select_backward(
         grad_output: &Tensor, lengths: &Tensor, indices: &Tensor, num_rows: i64,
     ) -> Tensor = {
-        let num_source_rows = crate::check::size("num_rows", num_rows)?;
+        let num_source_rows = crate::common::check::size("num_rows", num_rows)?;
         let (_, selection) =
             select::measure(lengths, indices, num_source_rows, grad_output.device())?;
         select::index_add(grad_output, &selection, num_rows)

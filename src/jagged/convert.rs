@@ -4,7 +4,7 @@ use std::slice;
 
 use super::gather::{Gather, Padding};
 use super::shape;
-use crate::check;
+use crate::common::check;
 use crate::error::Result;
 use crate::torch::{Op, Tensor, op};
 

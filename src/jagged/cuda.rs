@@ -1,7 +1,7 @@
 //! The twins of the structs that several jagged kernels take.
 
+use crate::common::divisor::Divisor;
 use crate::cuda::Indices;
-use crate::divisor::Divisor;
 use crate::torch::Tensor;
 
 /// The twin of `Extent` in `csrc/jagged/tile.cuh`.

@@ -5,9 +5,9 @@
 
 use super::gather::{Arithmetic, Gather, Operation, Padding};
 use super::shape;
-use crate::check;
+use crate::common::check;
+use crate::common::number::promoted;
 use crate::error::Result;
-use crate::number::promoted;
 use crate::torch::{DType, Op, Tensor, op};
 
 pub const ADD_TO_DENSE: Op = op!(

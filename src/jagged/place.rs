@@ -1,6 +1,6 @@
 //! Fills a jagged output on the CPU, from where each row sits among the segments.
 
-use crate::offsets::Place;
+use crate::common::offsets::SegmentPosition;
 use crate::torch::{Tensor, parallel};
 
 /// Cuts a jagged output into runs of rows that share a segment, and has threads fill each from the
@@ -9,7 +9,7 @@ pub fn fill_by_place<Scratch>(
     output: &mut Tensor,
     offsets: &[i64],
     scratch: impl Fn() -> Scratch + Sync,
-    fill: impl Fn(&mut Scratch, Place, &mut [u8]) + Sync,
+    fill: impl Fn(&mut Scratch, SegmentPosition, &mut [u8]) + Sync,
 ) {
     let num_rows = output.sizes()[0];
     let output = output.bytes_mut();
@@ -17,7 +17,7 @@ pub fn fill_by_place<Scratch>(
     let task_rows = parallel::task_len(num_rows, row_bytes);
     parallel::for_each(output.chunks_mut(task_rows * row_bytes).enumerate(), |(task, mut rest)| {
         let mut scratch = scratch();
-        for place in Place::runs_from(task * task_rows, offsets) {
+        for place in SegmentPosition::runs_from(task * task_rows, offsets) {
             let len = place.items_left.saturating_mul(row_bytes).min(rest.len());
             fill(&mut scratch, place, rest.split_off_mut(..len).expect("it fits"));
             if rest.is_empty() {

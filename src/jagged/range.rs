@@ -1,10 +1,10 @@
 //! Each element's position in its segment: starts `[0, 2, 2]` and a size of 5 give `[0, 1, 0, 1, 2]`.
 
 use super::place::fill_by_place;
-use crate::check;
+use crate::common::check;
+use crate::common::offsets::SegmentPosition;
 use crate::cuda::{self, Indices, Status, Stream};
 use crate::error::Result;
-use crate::offsets::Place;
 use crate::torch::{DType, Device, Element, Op, Tensor, op};
 
 /// The twin of the struct in `csrc/jagged/range.cu`.
@@ -51,7 +51,7 @@ pub fn offsets_range(starts: &Tensor, size: i64) -> Result<Tensor> {
 }
 
 fn count<T: Element>(starts: &[i64], positions: &mut Tensor, cast: impl Fn(usize) -> T + Sync) {
-    let fill = |(): &mut (), place: Place, run: &mut [u8]| {
+    let fill = |(): &mut (), place: SegmentPosition, run: &mut [u8]| {
         let Some(first) = place.position else { return run.fill(0) };
         for (index, slot) in bytemuck::cast_slice_mut(run).iter_mut().enumerate() {
             *slot = cast(first.wrapping_add(index));

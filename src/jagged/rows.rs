@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use crate::layout::{Dim, access_bytes};
-use crate::number::Wide;
+use crate::common::layout::{Dim, access_bytes};
+use crate::common::number::Wide;
 use crate::torch::{DType, Tensor};
 
 #[derive(Clone, Copy)]

@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use crate::check::{self, Item};
+use crate::common::check::{self, Item};
 use crate::error::{Result, ensure, invalid};
 use crate::torch::{Device, Tensor};
 

@@ -1,6 +1,6 @@
 //! The inverse of a permutation.
 
-use crate::check::{self, Item};
+use crate::common::check::{self, Item};
 use crate::cuda::{self, Indices, Status, Stream};
 use crate::error::{Result, ensure};
 use crate::torch::{DType, Device, Element, Op, Tensor, op};

@@ -2,9 +2,9 @@
 
 use std::ptr;
 
-use crate::check::{self, Item};
+use crate::common::check::{self, Item};
+use crate::common::divisor::Divisor;
 use crate::cuda::{self, Indices, MutableIndices, Status, Stream, WithScratch};
-use crate::divisor::Divisor;
 use crate::error::Result;
 use crate::torch::{DType, Device, Tensor, parallel};
 

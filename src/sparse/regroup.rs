@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use crate::check::{self, Item};
+use crate::common::check::{self, Item};
 use crate::cuda::upload_all;
 use crate::error::{Result, invalid};
 use crate::torch::{Op, Str, Tensor, op};

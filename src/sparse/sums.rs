@@ -1,9 +1,9 @@
 //! The sum of each segment.
 
-use crate::check;
+use crate::common::check;
+use crate::common::number::{BLOCK_LEN, Wide, blocks, with_wide};
 use crate::cuda::{self, Indices, Number, Status, Stream};
 use crate::error::{Result, ensure};
-use crate::number::{BLOCK_LEN, Wide, blocks, with_wide};
 use crate::torch::{DType, Device, Op, Tensor, op, parallel};
 
 /// The twin of the struct in `csrc/sparse/sums.cu`.

@@ -5,7 +5,7 @@ use bytemuck::cast_slice;
 use super::Lookup;
 use super::cuda::Layout;
 use super::storage::{Extent, NUM_PARTS, Place, Storage, TableLayout};
-use crate::check;
+use crate::common::check;
 use crate::cuda::{self, Indices, Status, Stream};
 use crate::embedding::batch::Batch;
 use crate::embedding::cache::{Cells, DeviceTags, HostTags, MISS, Tags};

@@ -13,10 +13,10 @@ use super::rounding::{self, Noise};
 use super::step::Step;
 use super::storage::{NUM_PARTS, Place, Storage, TableLayout};
 use super::{Backward, Update};
+use crate::common::number::Wide;
+use crate::common::prefetch::prefetch_front;
 use crate::embedding::format::Format;
 use crate::error::Result;
-use crate::number::Wide;
-use crate::prefetch::prefetch_front;
 use crate::torch::{Tensor, parallel};
 
 /// How far ahead rows and gradients are requested from memory, and how much of each.

@@ -2,14 +2,14 @@
 
 use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
 
-use crate::check;
+use crate::common::check;
+use crate::common::divisor::Divisor;
+use crate::common::sort::Sort;
 use crate::cuda::{self, Indices, MutableIndices, Status, Stream};
-use crate::divisor::Divisor;
 use crate::embedding::batch::{BadIds, Batch, Block, Field, Pooling};
 use crate::embedding::faults::{PADDING, Repaired};
 use crate::embedding::segments::DeviceSegments;
 use crate::error::Result;
-use crate::sort::Sort;
 use crate::torch::{DType, Device, Tensor};
 
 #[repr(C)]

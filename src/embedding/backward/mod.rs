@@ -29,7 +29,7 @@ use super::format::Format;
 use super::index::{Runs, Wanted};
 use super::lookup::as_sums;
 use super::segments::Segments;
-use crate::check;
+use crate::common::check;
 use crate::error::{Result, ensure};
 use crate::torch::{DType, Device, InPlace, MaybeCopied, Tensor, Undeclared};
 

@@ -6,7 +6,7 @@ use super::cached::CachedRows;
 use super::optimizers::Optimizer;
 use super::storage::Storage;
 use super::{Request, step};
-use crate::check;
+use crate::common::check;
 use crate::error::Result;
 use crate::torch::{Op, Tensor, Undeclared, op};
 

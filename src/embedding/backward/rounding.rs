@@ -2,8 +2,8 @@
 
 use bytemuck::bytes_of;
 
+use crate::common::number::Wide;
 use crate::embedding::format::Format;
-use crate::number::Wide;
 
 /// Sixteen random bits for each column.
 #[derive(Clone, Copy)]

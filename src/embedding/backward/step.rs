@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable, cast_slice, pod_read_unaligned};
 
-use crate::check;
+use crate::common::check;
 use crate::cuda::{self, Status, Stream};
 use crate::error::Result;
 use crate::torch::{DType, Device, Op, Tensor, Undeclared, op};

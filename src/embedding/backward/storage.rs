@@ -6,7 +6,7 @@ use std::ptr;
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::check;
+use crate::common::check;
 use crate::embedding::buffer::{Buffer, PLACED_ON_DEVICE};
 use crate::embedding::format::Format;
 use crate::error::{Result, ensure};

@@ -5,8 +5,8 @@
 use tch::Tensor;
 
 use super::{linearize, lookup, ops, survey, tags};
-use crate::check;
-use crate::divisor::Divisor;
+use crate::common::check;
+use crate::common::divisor::Divisor;
 use crate::embedding::seed::seed_for;
 use crate::error::{Result, ensure};
 use crate::torch::tch::{Input, Output, expose};

@@ -6,9 +6,9 @@ use std::cmp::Reverse;
 use super::cells::Cells;
 use super::tags::{NO_ROW, WAYS};
 use super::usage::{Stat, Usage};
+use crate::common::list;
 use crate::cuda::{self, Indices, Status, Stream};
 use crate::error::Result;
-use crate::list;
 use crate::torch::{DType, Device, Tensor};
 
 /// None of its tensors is an argument of the op.

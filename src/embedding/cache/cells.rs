@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 use std::ptr;
 
 use super::tags::WAYS;
-use crate::check;
+use crate::common::check;
 use crate::error::Result;
 use crate::torch::{Device, Element, InPlace};
 

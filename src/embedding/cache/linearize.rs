@@ -1,6 +1,6 @@
 //! Numbers ids through all cached tables.
 
-use crate::check;
+use crate::common::check;
 use crate::cuda::{self, Indices, Status, Stream};
 use crate::embedding::bags::{self, Bags};
 use crate::error::Result;

@@ -3,7 +3,7 @@
 use super::cells::Cells;
 use super::tags::{DeviceTags, HostTags, MISS, Tags, WAYS};
 use super::usage::{Stat, Stats};
-use crate::check;
+use crate::common::check;
 use crate::cuda::{self, Indices, Status, Stream};
 use crate::error::{Result, ensure};
 use crate::torch::{DType, Device, InPlace, Op, Tensor, op, parallel};

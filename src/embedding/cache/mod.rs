@@ -25,9 +25,9 @@ use self::moves::{Directory, Store};
 use self::survey::Survey;
 use self::usage::Usage;
 use super::index::unique::distinct;
-use crate::check;
+use crate::common::check;
+use crate::common::sort::Sort;
 use crate::error::Result;
-use crate::sort::Sort;
 use crate::torch::{Device, InPlace, Op, Tensor};
 
 pub const OPS: &[Op] = &[

@@ -3,7 +3,7 @@
 use super::Cache;
 use super::cells::Cells;
 use super::usage::Stats;
-use crate::check;
+use crate::common::check;
 use crate::embedding::backward::{self, NUM_PARTS};
 use crate::embedding::batch::{BadIds, Batch};
 use crate::embedding::segments::Segments;

@@ -5,10 +5,10 @@ use bytemuck::cast_slice_mut;
 use super::cells::Cells;
 use super::tags::{DeviceTags, HostTags, NO_ROW, Tags, WAYS};
 use super::usage::{Stat, Usage};
-use crate::check;
+use crate::common::check;
+use crate::common::sort::Sort;
 use crate::cuda::{self, Indices, Status, Stream};
 use crate::error::Result;
-use crate::sort::Sort;
 use crate::torch::{DType, Device, InPlace, Op, Tensor, op, parallel};
 
 pub const FIND_UNCACHED: Op = op!(

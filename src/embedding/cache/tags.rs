@@ -1,7 +1,7 @@
 //! Which row each way holds, as `csrc/embedding/cache/tags.cuh` finds it.
 
-use crate::check;
-use crate::divisor::Divisor;
+use crate::common::check;
+use crate::common::divisor::Divisor;
 use crate::error::{Result, ensure};
 use crate::torch::{DType, Device, MaybeCopied, Tensor};
 

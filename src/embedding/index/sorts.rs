@@ -1,10 +1,10 @@
 //! The two sorts that the other ops are built on, as ops of their own.
 
-use crate::check;
+use crate::common::check;
+use crate::common::number::{Wide, with_wide};
+use crate::common::sort::Sort;
 use crate::cuda::{self, Number, Status, Stream};
 use crate::error::{Result, ensure};
-use crate::number::{Wide, with_wide};
-use crate::sort::Sort;
 use crate::torch::{DType, Device, Op, Tensor, op, parallel};
 
 const WARP_SIZE: usize = 32;

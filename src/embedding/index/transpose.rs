@@ -1,13 +1,13 @@
 //! Turns the list of each bag's rows into the list of each row's bags, for a backward pass.
 
 use super::runs::{Runs, Wanted};
-use crate::check;
+use crate::common::check;
+use crate::common::divisor::Divisor;
+use crate::common::offsets::SegmentPosition;
+use crate::common::sort::Sort;
 use crate::cuda::{self, Indices, MutableIndices, Status, Stream};
-use crate::divisor::Divisor;
 use crate::embedding::bags::{self, Bags};
 use crate::error::{Result, ensure, invalid};
-use crate::offsets::Place;
-use crate::sort::Sort;
 use crate::torch::{DType, Device, Op, Tensor, op, parallel};
 
 /// Each id's row; the rows and the infos in sorted order; and the runs' rows, lengths, number and
@@ -167,7 +167,7 @@ impl Origins<'_> {
 
         // An id's feature and its info, if it is in a bag and is no padding.
         let origin = |position: usize| {
-            let (bag, place) = Place::of(position, &offsets).inside()?;
+            let (bag, place) = SegmentPosition::of(position, &offsets).inside()?;
             let (feature, bag_info) = match bag_infos.as_deref().zip(self.bag_infos) {
                 Some((infos, (_, shift))) => (infos[bag] as u32 as usize >> shift, infos[bag]),
                 None => (bag / batch_size, 0),

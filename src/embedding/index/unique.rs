@@ -1,9 +1,9 @@
 //! The distinct ids of a batch.
 
 use super::runs::{Runs, Wanted};
-use crate::check;
+use crate::common::check;
+use crate::common::sort::Sort;
 use crate::error::{Result, invalid};
-use crate::sort::Sort;
 use crate::torch::{Device, Op, Tensor, op};
 
 pub const UNIQUE: Op = op!(

@@ -8,10 +8,10 @@ use half::f16;
 use multiversion::multiversion;
 
 use super::{Formula, Layout, RangePlace};
+use crate::common::list;
+use crate::common::number::{BLOCK_LEN, Wide};
 use crate::embedding::format::{RANGE_BYTES, ScaleAndBias};
 use crate::error::Result;
-use crate::list;
-use crate::number::{BLOCK_LEN, Wide};
 use crate::torch::{DType, Tensor, parallel};
 
 const LANES: usize = 8;

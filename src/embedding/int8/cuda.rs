@@ -1,8 +1,8 @@
 //! The twin of the struct in `csrc/embedding/int8.cu`.
 
 use super::{Formula, Layout, RangePlace};
+use crate::common::divisor::Divisor;
 use crate::cuda::{self, Status, Stream};
-use crate::divisor::Divisor;
 use crate::embedding::columns::DeviceColumns;
 use crate::embedding::format::DeviceFloats;
 use crate::error::Result;

@@ -6,7 +6,7 @@ mod cuda;
 use super::bags;
 use super::columns::{FeatureColumns, row_width};
 use super::format::{Format, RANGE_BYTES};
-use crate::check;
+use crate::common::check;
 use crate::error::{Result, ensure, invalid};
 use crate::torch::{DType, Device, Op, Tensor, op};
 

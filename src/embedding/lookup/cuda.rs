@@ -2,8 +2,8 @@
 
 use super::plan::{self, DealByIds, Depth, Plan, Workload};
 use super::{Lookup, Pooling};
+use crate::common::divisor::Divisor;
 use crate::cuda::{self, Indices, Status, Stream};
-use crate::divisor::Divisor;
 use crate::embedding::batch::BadIds;
 use crate::embedding::buffer::Buffer;
 use crate::embedding::columns::{DeviceColumns, FeatureColumns};

@@ -19,7 +19,7 @@ use super::batch::Pooling;
 use super::columns::{FeatureColumns, row_width};
 use super::format::{DeviceFloats, Format};
 use super::int8;
-use crate::check;
+use crate::common::check;
 use crate::error::{Result, ensure, invalid};
 use crate::torch::{Device, Tensor};
 

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use super::cuda::{self, Extras, Faults};
 use super::tables::Tables;
 use super::{Lookup, Storage, cpu, finish};
-use crate::check;
+use crate::common::check;
 use crate::cuda::{optional_in_place, upload};
 use crate::embedding::bags::Bags;
 use crate::embedding::batch::{BadIds, Batch, Field, Pooling};

@@ -7,11 +7,11 @@
 use std::iter;
 
 use super::tables::Tables;
+use crate::common::list;
 use crate::embedding::buffer::PLACED_ON_DEVICE;
 use crate::embedding::columns::FeatureColumns;
 use crate::embedding::format::{Format, ScaleAndBias};
 use crate::error::{Error, Result, invalid};
-use crate::list;
 use crate::torch::{Device, Tensor};
 
 /// Bytes that are read at the wrong stride pass for a scale about half of the time.

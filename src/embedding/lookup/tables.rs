@@ -1,6 +1,6 @@
 //! Where a lookup finds its rows.
 
-use crate::check;
+use crate::common::check;
 use crate::embedding::bags::Bags;
 use crate::embedding::format::Format;
 use crate::error::{Result, ensure};

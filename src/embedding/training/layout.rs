@@ -2,7 +2,7 @@
 
 use bytemuck::cast_slice;
 
-use crate::check::Item;
+use crate::common::check::Item;
 use crate::cuda::upload_all;
 use crate::embedding::backward::{Extent, MAX_DIM, NUM_PARTS, Place, TableLayout};
 use crate::embedding::batch::{Field, NUM_FIELDS, Pooling};

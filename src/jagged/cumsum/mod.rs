@@ -5,9 +5,9 @@
 mod cpu;
 mod cuda;
 
-use crate::check;
+use crate::common::check;
+use crate::common::layout::Dim;
 use crate::error::{Result, invalid};
-use crate::layout::Dim;
 use crate::torch::{DType, Device, Op, Tensor, op};
 
 pub const INCLUSIVE: Op = op!("asynchronous_inclusive_cumsum(Tensor t_in) -> Tensor", inclusive);

@@ -3,12 +3,12 @@
 use std::ptr;
 
 use super::{Combination, Gather, Locator, Operation, Padding, child_counts};
+use crate::common::divisor::Divisor;
+use crate::common::layout::{Dim, MAX_ACCESS_BYTES};
 use crate::cuda::{self, Indices, Number, Status, Stream};
-use crate::divisor::Divisor;
 use crate::error::Result;
 use crate::jagged::cuda::Extent;
 use crate::jagged::shape::MAX_LEVELS;
-use crate::layout::{Dim, MAX_ACCESS_BYTES};
 use crate::torch::{DType, Tensor};
 
 #[repr(C)]

@@ -11,8 +11,8 @@ pub use padding::Padding;
 
 use super::rows::RowLayout;
 use super::select::Selection;
+use crate::common::layout::{Dim, collapse};
 use crate::error::Result;
-use crate::layout::{Dim, collapse};
 use crate::torch::{DType, Device, MaybeCopied, Tensor};
 
 #[derive(Clone, Copy)]

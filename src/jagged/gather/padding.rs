@@ -3,8 +3,8 @@
 use bytemuck::bytes_of;
 use half::{bf16, f16};
 
+use crate::common::layout::MAX_ACCESS_BYTES;
 use crate::error::Result;
-use crate::layout::MAX_ACCESS_BYTES;
 use crate::torch::{DType, Device, Tensor};
 
 /// A padding element, repeated to the width of the widest access, so that a copy needs no dtype.

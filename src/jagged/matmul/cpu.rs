@@ -6,11 +6,11 @@ use std::ops::Range;
 use multiversion::multiversion;
 
 use super::Matmul;
+use crate::common::number::{BLOCK_LEN, Wide, blocks, with_wide};
+use crate::common::offsets::{SegmentPosition, clamped};
 use crate::error::Result;
 use crate::jagged::place::fill_by_place;
 use crate::jagged::rows::{HostMatrix, RowLayout};
-use crate::number::{BLOCK_LEN, Wide, blocks, with_wide};
-use crate::offsets::{Place, clamped};
 use crate::torch::{DType, Tensor, parallel};
 
 pub fn weighted_sums(
@@ -176,7 +176,7 @@ fn dot_product<W: Wide>(left: &[W], right: &[W]) -> W {
 }
 
 fn scale_sums<W: Wide>(factors: &Factors, output: &mut Tensor) {
-    let fill = |buffers: &mut _, place: Place, run: &mut [u8]| {
+    let fill = |buffers: &mut _, place: SegmentPosition, run: &mut [u8]| {
         scale_run::<W>(factors, buffers, place, run);
     };
     fill_by_place(output, factors.offsets, || [[W::zeroed(); BLOCK_LEN]; 3], fill);
@@ -186,7 +186,7 @@ fn scale_sums<W: Wide>(factors: &Factors, output: &mut Tensor) {
 fn scale_run<W: Wide>(
     factors: &Factors<'_>,
     buffers: &mut [[W; BLOCK_LEN]; 3],
-    place: Place,
+    place: SegmentPosition,
     run: &mut [u8],
 ) {
     let Some((segment, first)) = place.inside() else { return run.fill(0) };

@@ -2,11 +2,11 @@
 
 use super::Matmul;
 use super::plan::Team;
+use crate::common::divisor::Divisor;
+use crate::common::layout::MAX_ACCESS_BYTES;
 use crate::cuda::{self, Indices, Status, Stream, VectorType};
-use crate::divisor::Divisor;
 use crate::error::Result;
 use crate::jagged::rows::{DeviceMatrix, RowLayout};
-use crate::layout::MAX_ACCESS_BYTES;
 use crate::torch::{DType, Tensor};
 
 #[repr(C)]

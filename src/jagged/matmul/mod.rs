@@ -10,7 +10,7 @@ mod cuda;
 mod plan;
 
 use super::shape;
-use crate::check;
+use crate::common::check;
 use crate::error::{Result, ensure};
 use crate::torch::{Device, Op, Tensor, op};
 

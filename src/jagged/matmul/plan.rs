@@ -1,6 +1,6 @@
 //! Shapes the teams of `csrc/jagged/matmul*` from the sizes that the host can see.
 
-use crate::layout::MAX_ACCESS_BYTES;
+use crate::common::layout::MAX_ACCESS_BYTES;
 
 /// The threads that share one stretch of rows. All three sizes are powers of two, and the numbers
 /// behind them were chosen on an H100.

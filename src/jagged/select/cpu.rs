@@ -3,11 +3,11 @@
 use std::iter::successors;
 
 use super::{Measures, Selection};
-use crate::check::{self, Item};
+use crate::common::check::{self, Item};
+use crate::common::number::{BLOCK_LEN, Wide, blocks, with_wide};
+use crate::common::offsets::SegmentPosition;
 use crate::error::{Result, ensure};
 use crate::jagged::place::fill_by_place;
-use crate::number::{BLOCK_LEN, Wide, blocks, with_wide};
-use crate::offsets::Place;
 use crate::torch::{DType, Device, Tensor};
 
 pub fn measure(
@@ -62,7 +62,7 @@ struct Copies<'a> {
 
 impl Copies<'_> {
     /// For each copy of the row at `place`, the bytes of `grad` from there on.
-    fn of(&self, place: &Place) -> impl Iterator<Item = &[u8]> + Clone {
+    fn of(&self, place: &SegmentPosition) -> impl Iterator<Item = &[u8]> + Clone {
         let output_offsets: &[i64] = self.selection.output_offsets.elements();
         let (bytes, row_bytes) =
             (self.grad.bytes(), self.grad.sizes()[1] * self.grad.dtype().size());
@@ -78,20 +78,21 @@ impl Copies<'_> {
 
 fn add_copies<W: Wide>(copies: &Copies, output: &mut Tensor) {
     let dtype = output.dtype();
-    let fill = |[sums, buffer]: &mut [[W; BLOCK_LEN]; 2], place: Place, run: &mut [u8]| {
-        let copies = copies.of(&place);
-        for (elements, block) in blocks(run, dtype) {
-            let sums = &mut sums[..elements.len()];
-            sums.fill(W::zeroed());
-            for copy in copies.clone() {
-                // `grad` ends early if the caller asked for fewer rows than were selected.
-                let [start, end] =
-                    [elements.start, elements.end].map(|at| copy.len().min(at * dtype.size()));
-                W::add_to(sums, dtype, &copy[start..end], buffer);
+    let fill =
+        |[sums, buffer]: &mut [[W; BLOCK_LEN]; 2], place: SegmentPosition, run: &mut [u8]| {
+            let copies = copies.of(&place);
+            for (elements, block) in blocks(run, dtype) {
+                let sums = &mut sums[..elements.len()];
+                sums.fill(W::zeroed());
+                for copy in copies.clone() {
+                    // `grad` ends early if the caller asked for fewer rows than were selected.
+                    let [start, end] =
+                        [elements.start, elements.end].map(|at| copy.len().min(at * dtype.size()));
+                    W::add_to(sums, dtype, &copy[start..end], buffer);
+                }
+                W::narrow(sums, dtype, block);
             }
-            W::narrow(sums, dtype, block);
-        }
-    };
+        };
     let source_offsets = copies.selection.source_offsets.elements();
     fill_by_place(output, source_offsets, || [[W::zeroed(); BLOCK_LEN]; 2], fill);
 }

@@ -1,11 +1,11 @@
 //! The twins of the structs in `csrc/jagged/select.cu`.
 
 use super::{Measures, Selection};
+use crate::common::sort::Sort;
 use crate::cuda::{self, Indices, Status, Stream, VectorType};
 use crate::error::Result;
 use crate::jagged::cuda::JaggedOutput;
 use crate::jagged::rows::{DeviceMatrix, RowLayout};
-use crate::sort::Sort;
 use crate::torch::{DType, Tensor};
 
 #[repr(C)]

@@ -5,7 +5,7 @@ mod cuda;
 
 use super::gather::Gather;
 use super::{cumsum, shape};
-use crate::check;
+use crate::common::check;
 use crate::error::{Result, ensure, invalid};
 use crate::torch::{DType, Device, Op, Tensor, op};
 

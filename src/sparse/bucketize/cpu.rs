@@ -3,10 +3,10 @@
 use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
 
 use super::{Batch, Buckets, Sharding};
-use crate::check::{self, Item};
+use crate::common::check::{self, Item};
+use crate::common::list;
+use crate::common::number::Wide;
 use crate::error::{Result, ensure};
-use crate::list;
-use crate::number::Wide;
 use crate::torch::{DType, Device, Tensor, parallel};
 
 #[repr(C)]

@@ -1,10 +1,10 @@
 //! The twins of the structs in `csrc/sparse/bucketize.cu`.
 
 use super::{Batch, Buckets, Sharding};
+use crate::common::divisor::Divisor;
+use crate::common::sort::Sort;
 use crate::cuda::{self, Indices, MutableIndices, Status, Stream};
-use crate::divisor::Divisor;
 use crate::error::Result;
-use crate::sort::Sort;
 use crate::torch::{DType, Device, Tensor};
 
 #[repr(C)]

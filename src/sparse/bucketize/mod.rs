@@ -4,7 +4,7 @@ mod cpu;
 mod cuda;
 
 use super::offsets::List;
-use crate::check::{self, Item};
+use crate::common::check::{self, Item};
 use crate::error::{Result, ensure};
 use crate::torch::{DType, Device, Op, Tensor, op};
 

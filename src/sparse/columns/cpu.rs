@@ -3,11 +3,11 @@
 use std::iter;
 
 use super::{Bands, ROW_LEN};
-use crate::check::{self, Item};
+use crate::common::check::{self, Item};
+use crate::common::list;
+use crate::common::number::{BLOCK_LEN, Wide, blocks, with_wide};
+use crate::common::prefetch::prefetch_front;
 use crate::error::{Result, ensure};
-use crate::list;
-use crate::number::{BLOCK_LEN, Wide, blocks, with_wide};
-use crate::prefetch::prefetch_front;
 use crate::torch::{DType, MaybeCopied, Tensor, parallel};
 
 const PREFETCHED_BYTES: usize = 256;

@@ -1,9 +1,9 @@
 //! The twins of the structs in `csrc/sparse/columns.cu`.
 
 use super::Bands;
+use crate::common::layout::{MAX_ACCESS_BYTES, access_bytes};
 use crate::cuda::{self, Indices, Status, Stream, VectorType};
 use crate::error::Result;
-use crate::layout::{MAX_ACCESS_BYTES, access_bytes};
 use crate::sparse::table::Table;
 use crate::torch::{MaybeCopied, Tensor};
 

@@ -8,7 +8,7 @@ mod cuda;
 use std::slice;
 
 use super::regroup::ROW_LEN;
-use crate::check::{self, Item};
+use crate::common::check::{self, Item};
 use crate::error::{Result, ensure, invalid};
 use crate::torch::{DType, Device, MaybeCopied, Op, Tensor, op};
 

@@ -1,10 +1,10 @@
 //! One lookup after the other, whose target's rows the threads share out.
 
 use super::Lookup;
-use crate::check;
+use crate::common::check;
+use crate::common::number::{BLOCK_LEN, Wide, blocks, with_wide};
+use crate::common::sort::Sort;
 use crate::error::Result;
-use crate::number::{BLOCK_LEN, Wide, blocks, with_wide};
-use crate::sort::Sort;
 use crate::torch::{DType, Tensor, parallel};
 
 /// The rows of a lookup's source.

@@ -1,11 +1,11 @@
 //! The twins of the structs in `csrc/sparse/rows.cu`.
 
 use super::{Lookup, Place};
+use crate::common::divisor::Divisor;
+use crate::common::layout::access_bytes;
+use crate::common::sort::Sort;
 use crate::cuda::{self, Indices, Status, Stream, VectorType, WithScratch};
-use crate::divisor::Divisor;
 use crate::error::Result;
-use crate::layout::access_bytes;
-use crate::sort::Sort;
 use crate::sparse::table::Table;
 use crate::torch::{DType, Device, Tensor};
 

@@ -5,7 +5,7 @@
 mod cpu;
 mod cuda;
 
-use crate::check::{self, Item};
+use crate::common::check::{self, Item};
 use crate::error::{Result, ensure, invalid};
 use crate::torch::{DType, Device, Op, Tensor, op};
 

@@ -6,9 +6,9 @@ use bytemuck::cast_slice_mut;
 
 use super::Features;
 use super::moves::{Moves, Rows, Starts};
-use crate::check::{self, Item};
+use crate::common::check::{self, Item};
+use crate::common::number::Wide;
 use crate::error::{Result, ensure};
-use crate::number::Wide;
 use crate::torch::{DType, Tensor, parallel};
 
 pub fn measure(

@@ -2,10 +2,10 @@
 
 use super::Features;
 use super::moves::{Moves, Rows, Starts};
+use crate::common::divisor::Divisor;
+use crate::common::layout::access_bytes;
 use crate::cuda::{self, Indices, MutableIndices, Status, Stream};
-use crate::divisor::Divisor;
 use crate::error::Result;
-use crate::layout::access_bytes;
 use crate::torch::Tensor;
 
 #[repr(C)]

@@ -10,7 +10,7 @@ pub use ops::*;
 
 use self::moves::{Moves, Rows};
 use super::offsets::{List, Picking};
-use crate::check;
+use crate::common::check;
 use crate::error::{Result, ensure, invalid};
 use crate::torch::{DType, Device, Tensor};
 

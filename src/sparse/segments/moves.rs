@@ -1,7 +1,7 @@
 //! Which segment of a source goes where in an output.
 
 use super::{cpu, cuda};
-use crate::check;
+use crate::common::check;
 use crate::error::Result;
 use crate::torch::{Device, MaybeCopied, Tensor};
 

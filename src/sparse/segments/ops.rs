@@ -2,7 +2,7 @@
 
 use super::moves::{Moves, Rows, Starts};
 use super::{Features, Moved, Payload};
-use crate::check;
+use crate::common::check;
 use crate::error::{Result, ensure, invalid};
 use crate::sparse::offsets::{List, Picking};
 use crate::torch::{DType, Op, Tensor, op};

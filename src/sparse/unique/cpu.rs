@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
 
 use super::{Batch, Distinct, Keys};
-use crate::check;
+use crate::common::check;
 use crate::error::{Result, ensure};
 use crate::torch::{DType, Device, Tensor, parallel};
 

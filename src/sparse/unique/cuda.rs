@@ -1,8 +1,8 @@
 //! The twins of the structs in `csrc/sparse/unique.cu`.
 
 use super::{Batch, Distinct, Keys};
+use crate::common::divisor::Divisor;
 use crate::cuda::{self, Indices, MutableIndices, Status, Stream};
-use crate::divisor::Divisor;
 use crate::error::Result;
 use crate::torch::{DType, Device, Tensor};
 

@@ -8,9 +8,9 @@ mod cpu;
 mod cuda;
 
 use super::offsets::List;
-use crate::check;
+use crate::common::check;
+use crate::common::sort::Sort;
 use crate::error::{Result, ensure};
-use crate::sort::Sort;
 use crate::torch::{DType, Device, Op, Tensor, op};
 
 pub const UNIQUE: Op = op!(

@@ -3,8 +3,8 @@
 use std::ops::Deref;
 
 use super::Tensor;
+use crate::common::layout::{Dim, collapse};
 use crate::error::Result;
-use crate::layout::{Dim, collapse};
 use crate::torch::{DType, Device, abi};
 
 /// An input, or a contiguous copy of it where a kernel cannot follow its strides.

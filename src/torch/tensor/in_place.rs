@@ -3,7 +3,7 @@
 use std::ops::Deref;
 
 use super::Tensor;
-use crate::check;
+use crate::common::check;
 use crate::error::{Result, ensure};
 use crate::torch::{DType, Device, abi};
 

@@ -15,8 +15,8 @@ pub use view::View;
 
 use super::abi::{self, Handle};
 use super::{DType, Device};
+use crate::common::layout::{Dim, collapse};
 use crate::error::{Result, ensure, invalid};
-use crate::layout::{Dim, collapse};
 
 /// A strided CPU or CUDA tensor whose elements all lie inside its storage.
 ///

@@ -3,11 +3,11 @@
 use multiversion::multiversion;
 
 use super::{Part, Store};
+use crate::common::list;
 use crate::embedding::backward::{Noise, Place, store_row};
 use crate::embedding::cache::assign::Exchanges;
 use crate::embedding::cache::tags::{NO_ROW, Tags};
 use crate::error::Result;
-use crate::list;
 use crate::torch::parallel;
 
 struct Move {

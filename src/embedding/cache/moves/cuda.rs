@@ -1,12 +1,12 @@
 //! The twins of the structs in `csrc/embedding/cache/moves.cu`.
 
 use super::{Part, Store};
+use crate::common::sort::Sort;
 use crate::cuda::{self, Indices, Status, Stream};
 use crate::embedding::backward::Storage;
 use crate::embedding::cache::assign::Exchanges;
 use crate::embedding::cache::tags::Tags;
 use crate::error::Result;
-use crate::sort::Sort;
 use crate::torch::{DType, Device, Tensor};
 
 /// Of the rows that wait to leave. Further ones leave before any arrives, at half the bus's rate.

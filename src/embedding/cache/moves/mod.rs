@@ -5,7 +5,7 @@ mod cuda;
 
 use super::assign::Exchanges;
 use super::tags::{Tags, WAYS};
-use crate::check;
+use crate::common::check;
 use crate::embedding::backward::{MAX_DIM, Storage};
 use crate::embedding::bags;
 use crate::embedding::format::Format;

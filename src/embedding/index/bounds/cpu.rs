@@ -1,10 +1,10 @@
 //! Lists the faults that `csrc/embedding/bounds.cu` finds.
 
 use super::Input;
+use crate::common::list;
+use crate::common::offsets::SegmentPosition;
 use crate::embedding::faults::PADDING;
 use crate::error::{Result, invalid};
-use crate::list;
-use crate::offsets::Place;
 use crate::torch::{InPlace, Tensor, parallel};
 
 struct BadOffset {
@@ -54,7 +54,7 @@ impl Faults {
             let mut found = Vec::new();
             let (mut first, end) = (task * task_len, ids.len().min((task + 1) * task_len));
             while first < end {
-                let place = Place::of(first, &starts);
+                let place = SegmentPosition::of(first, &starts);
                 let positions = first..first + place.items_left.min(end - first);
                 first = positions.end;
                 let Some(feature) = place.segment else { continue };

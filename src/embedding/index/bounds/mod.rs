@@ -4,7 +4,7 @@ mod cpu;
 mod cuda;
 
 use self::cpu::Faults;
-use crate::check;
+use crate::common::check;
 use crate::embedding::bags::{self, Bags};
 use crate::error::{Result, invalid};
 use crate::torch::{DType, Device, InPlace, Op, Tensor, op};

@@ -5,12 +5,12 @@ mod rows;
 
 use self::rows::Source;
 use super::{Lookup, Pooling};
+use crate::common::list;
+use crate::common::offsets::SegmentPosition;
+use crate::common::prefetch::prefetch_line;
 use crate::embedding::batch::Block;
 use crate::embedding::columns::FeatureColumns;
 use crate::error::{Result, ensure};
-use crate::list;
-use crate::offsets::Place;
-use crate::prefetch::prefetch_line;
 use crate::torch::{Tensor, parallel};
 
 /// A feature's results are too far apart in the output for the CPU to foresee them.
@@ -102,7 +102,8 @@ pub fn gather(lookup: &Lookup, output: &mut Tensor) -> Result<()> {
     let tasks = output.bytes_mut().chunks_mut(task_len * row_bytes).enumerate();
     parallel::for_each(tasks, |(task, rows)| {
         for (position, target) in (task * task_len..).zip(rows.chunks_mut(row_bytes)) {
-            let table = Place::of(position, &starts).segment.map(|feature| &tables[feature]);
+            let table =
+                SegmentPosition::of(position, &starts).segment.map(|feature| &tables[feature]);
             match table.and_then(|table| table.row_with_prefetch(position)) {
                 Some(row) => row.copy_to(dtype, target),
                 None => target.fill(0),

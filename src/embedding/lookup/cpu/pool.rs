@@ -7,11 +7,11 @@ use multiversion::multiversion;
 use multiversion::target::target_cfg_f;
 
 use super::rows::{BLOCK, PREFETCH_DISTANCE, Table, row_of};
+use crate::common::number::{Wide, widen_bf16};
+use crate::common::offsets::clamped;
+use crate::common::prefetch::prefetch;
 use crate::embedding::format::Format;
 use crate::embedding::lookup::Pooling;
-use crate::number::{Wide, widen_bf16};
-use crate::offsets::clamped;
-use crate::prefetch::prefetch;
 use crate::torch::{DType, Element, Tensor};
 
 /// Rows up to this width take so few passes that whole bags are faster than windows.

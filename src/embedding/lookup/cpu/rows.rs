@@ -5,14 +5,14 @@ use std::borrow::Cow;
 use half::f16;
 use multiversion::multiversion;
 
+use crate::common::number::Wide;
+use crate::common::prefetch::prefetch_front;
 use crate::embedding::buffer::{PLACED_BEHIND_CACHE, PLACED_ON_DEVICE};
 use crate::embedding::cache::MISS;
 use crate::embedding::format::{Format, ScaleAndBias};
 use crate::embedding::lookup::Lookup;
 use crate::embedding::lookup::tables::Tables;
 use crate::error::Result;
-use crate::number::Wide;
-use crate::prefetch::prefetch_front;
 use crate::torch::{DType, Tensor};
 
 /// How many ids ahead rows are requested from memory.

@@ -2,11 +2,11 @@
 
 use std::borrow::Cow;
 
+use crate::common::layout::Dim;
+use crate::common::offsets::{SegmentPosition, Walk};
 use crate::error::Result;
 use crate::jagged::gather::{Gather, Locator, child_counts};
 use crate::jagged::select::Selection;
-use crate::layout::Dim;
-use crate::offsets::{Place, Walk};
 use crate::torch::Tensor;
 
 /// What the output holds from some row on: copied rows and then padding, one row or more in all.
@@ -99,7 +99,8 @@ impl<'a> Runs<'a> {
             let mut offset = 0;
             for (depth, level) in levels.iter().enumerate().rev() {
                 let is_kept = |&(_, position): &(usize, usize)| position < dense.sizes()[depth + 1];
-                let (segment, position) = Place::of(item, level).inside().filter(is_kept)?;
+                let (segment, position) =
+                    SegmentPosition::of(item, level).inside().filter(is_kept)?;
                 offset += position * dense.stride_bytes(depth + 1);
                 item = segment;
             }

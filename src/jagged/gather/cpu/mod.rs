@@ -9,9 +9,9 @@ use multiversion::multiversion;
 
 use self::read::Reader;
 use super::{Arithmetic, Combination, Gather, Operation};
+use crate::common::number::{BLOCK_LEN, Wide, blocks, with_wide};
+use crate::common::offsets::Walk;
 use crate::error::Result;
-use crate::number::{BLOCK_LEN, Wide, blocks, with_wide};
-use crate::offsets::Walk;
 use crate::torch::{DType, Tensor, parallel};
 
 pub fn copy(gather: &Gather, output: &mut Tensor) -> Result<()> {

@@ -1,10 +1,10 @@
 //! Reads any stretch of a gather's output.
 
 use super::locate::Runs;
+use crate::common::offsets::Walk;
 use crate::error::Result;
 use crate::jagged::gather::{Gather, Padding};
 use crate::jagged::rows::RowLayout;
-use crate::offsets::Walk;
 use crate::torch::DType;
 
 pub struct Reader<'a> {

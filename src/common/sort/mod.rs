@@ -10,7 +10,7 @@ use crate::torch::{DType, Device, Tensor};
 
 /// Orders signed keys by a range of their bits. Equal keys keep their order.
 pub struct Sort<'a> {
-    /// Have passed [`crate::check::indices`].
+    /// Have passed [`crate::common::check::indices`].
     keys: &'a Tensor,
     bits: Range<u32>,
     /// Of the sorted keys. If it is the narrower one, keys are clamped to it first.

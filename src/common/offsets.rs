@@ -11,7 +11,7 @@ pub fn clamped(start: i64, end: i64, limit: usize) -> Range<usize> {
 }
 
 /// Where an item is among the segments. `segment` is always one that the offsets have.
-pub struct Place {
+pub struct SegmentPosition {
     /// `None` before the first offset, and from the last one on.
     pub segment: Option<usize>,
     /// From the latest offset, if there is one.
@@ -20,7 +20,7 @@ pub struct Place {
     pub items_left: usize,
 }
 
-impl Place {
+impl SegmentPosition {
     pub fn of(item: usize, offsets: &[i64]) -> Self {
         Walk::default().to(item, offsets)
     }
@@ -49,7 +49,7 @@ pub struct Walk {
 
 impl Walk {
     #[inline]
-    pub fn to(&mut self, item: usize, offsets: &[i64]) -> Place {
+    pub fn to(&mut self, item: usize, offsets: &[i64]) -> SegmentPosition {
         let item = item as i64;
         let is_passed = |offset: &i64| *offset <= item;
         let num_passed = match self.num_passed {
@@ -58,7 +58,7 @@ impl Walk {
         };
         self.num_passed = Some(num_passed);
         let (latest, next) = (num_passed.checked_sub(1), offsets.get(num_passed));
-        Place {
+        SegmentPosition {
             segment: next.and(latest),
             position: latest.map(|latest| item.abs_diff(offsets[latest]) as usize),
             items_left: next.map_or(usize::MAX, |&next| next.saturating_sub(item).max(1) as usize),
