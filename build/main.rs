@@ -1,6 +1,7 @@
 //! Compiles `csrc/` and links it, with the static CUDA runtime, into the crate.
 
 mod architectures;
+mod declarations;
 mod toolkit;
 
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -27,6 +28,7 @@ const NVCC_FLAGS: &[&str] = &[
 fn main() -> Result<()> {
     println!("cargo::rerun-if-changed=csrc");
     let out_dir = PathBuf::from(env::var("OUT_DIR")?);
+    let units = generate(&out_dir)?;
     let toolkit = Toolkit::find()?;
     let gpus = architectures::choose(toolkit::wanted_gpus().as_deref(), &toolkit.architectures()?)
         .map_err(Error::msg)?;
@@ -45,7 +47,7 @@ fn main() -> Result<()> {
     // Cargo has an `OUT_DIR` for each profile and set of features, but the kernels are the same.
     let cache = env::var_os("SERRATE_KERNEL_CACHE").map_or(out_dir.clone(), PathBuf::from);
     fs::create_dir_all(&cache)?;
-    let kernels = compile_kernels(&toolkit, host.get_compiler().path(), &flags, &cache)?;
+    let kernels = compile_kernels(&units, &toolkit, host.get_compiler().path(), &flags, &cache)?;
     host.file("csrc/torch/bridge.cpp").objects(kernels).compile("serrate_kernels");
 
     // Copied because pip deletes its build environment, while cargo remembers this search path.
@@ -56,36 +58,63 @@ fn main() -> Result<()> {
     Ok(())
 }
 
+/// What nvcc compiles for one `.cu` file.
+struct Unit {
+    source: PathBuf,
+    /// A generated file that includes the source, and then asserts the layout of its structs.
+    wrapper: PathBuf,
+}
+
+/// Writes the Rust declarations of each file in `csrc/`, and the wrapper of each `.cu` file.
+fn generate(out_dir: &Path) -> Result<Vec<Unit>> {
+    let read = |path: &str| fs::read_to_string(Path::new("csrc").join(path));
+    let mut units = Vec::new();
+    for source in glob::glob("csrc/**/*.cu")?.chain(glob::glob("csrc/**/*.cuh")?) {
+        let source = source?;
+        let path = source.strip_prefix("csrc")?.to_string_lossy();
+        let generated = declarations::generate(&path, &read).map_err(Error::msg)?;
+        let wrapper = out_dir.join("generated").join(&*path);
+        fs::create_dir_all(wrapper.parent().expect("it is in a folder"))?;
+        fs::write(out_dir.join(format!("generated/{path}.rs")), generated.rust)?;
+        if path.ends_with(".cu") {
+            fs::write(&wrapper, generated.cuda)?;
+            units.push(Unit { source, wrapper });
+        }
+    }
+    Ok(units)
+}
+
 /// Compiles each `.cu` file on its own, unless `cache` has its object.
 ///
 /// An object is named after all that went into it, so any copy of the sources finds it.
 fn compile_kernels(
+    units: &[Unit],
     toolkit: &Toolkit,
     host_compiler: &Path,
     flags: &[String],
     cache: &Path,
 ) -> Result<Vec<PathBuf>> {
     let host_version = toolkit::stdout_of(Command::new(host_compiler).arg("--version"));
-    let object_of = |source: &Path| -> Result<PathBuf> {
+    let object_of = |unit: &Unit| -> Result<PathBuf> {
         let mut hasher = DefaultHasher::new();
-        (source, toolkit.version, &host_version, flags).hash(&mut hasher);
-        hash_with_headers(source, &mut hasher)?;
+        (toolkit.version, &host_version, flags).hash(&mut hasher);
+        hash_with_headers(&unit.wrapper, &mut hasher)?;
         Ok(cache.join(format!("{:016x}.o", hasher.finish())))
     };
-    let sources: Vec<_> = glob::glob("csrc/**/*.cu")?.collect::<Result<_, _>>()?;
-    let objects: Vec<_> = sources.iter().map(|source| object_of(source)).collect::<Result<_>>()?;
+    let objects: Vec<_> = units.iter().map(object_of).collect::<Result<_>>()?;
 
-    let queue = Mutex::new(sources.iter().zip(&objects).filter(|(_, object)| !object.exists()));
+    let queue = Mutex::new(units.iter().zip(&objects).filter(|(_, object)| !object.exists()));
     let next = || queue.lock().expect("no job panics").next();
     let job = || {
-        while let Some((source, object)) = next() {
+        while let Some((unit, object)) = next() {
+            let source = unit.source.display();
             // Only a whole object, made from what was hashed, gets its name.
             let unfinished = object.with_extension(format!("{}.tmp", process::id()));
             let mut nvcc = toolkit.nvcc();
             nvcc.arg("--compiler-bindir").arg(host_compiler);
-            nvcc.args(flags).arg("-c").arg(source).arg("-o").arg(&unfinished);
-            ensure!(nvcc.status()?.success(), "nvcc could not compile {}", source.display());
-            ensure!(object_of(source)? == *object, "{} changed: build again", source.display());
+            nvcc.args(flags).arg("-c").arg(&unit.wrapper).arg("-o").arg(&unfinished);
+            ensure!(nvcc.status()?.success(), "nvcc could not compile {source}");
+            ensure!(object_of(unit)? == *object, "{source} changed: build again");
             fs::rename(unfinished, object)?;
         }
         Ok(())

@@ -9,7 +9,8 @@
 
 namespace serrate {
 
-constexpr int kMaxAccessBytes = 16;
+// The widest load or store of one GPU thread.
+constexpr int kMaxAccessBytes = 16;  // [rust]
 
 template <class T, int N>
 struct alignas(sizeof(T) * N) Vector {

@@ -19,9 +19,9 @@ struct Division {
 // Barrett reduction. With reciprocal = floor((2^64 - 1) / value), the top half of
 // dividend * reciprocal is the quotient or one less, for any dividend. A value of zero leaves the
 // dividend as the remainder.
-struct Divisor {
-  uint64_t value;
-  uint64_t reciprocal;
+struct Divisor {        // [rust: private, Debug, Default]
+  uint64_t value;       // [rust: u64]
+  uint64_t reciprocal;  // [rust: u64]
 
   __host__ __device__ static Divisor of(uint64_t value) {
     return {value, value ? UINT64_MAX / value : 0};
@@ -50,7 +50,5 @@ struct Divisor {
     return {estimate, remainder};
   }
 };
-
-static_assert(sizeof(Divisor) == 16);
 
 }  // namespace serrate

@@ -6,7 +6,7 @@ namespace serrate {
 
 // Ids or offsets, int32 or int64, at any stride. The width is a flag, not a template parameter:
 // it costs one predicated load, and halves the number of kernels.
-struct Indices {
+struct Indices {  // [rust: private, Default]
   const char* data;
   int64_t stride_bytes;
   int64_t size;
@@ -19,8 +19,8 @@ struct Indices {
   }
 };
 
-// The same, for a kernel that writes them.
-struct MutableIndices {
+// Ids or offsets that a kernel writes.
+struct MutableIndices {  // [rust: private, Default]
   char* data;
   int64_t stride_bytes;
   int64_t size;
@@ -41,8 +41,6 @@ struct MutableIndices {
     }
   }
 };
-
-static_assert(sizeof(Indices) == 32 && sizeof(MutableIndices) == 32);
 
 // Forces a value from a user into 0..limit.
 __device__ inline int64_t clamp(int64_t value, int64_t limit) {

@@ -31,10 +31,10 @@ struct Grid {
 
 // The arguments of a launcher that needs scratch memory, which is called twice.
 template <class Args>
-struct WithScratch {
+struct WithScratch {  // [rust: private]
   Args args;
-  void* scratch;          // null asks for its size, and launches nothing
-  size_t* scratch_bytes;  // on the host
+  void* scratch;          // If this is null, the launcher only writes `scratch_bytes`.
+  size_t* scratch_bytes;  // [rust: *mut usize] This points to host memory.
 };
 
 template <class... Parameters>

@@ -8,6 +8,7 @@
 
 namespace serrate {
 
+// [rust]
 enum class Number : uint8_t { kFloat64, kFloat32, kFloat16, kBFloat16, kInt32, kInt64 };
 
 // A built-in type that holds every value of T.
@@ -77,7 +78,7 @@ __host__ __device__ auto with_number(Number dtype, Function&& function) {
 }
 
 // How many elements of which dtype a thread takes at a time.
-struct VectorType {
+struct VectorType {  // [rust: private]
   Number dtype;
   uint8_t width;  // a power of two, for at most 16 bytes
 };

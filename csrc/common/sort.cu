@@ -18,18 +18,16 @@
 
 namespace serrate {
 
-struct SortArgs {
+struct SortArgs {      // [rust]
   Indices keys;        // fewer than 2^32
   const void* values;  // contiguous, or null for the keys' positions
   void* sorted_keys;
   void* sorted_values;  // or null
-  int32_t begin_bit;
-  int32_t end_bit;
-  bool has_wide_keys;  // in `sorted_keys`: 64 bits, and not 32, to which int64 keys are clamped
+  int32_t begin_bit;    // [rust: u32]
+  int32_t end_bit;      // [rust: u32]
+  bool has_wide_keys;   // in `sorted_keys`: 64 bits, and not 32, to which int64 keys are clamped
   bool has_wide_values;
 };
-
-static_assert(sizeof(WithScratch<SortArgs>) == 88);
 
 namespace {
 

@@ -8,10 +8,10 @@
 
 namespace serrate {
 
-constexpr int kMaxTables = 3;
+constexpr int kMaxTables = 3;  // [rust]
 
 // Where the tables go. They lie back to back in the source.
-struct Targets {
+struct UploadTargets {  // [rust: Default]
   int64_t* tables[kMaxTables];
   int64_t sizes[kMaxTables];  // in words
 
@@ -23,19 +23,17 @@ struct Targets {
   }
 };
 
-struct UploadArgs {
+struct UploadArgs {  // [rust]
   const int64_t* source;
   int64_t size;
-  Targets targets;
+  UploadTargets targets;
 };
-
-static_assert(sizeof(UploadArgs) == 64);
 
 namespace {
 
 template <int Capacity>
 struct Parcel {
-  Targets targets;
+  UploadTargets targets;
   int64_t first;
   int64_t size;
   int64_t words[Capacity];

@@ -1,14 +1,6 @@
 //! Division by a value known ahead of time, at the price of a multiplication.
 
-/// The twin of `Divisor` in `csrc/common/divisor.cuh`, which explains the arithmetic.
-#[repr(C)]
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Divisor {
-    value: u64,
-    reciprocal: u64,
-}
-
-const _: () = assert!(size_of::<Divisor>() == 16);
+crate::cuda::declarations!("common/divisor.cuh");
 
 impl Divisor {
     pub fn new(value: u64) -> Self {

@@ -1,7 +1,6 @@
 //! Arithmetic on sizes, strides and addresses.
 
-/// The widest load or store of one GPU thread, in bytes.
-pub const MAX_ACCESS_BYTES: usize = 16;
+crate::cuda::declarations!("common/access.cuh");
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Dim {

@@ -3,17 +3,7 @@
 use crate::common::layout::Dim;
 use crate::torch::{DType, InPlace, Tensor};
 
-/// The twin of `Indices` in `csrc/common/indices.cuh`: ids or offsets of either width.
-#[repr(C)]
-#[derive(Clone, Copy, Default)]
-pub struct Indices {
-    data: *const u8,
-    stride_bytes: usize,
-    size: usize,
-    is_int64: bool,
-}
-
-const _: () = assert!(size_of::<Indices>() == 32);
+super::declarations!("common/indices.cuh");
 
 impl Indices {
     /// Of a tensor that has passed [`crate::common::check::indices`], or a contiguous one of any rank.
@@ -40,20 +30,21 @@ impl Indices {
     }
 }
 
-/// The twin of `MutableIndices`.
-#[repr(transparent)]
-pub struct MutableIndices(Indices);
-
 impl MutableIndices {
     pub fn of(tensor: &mut Tensor) -> Self {
-        Self(Indices::of(tensor))
+        Self::at(tensor.as_mut_ptr(), tensor)
     }
 
     pub fn optional(tensor: Option<&mut Tensor>) -> Self {
-        Self(Indices::optional(tensor.as_deref()))
+        tensor.map(Self::of).unwrap_or_default()
     }
 
     pub fn in_place(tensor: &InPlace) -> Self {
-        Self(Indices { data: tensor.as_target(), ..Indices::of(tensor) })
+        Self::at(tensor.as_target(), tensor)
+    }
+
+    fn at(data: *mut u8, tensor: &Tensor) -> Self {
+        let Indices { stride_bytes, size, is_int64, .. } = Indices::of(tensor);
+        Self { data, stride_bytes, size, is_int64 }
     }
 }

@@ -6,7 +6,6 @@ mod mapped;
 mod number;
 mod upload;
 
-use std::cell::Cell;
 use std::ffi::c_void;
 use std::ptr;
 
@@ -29,13 +28,25 @@ pub type Stream = *mut c_void;
 /// A `cudaError_t`.
 pub type Status = i32;
 
+/// Declares the launchers of a file in `csrc/`, and the types and constants that it tags with
+/// `[rust]`. `build/declarations/mod.rs` has the rules.
+macro_rules! declarations {
+    ($path:literal) => {
+        include!(concat!(env!("OUT_DIR"), "/generated/", $path, ".rs"));
+    };
+}
+
+pub(crate) use declarations;
+
+declarations!("common/launch.cuh");
+
 /// Queues a launcher's kernels on PyTorch's current stream of `gpu`.
 ///
 /// Tensors may be dropped as soon as this returns, because PyTorch's allocator reuses memory in
 /// stream order.
 ///
 /// # Safety
-/// `args` meets what its twin in `csrc/` asks for, and its device pointers are into `gpu`.
+/// `args` meets what its declaration in `csrc/` asks for, and its device pointers are into `gpu`.
 pub unsafe fn launch<Args>(
     gpu: i32,
     launcher: unsafe extern "C" fn(&Args, Stream) -> Status,
@@ -116,14 +127,6 @@ pub fn optional_in_place(tensor: Option<&InPlace>) -> *mut u8 {
     tensor.map_or(ptr::null_mut(), InPlace::as_target)
 }
 
-/// The twin of `WithScratch` in `csrc/common/launch.cuh`.
-#[repr(C)]
-pub struct WithScratch<'a, Args> {
-    args: Args,
-    scratch: *mut u8,
-    scratch_bytes: &'a Cell<usize>,
-}
-
 /// Asks a launcher how much scratch it needs, and launches it with that much from PyTorch.
 ///
 /// # Safety
@@ -133,11 +136,11 @@ pub unsafe fn launch_with_scratch<Args>(
     launcher: unsafe extern "C" fn(&WithScratch<Args>, Stream) -> Status,
     args: Args,
 ) -> Result<()> {
-    let scratch_bytes = &Cell::new(0);
-    let mut call = WithScratch { args, scratch: ptr::null_mut(), scratch_bytes };
+    let mut bytes = 0;
+    let mut call = WithScratch { args, scratch: ptr::null_mut(), scratch_bytes: &raw mut bytes };
     // SAFETY: without scratch, the launcher only writes its size.
     unsafe { launch(gpu, launcher, &call) }?;
-    let mut scratch = Tensor::empty(&[scratch_bytes.get().max(1)], DType::U8, Device::Cuda(gpu))?;
+    let mut scratch = Tensor::empty(&[bytes.max(1)], DType::U8, Device::Cuda(gpu))?;
     call.scratch = scratch.as_mut_ptr();
     // SAFETY: the caller vouches for `args`, and the scratch has the size that was asked for.
     unsafe { launch(gpu, launcher, &call) }

@@ -1,24 +1,22 @@
-//! The twins of the types in `csrc/common/number.cuh`.
+//! Dtypes as the kernels take them.
 
 use crate::torch::DType;
 
-/// A dtype, as its place in [`DType::NUMBERS`].
-#[repr(transparent)]
-#[derive(Clone, Copy)]
-pub struct Number(u8);
+super::declarations!("common/number.cuh");
 
 impl Number {
+    /// Takes one of [`DType::NUMBERS`].
     pub fn of(dtype: DType) -> Self {
-        let place = DType::NUMBERS.iter().position(|&number| number == dtype);
-        Self(place.expect("the op has checked the dtype") as u8)
+        match dtype {
+            DType::F64 => Self::Float64,
+            DType::F32 => Self::Float32,
+            DType::F16 => Self::Float16,
+            DType::BF16 => Self::BFloat16,
+            DType::I32 => Self::Int32,
+            DType::I64 => Self::Int64,
+            _ => unreachable!("the op has checked the dtype"),
+        }
     }
-}
-
-#[repr(C)]
-#[derive(Clone, Copy)]
-pub struct VectorType {
-    dtype: Number,
-    width: u8,
 }
 
 impl VectorType {

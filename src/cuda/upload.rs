@@ -1,30 +1,17 @@
 //! Calls `csrc/common/upload.cu`.
 
-use std::{iter, ptr};
+use std::iter;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
-use super::{Status, Stream, launch};
+use super::launch;
 use crate::common::list;
 use crate::error::Result;
 use crate::torch::{DType, Device, Element, Tensor};
 
-const MAX_TABLES: usize = 3;
 const WORD_BYTES: usize = size_of::<i64>();
 
-#[repr(C)]
-struct UploadArgs {
-    source: *const i64,
-    size: usize,
-    tables: [*mut u8; MAX_TABLES],
-    sizes: [usize; MAX_TABLES],
-}
-
-const _: () = assert!(size_of::<UploadArgs>() == 64);
-
-unsafe extern "C" {
-    fn serrate_upload(args: &UploadArgs, stream: Stream) -> Status;
-}
+super::declarations!("common/upload.cu");
 
 /// Makes a tensor of a small table. It never waits for a GPU, and a CUDA graph can capture it.
 pub fn upload<T: Element>(elements: &[T], device: Device) -> Result<Tensor> {
@@ -67,18 +54,17 @@ pub fn upload_structs<T: Copy>(items: &[T], gpu: i32) -> Result<Tensor> {
 
 /// Fills the targets in turn. Each has whole words.
 fn copy_words<T>(gpu: i32, items: &[T], targets: &mut [Tensor]) -> Result<()> {
-    const { assert!(align_of::<T>() == align_of::<i64>()) };
+    const { assert!(align_of::<T>() >= align_of::<i64>()) };
     let mut args = UploadArgs {
         source: items.as_ptr().cast(),
         size: size_of_val(items) / WORD_BYTES,
-        tables: [ptr::null_mut(); MAX_TABLES],
-        sizes: [0; MAX_TABLES],
+        targets: UploadTargets::default(),
     };
     for (table, target) in targets.iter_mut().enumerate() {
-        args.tables[table] = target.as_mut_ptr();
-        args.sizes[table] = target.numel() * target.dtype().size() / WORD_BYTES;
+        args.targets.tables[table] = target.as_mut_ptr();
+        args.targets.sizes[table] = target.numel() * target.dtype().size() / WORD_BYTES;
     }
-    assert_eq!(args.size, args.sizes.iter().sum::<usize>());
+    assert_eq!(args.size, args.targets.sizes.iter().sum::<usize>());
     // SAFETY: both sides have `size` words, and the launcher has read the source when it returns.
     unsafe { launch(gpu, serrate_upload, &args) }
 }

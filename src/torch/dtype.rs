@@ -59,7 +59,7 @@ dtypes! {
 impl DType {
     /// What ids and offsets may be.
     pub const INDICES: &[Self] = &[Self::I32, Self::I64];
-    /// What arithmetic takes, in the order of `Number` in `csrc/common/number.cuh`.
+    /// The dtypes that arithmetic takes.
     pub const NUMBERS: &[Self] =
         &[Self::F64, Self::F32, Self::F16, Self::BF16, Self::I32, Self::I64];
 

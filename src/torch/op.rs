@@ -26,6 +26,7 @@ macro_rules! op {
         use $crate::torch::expansion::{Schema, call, signature_of};
 
         // A kernel gets no context pointer, so each op needs an entry point of its own.
+        #[allow(unsafe_code)]
         unsafe extern "C-unwind" fn kernel(stack: *mut u64, num_inputs: u64, num_outputs: u64) {
             let depth = num_inputs.max(num_outputs) as usize;
             // SAFETY: `Op::implement` registers this kernel only where the types match.

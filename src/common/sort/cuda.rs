@@ -1,27 +1,11 @@
 //! Calls `csrc/common/sort.cu`.
 
 use super::Sort;
-use crate::cuda::{self, Indices, Status, Stream, WithScratch};
+use crate::cuda::{self, Indices, WithScratch};
 use crate::error::Result;
 use crate::torch::Tensor;
 
-#[repr(C)]
-struct SortArgs {
-    keys: Indices,
-    values: *const u8,
-    sorted_keys: *mut u8,
-    sorted_values: *mut u8,
-    begin_bit: u32,
-    end_bit: u32,
-    has_wide_keys: bool,
-    has_wide_values: bool,
-}
-
-const _: () = assert!(size_of::<WithScratch<SortArgs>>() == 88);
-
-unsafe extern "C" {
-    fn serrate_sort(call: &WithScratch<SortArgs>, stream: Stream) -> Status;
-}
+cuda::declarations!("common/sort.cu");
 
 pub fn sort(
     gpu: i32,
