@@ -69,7 +69,7 @@ install-newest-torch:
 # The very same wheel again, in the tests that compare it with FBGEMM and TorchRec or switch them.
 test-newest-peers: dist/.built install-newest-peers
 	$(PEERS)/pip install --quiet --force-reinstall --no-deps dist/*.whl
-	$(call PYTEST,$(PEERS)) --require $(REQUIRE) -k 'peer or test_install or test_switch'
+	$(call PYTEST,$(PEERS)) --require $(REQUIRE) -k 'peer or switch'
 
 install-newest-peers:
 	$(PYTHON) -m venv .venv-peers

@@ -18,12 +18,12 @@ from benches import (
     features,
     fp8,
     jagged,
-    peers,
     sparse,
     timing,
     training,
 )
 from benches.case import OURS, PLAIN, Case
+from harness import peers
 
 FAMILIES = (jagged, fp8, features, embedding, embedding_utilities, training, sparse)
 

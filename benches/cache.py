@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benches import peers
 from benches.case import OURS
 from benches.embedding_shapes import Batches, Shape
 from benches.timing import now, wall_times
 from benches.training import ROWWISE
+from harness import peers
 from serrate import embedding
 
 E7 = Shape([2 * 10**6] * 4, [20] * 4, 128, 4096, num_batches=64)

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 OURS = "serrate"
 PLAIN = "PyTorch"
@@ -18,10 +17,6 @@ Contenders = dict[str, Callable[..., Any]]
 # Four times an H100's L2 cache.
 _ROTATION_BYTES = 200 << 20
 _scale: ContextVar[float | None] = ContextVar("scale", default=None)
-
-
-def tensors_of(nest: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(nest) if isinstance(leaf, torch.Tensor)]
 
 
 def assert_equal(actual: Any, expected: Any) -> None:

@@ -17,11 +17,11 @@ from typing import Any, NamedTuple
 import torch
 
 import serrate
-from benches import peers
 from benches.case import OURS
 from benches.dlrm_profile import Profile
 from benches.embedding_shapes import DCN_LENGTHS, Shape
 from benches.timing import Timing
+from harness import peers
 
 THEIRS = "FBGEMM"
 SHAPE = Shape([10**6] * 26, DCN_LENGTHS, 128, 8192)

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benches import peers
 from benches.case import OURS, PLAIN, Case, Cases
 from benches.embedding_shapes import SHAPES, Batches, Shape, random_shapes, sweep
+from harness import peers
 from serrate import _reference
 
 

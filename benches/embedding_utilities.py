@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benches import peers
 from benches.case import OURS, PLAIN, Case, Cases, Contenders, assert_equal, num_batches, shrunk
 from benches.embedding_shapes import SHAPES, Batches, Shape
+from harness import peers
 
 
 def cases(device: torch.device) -> Cases:

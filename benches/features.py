@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benches import peers
 from benches.case import OURS, PLAIN, Case, Cases, Contenders, assert_equal, num_batches, shrunk
+from harness import peers
 from serrate import _reference, features
 
 # The size of each column.

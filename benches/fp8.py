@@ -3,8 +3,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from benches import peers
 from benches.case import OURS, PLAIN, Case, Cases, Contenders, assert_equal, num_batches, shrunk
+from harness import peers
 from serrate import _reference
 
 

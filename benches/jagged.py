@@ -9,9 +9,9 @@ import torch
 from torch import Size, Tensor
 
 import serrate
-from benches import peers
 from benches.case import OURS, PLAIN, Case, Cases, Contenders, assert_equal, num_batches, scaled
 from benches.jagged_shapes import SHAPES, TINY, Layout, Shape
+from harness import peers
 from serrate import _reference
 
 TRITON = "FBGEMM Triton"

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from benches import peers
-from benches.case import OURS, Case, Cases, num_batches, scaled, shrunk, tensors_of
+from benches.case import OURS, Case, Cases, num_batches, scaled, shrunk
 from benches.embedding_shapes import SHAPES, Batches, Shape
+from harness import peers
+from harness.tensors import tensors_of
 from serrate._reference import complete_cumsum
 
 #: The op's name and its arguments.

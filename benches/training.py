@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benches import peers
 from benches.case import OURS, Case, Cases
 from benches.embedding_shapes import SHAPES, Batches, Shape
+from harness import peers
 from serrate import embedding
 
 ROWWISE = "EXACT_ROWWISE_ADAGRAD"

@@ -1,25 +1,24 @@
 """Fails if a million calls leak, or if ten times a benchmark's size costs out of proportion."""
 
 import argparse
-import importlib
 import re
 import time
 from collections.abc import Callable, Iterator
 
 import torch
 
-from benches import peers
 from benches.__main__ import FAMILIES
 from benches.case import Case, at_scale
-from benches.memory import keep_freed_pages
 from benches.soak import growth, leaks
+from harness import peers
+from harness.memory import keep_freed_pages
+from harness.stress.repeatable import calls_on
 
 TINY_PATTERN = "^J2 to dense$|65536 rows|^R2 bucketize$|^E6 step$|^sparse invert 212992$"
 
 
 def find_leaks(device: torch.device, num_calls: int, pattern: str) -> Iterator[str]:
-    # The stress tests have a call of every op. By name, because they are not typed.
-    calls = importlib.import_module("tests.stress.repeatable").calls_on(device.type)
+    calls = calls_on(device.type)
     chosen = {name: call for name, call in calls.items() if re.search(pattern, name)}
     if not chosen:
         raise SystemExit(f"no op matches {pattern!r}")

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 
 from benches.case import OURS, Case
-from benches.memory import available_bytes, quick_collections, watch_peak
 from benches.timing import now
+from harness.memory import available_bytes, quick_collections, watch_peak
 
 SCALE, LEAST_SCALE = 10, 2
 # Of the size. Time is halfway to quadratic, because a larger case falls out of the caches.

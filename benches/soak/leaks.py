@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import torch
 
-from benches.memory import heap_bytes, quick_collections, resident_bytes
 from benches.timing import now
+from harness.memory import heap_bytes, quick_collections, resident_bytes
 
 ROUNDS = 5
 # In a round, so that the least leak stands out from what allocators keep at hand.

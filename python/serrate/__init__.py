@@ -4,10 +4,7 @@ Importing this package registers every op as `torch.ops.serrate.<name>`. After `
 same kernels also answer to FBGEMM's, TensorRT-LLM's and RecIS's names.
 """
 
-from serrate import _torch_version  # noqa: F401  Refuses an old torch before anything uses it.
-
-# isort: split
-from serrate import _native, _ops, embedding, features, fp8, jagged, sparse  # noqa: F401
+from serrate import _core, _format_1, _native, embedding, features, fp8, jagged, sparse  # noqa: F401
 from serrate._switch import install
 from serrate._switch.routes import routes
 

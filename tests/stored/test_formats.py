@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from harness.support import assert_succeeds, run_python
 from tests.stored import cases
 
 ARCHIVES = sorted(path.name for path in Path(__file__).parent.glob("*.tar.xz"))
@@ -72,6 +73,13 @@ def test_a_pickled_module(archive, name, device):
 def test_a_pickled_module_on_the_device_that_it_was_saved_from(archive, name):
     module = opened(archive, "pickle", name, weights_only=False)
     assert_answers_as_stored(module, archive, name, "cuda" if "cuda" in archive else "cpu")
+
+
+@pytest.mark.parametrize("name", ["split HOST FP32", "bucketize"])
+def test_a_pickle_is_what_first_imports_serrate(name, tmp_path):
+    (tmp_path / "module").write_bytes(files_of("format1-cpu.tar.xz")[f"pickle/{name}"])
+    script = "import sys, torch; torch.load(sys.argv[1], weights_only=False)"
+    assert_succeeds(run_python("-c", script, tmp_path / "module"))
 
 
 @pytest.mark.unsanitized

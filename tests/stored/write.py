@@ -11,7 +11,7 @@ import tarfile
 
 import torch
 
-from tests.samples import SAMPLES
+from harness.samples import SAMPLES
 from tests.stored import cases
 
 #: `torch.export.save` cannot store their nested lists.

@@ -5,7 +5,7 @@ from contextlib import nullcontext
 import pytest
 import torch
 
-from tests.support import IS_SANITIZED, gpu_memory_left
+from harness.support import IS_SANITIZED, gpu_memory_left
 
 GPU_BYTES = 1 << 30
 

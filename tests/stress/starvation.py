@@ -10,10 +10,10 @@ import os
 import sys
 import traceback
 
-from benches.memory import heap_bytes
-from tests.stress import mutations
-from tests.stress.subjects import SUBJECTS, call_of
-from tests.stress.trial import Refusal, arguments_on, assert_same_outcome, attempt
+from harness.memory import heap_bytes
+from harness.stress import mutations
+from harness.stress.subjects import SUBJECTS, call_of
+from harness.stress.trial import Refusal, arguments_on, assert_same_outcome, attempt
 
 # So that a list with four bytes for each bag is a block that may fail.
 SIZE, SMALLEST_FAILING_BLOCK = 520, 2048

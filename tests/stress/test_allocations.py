@@ -11,12 +11,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from benches.case import tensors_of
-from benches.memory import quick_collections
-from tests.stateful_samples import ALLOCATORS, OF_HOST_MEMORY
-from tests.stress.subjects import SUBJECTS, call_of
-from tests.stress.trial import Faults, arguments_on, assert_same_outcome, on_host, perform
-from tests.support import run_python
+from harness.memory import quick_collections
+from harness.samples.stateful import ALLOCATORS, OF_HOST_MEMORY
+from harness.stress.subjects import SUBJECTS, call_of
+from harness.stress.trial import Faults, arguments_on, assert_same_outcome, on_host, perform
+from harness.support import run_python
+from harness.tensors import tensors_of
 
 pytestmark = pytest.mark.unsanitized
 

@@ -7,14 +7,14 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from benches.case import tensors_of
-from serrate._registry import OPS
-from tests.samples import DIFFERENTIABLE, SAMPLES
-from tests.stateful_samples import ALLOCATORS, OF_HOST_MEMORY
-from tests.stress import mutations
-from tests.stress.subjects import SUBJECTS, call_of, is_twin
-from tests.stress.trial import Refusal, Trial, arguments_on, assert_same_outcome, attempt, copied
-from tests.support import LAYOUTS
+from harness.samples import DIFFERENTIABLE, SAMPLES
+from harness.samples.stateful import ALLOCATORS, OF_HOST_MEMORY
+from harness.stress import mutations
+from harness.stress.subjects import SUBJECTS, call_of, is_twin
+from harness.stress.trial import Refusal, Trial, arguments_on, assert_same_outcome, attempt, copied
+from harness.support import LAYOUTS
+from harness.tensors import tensors_of
+from serrate._core.registry import OPS
 
 every_subject = pytest.mark.parametrize("subject", SUBJECTS)
 

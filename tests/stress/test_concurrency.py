@@ -9,8 +9,8 @@ from itertools import chain
 import pytest
 import torch
 
-from tests.stress.subjects import SUBJECTS, call_of
-from tests.stress.trial import (
+from harness.stress.subjects import SUBJECTS, call_of
+from harness.stress.trial import (
     Faults,
     Refusal,
     arguments_on,

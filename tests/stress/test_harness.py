@@ -1,17 +1,13 @@
-"""The stress tests and `benches.soak` find faults that are planted for them."""
+"""The stress tests find faults that are planted for them."""
 
-import re
 from functools import partial
-from types import SimpleNamespace
 
 import pytest
 import torch
 
-from benches.case import OURS, Case
-from benches.soak import growth, leaks
+from harness.stress.call import Call
+from harness.support import ops
 from tests.stress import test_arguments as stress
-from tests.stress.call import Call
-from tests.support import ops
 
 pytestmark = pytest.mark.unsanitized
 
@@ -65,34 +61,3 @@ def test_a_faulty_op_is_reported(faulty, test, report, device, monkeypatch):
     monkeypatch.setattr(Call, "op", property(lambda _: op))
     with pytest.raises(pytest.fail.Exception, match=report):
         test(SUBJECT, device)
-
-
-def test_a_call_that_leaks_is_named(device):
-    kept = SimpleNamespace(tensors=[], objects=[])
-    calls = {
-        "sound": lambda: torch.ones(9, device=device),
-        "tensors": lambda: kept.tensors.append(torch.ones(9, device=device)),
-        "objects": lambda: kept.objects.append(object()),
-    }
-    report = "\n".join(leaks.find(calls, 3000, torch.device(device)))
-    assert re.search(rf"tensors leaks \d+ {'GPU' if device == 'cuda' else 'heap'} bytes", report)
-    assert re.search(r"objects leaks [12] Python objects", report)
-    assert "sound" not in report
-
-
-def test_quadratic_time_and_memory_are_named(device, monkeypatch):
-    clock = [1.0]  # A real one would depend on the other workers.
-    for name in ("now", "process_time"):
-        monkeypatch.setattr(growth, name, lambda: clock[0])
-
-    def work(time_exponent, memory_exponent, scale):
-        clock[0] += scale**time_exponent
-        return torch.ones(scale**memory_exponent << 19, dtype=torch.uint8, device=device)
-
-    def build(name, scale):
-        return Case({OURS: work}, [(*exponents[name], scale)], floor_bytes=scale)
-
-    exponents = {"linear": (1, 1), "slow": (2, 1), "greedy": (1, 2)}
-    slow, greedy = growth.find(exponents, build, torch.device(device), noise_seconds=0)
-    assert slow == "slow takes 100 times the time at 10.0 times the size"
-    assert re.fullmatch(r"greedy takes \d+ times the memory at 10.0 times the size", greedy)

@@ -12,11 +12,9 @@ import warnings
 from collections.abc import Callable, Mapping
 from functools import cache, partial
 from types import ModuleType
-from typing import Any
-
-import torch
 
 from serrate import _native
+from serrate._core.torch_internals import append_to_compile_cache_key
 from serrate._switch import dependents, imports, ops, stand_ins, torchrec
 from serrate._switch.upstreams import UPSTREAMS, Upstream
 
@@ -47,14 +45,7 @@ def is_switched(upstream: Upstream) -> bool:
 @cache
 def _tag_compile_cache() -> None:
     """Graphs that were compiled without the switch must not be reused with it."""
-    tag = f"+serrate-{_native.VERSION}"
-    config: Any = torch.compiler.config
-    config.cache_key_tag += tag
-    # Newer torch keeps that setting per thread, and other threads read one of these.
-    entry = config._config["cache_key_tag"]
-    entry.default += tag
-    if isinstance(entry.env_value_default, str):
-        entry.env_value_default += tag
+    append_to_compile_cache_key(f"+serrate-{_native.VERSION}")
 
 
 def _switch(upstream: Upstream) -> None:

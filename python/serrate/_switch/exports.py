@@ -7,9 +7,9 @@ whole instead, or becomes what upstream makes of it.
 from typing import Any
 
 import torch
-from torch._C import DispatchKey
 
-from serrate._registry import COMPOSITE, Op
+from serrate._core.registry import COMPOSITE, Op
+from serrate._core.torch_internals import is_below_autograd, schema_of, set_traced_decomposition
 
 
 def _to_padded_dense(*args: Any) -> Any:
@@ -29,7 +29,7 @@ _DECOMPOSITIONS = {
 
 def keep_upstreams_name(namespace: str, op: Op) -> None:
     overload = getattr(getattr(torch.ops, namespace), op.name).default
-    schema = overload._schema
+    schema = schema_of(overload)
     has_tensors = any("Tensor" in str(result.type) for result in schema.returns)
     # PyTorch cannot keep a composite op that writes.
     if op.is_native or COMPOSITE not in op.python_kernels or schema.is_mutable or not has_tensors:
@@ -44,14 +44,11 @@ def keep_upstreams_name(namespace: str, op: Op) -> None:
                 return NotImplemented
         return composite(*args)
 
-    # Only tracers look here, so eager calls cost no more.
-    overload.py_kernels[DispatchKey.CompositeImplicitAutograd] = decompose
-    overload._dispatch_cache.clear()
+    set_traced_decomposition(overload, decompose)
 
 
 def _is_asked_by_the_recorder() -> bool:
     """Autograd and the fake tensors ask for the parts too, and take no refusal."""
     from torch.fx.experimental.proxy_tensor import get_proxy_mode  # Slow, unless tracing has begun.
 
-    is_excluded = torch._C._dispatch_tls_is_dispatch_key_excluded
-    return is_excluded(DispatchKey.AutogradFunctionality) and get_proxy_mode() is not None
+    return is_below_autograd() and get_proxy_mode() is not None

@@ -6,7 +6,8 @@ from functools import cache, partial
 import torch
 from torch.library import Library
 
-from serrate._registry import COMPOSITE, OPS, Op
+from serrate._core.registry import COMPOSITE, OPS, Op
+from serrate._core.torch_internals import has_kernel, schemas_named, unregister
 from serrate._switch.exports import keep_upstreams_name
 from serrate._switch.unoffered import refuse
 from serrate._switch.upstreams import Upstream
@@ -72,12 +73,11 @@ def misfits(upstream: Upstream) -> list[str]:
 
 
 def _has_cuda_kernel(upstream: Upstream, name: str) -> bool:
-    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     return bool(_schema_of(upstream, name)) and has_kernel(f"{upstream.namespace}::{name}", "CUDA")
 
 
 def _schema_of(upstream: Upstream, name: str) -> torch.FunctionSchema | None:
-    schemas = torch._C._jit_get_schemas_for_operator(f"{upstream.namespace}::{name}")
+    schemas = schemas_named(f"{upstream.namespace}::{name}")
     return next((schema for schema in schemas if not schema.overload_name), None)
 
 
@@ -90,4 +90,4 @@ def _spend_override_warning() -> None:
         warnings.simplefilter("ignore")
         for _ in range(2):
             library.impl("_overridden", lambda: None, "CPU", allow_override=True)
-    library._destroy()
+    unregister(library)

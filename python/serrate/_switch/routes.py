@@ -6,8 +6,7 @@ import sys
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-import torch
-
+from serrate._core.torch_internals import all_op_names
 from serrate._switch import is_installed, is_switched, ops
 from serrate._switch.unoffered import Placeholder
 from serrate._switch.upstreams import UPSTREAMS, Upstream
@@ -35,7 +34,7 @@ def routes() -> dict[str, Route]:
 
 def _of_ops(upstream: Upstream) -> Iterator[tuple[str, Route]]:
     prefix = f"{upstream.namespace}::"
-    names = torch._C._dispatch_get_all_op_names()
+    names = all_op_names()
     defined = {name.partition(".")[0] for name in names if name.startswith(prefix)}
     for name in defined | {prefix + name for name in upstream.ops}:
         if name in ops.served:

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from types import ModuleType
 
 from serrate import embedding, features, jagged
-from serrate._switch import fbgemm_sparse, fbgemm_substitutes
+from serrate._switch import fbgemm_sparse
+from serrate._switch.fbgemm import substitutes as fbgemm_substitutes
 
 
 @dataclass(frozen=True)

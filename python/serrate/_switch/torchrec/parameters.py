@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from serrate._tbe.dense import DenseTableBatchedEmbeddingBagsCodegen
-from serrate._tbe.split import SplitTableBatchedEmbeddingBagsCodegen
-from serrate._tbe.watched import Watched, unwatched
+from serrate.embedding._modules.dense import DenseTableBatchedEmbeddingBagsCodegen
+from serrate.embedding._modules.split import SplitTableBatchedEmbeddingBagsCodegen
+from serrate.embedding._modules.watched import Watched, unwatched
 
 
 class _Freezable(Tensor):

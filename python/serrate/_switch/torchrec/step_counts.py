@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from serrate._tbe.split import SplitTableBatchedEmbeddingBagsCodegen
+from serrate.embedding._modules.split import SplitTableBatchedEmbeddingBagsCodegen
 
 KEY = "fused_step_counts"
 

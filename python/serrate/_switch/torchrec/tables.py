@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from serrate._ops.embedding.host_memory import is_uvm_tensor
-from serrate._tbe import storage
-from serrate._tbe.caching import flush_every_cache
-from serrate._tbe.enums import SparseType
-from serrate._tbe.offered import FLOATS, refuse_unless
-from serrate._tbe.split import SplitTableBatchedEmbeddingBagsCodegen
+from serrate.embedding._modules import storage
+from serrate.embedding._modules.caching import flush_every_cache
+from serrate.embedding._modules.enums import SparseType
+from serrate.embedding._modules.offered import FLOATS, refuse_unless
+from serrate.embedding._modules.split import SplitTableBatchedEmbeddingBagsCodegen
+from serrate.embedding._ops.host_memory import is_uvm_tensor
 
 
 def evicting_by_feature(

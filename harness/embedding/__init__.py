@@ -1,0 +1,1 @@
+"""Inputs, modules and reference models for the embedding family."""

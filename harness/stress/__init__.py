@@ -1,0 +1,1 @@
+"""A valid call of every op, private ones included, and ways to spoil and to judge it."""

@@ -1,0 +1,109 @@
+"""Valid calls of the private ops, recorded from the modules and the gradients that make them."""
+
+from functools import cache
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+from harness.embedding.cache import cached
+from harness.embedding.training import Batch, dense, split, step
+from harness.samples import SAMPLES, gradients, with_gradients
+from harness.stress.call import Call
+from harness.support import ops
+from serrate import features
+from serrate.embedding import CacheAlgorithm, OptimType, PoolingMode
+
+# No user sees these, and no user's values reach them unchecked.
+_TRUSTED = (
+    *("features", "tables", "shape", "dims", "segments[0]", "cache", "settings", "step"),
+    "selection",
+)
+
+
+class _Recorder(TorchDispatchMode):
+    """Keeps the last call of each op, as it was before the op wrote to it."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = {}
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "serrate":
+            self.calls[op._opname] = tree_map_only(torch.Tensor, lambda t: t.detach().clone(), args)
+        return op(*args, **kwargs or {})
+
+
+def _train(module, size, batch_sizes=None, **options):
+    batch = Batch.random(module, size, is_weighted=True, batch_sizes=batch_sizes)
+    batch.weights.requires_grad_()
+    step(module, batch, **options)
+
+
+def _modules(size):
+    _train(dense([8, 3], "cpu"), size)
+    _train(split([8, 8], "cpu", OptimType.NONE), size)
+    _train(split([8, 20], "cpu", OptimType.EXACT_ROWWISE_ADAGRAD), size)
+
+
+def _unpooled(size):
+    _train(split([6, 6], "cpu", pooling_mode=PoolingMode.NONE), size)
+
+
+def _uneven(size):
+    ends = torch.tensor([0, 8 * size, 20, 8 * 2, 20 * size]).cumsum(0)
+    placed = {"vbe_output": torch.zeros(ends[-1]), "vbe_output_offsets": ends[:-1].view(2, 2)}
+    _train(split([8, 20], "cpu"), size, [[size, 2], [1, size]], **placed)
+
+
+def _cached(size):
+    options = {"cache_algorithm": CacheAlgorithm.LFU, "gather_uvm_cache_stats": True}
+    module = cached("cpu", dims=[8, 16, 20, 4], **options)
+    for _ in range(2):
+        _train(module, size)
+    module.flush()
+
+
+def _packed(size):
+    ids, columns = torch.randint(-99, 99, (3 * size,)), torch.tensor([0, size, 3 * size])
+    features.PackedBucketize([[-9, 0, 9], [5]])(ids.float(), columns)
+    features.PackedUint64Mod([7, 10])(ids, columns)
+    features.PackedIdsEncode([7, 10])(ids, columns)
+    features.PackedMultiHash(*[[[3, 5], [7, 11]]] * 3)(ids, columns)
+    features.PackedNumberMask([[1, -3], [0]])(ids, columns)
+    text = torch.randint(97, 99, (9 * size,), dtype=torch.int8)
+    strings = text, torch.arange(3 * size + 1) * 3
+    features.PackedStringMask([["aab", "bab"], ["bbb"]])(*strings, columns)
+
+
+def _gradients(size):
+    for name in ("batched_dense_vec_jagged_2d_mul", "jagged_index_select"):
+        args = SAMPLES[name](size, "cpu")
+        sources = with_gradients(args)
+        gradients(getattr(ops, name)(*args), sources)
+
+
+#: Each takes a size.
+SCENES = {
+    "modules": _modules,
+    "unpooled": _unpooled,
+    "uneven": _uneven,
+    "cached": _cached,
+    "packed": _packed,
+    "gradients": _gradients,
+}
+
+
+@cache
+def recorded(scene, size):
+    """The calls that a scene makes, by the op's name."""
+    torch.manual_seed(0)
+    with _Recorder() as recorder:
+        SCENES[scene](size)
+
+    def call_of(name, args):
+        # `_embedding_forward__segments` has checked the offsets against the layout.
+        is_checked = scene == "uneven" and name != "_embedding_forward__segments"
+        return Call.of(name, args, trusted=(*_TRUSTED, *["offsets"] * is_checked))
+
+    return {name: call_of(name, args) for name, args in recorder.calls.items()}

@@ -1,0 +1,242 @@
+"""A lookup under `torch.compile`: two ops that the compiler does not look into.
+
+Each runs the eager code whenever the graph runs, so a compiled step warns of bad ids, follows a
+`GradScaler` and updates at the end of the backward pass, as any other does. A module is named to
+them by a *handle*, and a call by a *ticket*. Both are numbers in CPU tensors, which need no guard.
+
+The backward op declares no write, or the compiler would clone the tables. It stays in the graph
+because it returns a gradient for the handle. An ordered effect would not survive compiled autograd.
+"""
+
+import itertools
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+from torch.library import Library, fallthrough_kernel
+
+from serrate._core.torch_internals import is_graph_retained, saved_tensor_hooks
+from serrate.embedding._modules.call import Call
+from serrate.embedding._modules.lookup import DENSE, INT8, Batch, Lookup, Tensors
+from serrate.embedding._modules.ops import fake_result
+
+_numbers = itertools.count()
+_named: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+#: Calls whose tickets a hook may have replaced by copies. One that waits this long is given up.
+_offloaded: deque[Call] = deque(maxlen=1000)
+_LIBRARY = Library("serrate", "FRAGMENT")
+
+
+@torch.inference_mode(False)
+def handle_of(lookup: Lookup) -> Tensor:
+    return _name_of(lookup).requires_grad_()
+
+
+def _name_of(thing: object) -> Tensor:
+    _named[number := next(_numbers)] = thing
+    return torch.tensor([number], dtype=torch.float64, device="cpu")
+
+
+class _Arguments(NamedTuple):
+    lookup: Lookup
+    tensors: Tensors
+    batch: Batch
+    output_dtype: int
+    #: None if there will be no backward pass.
+    weights_need_gradient: bool | None
+    trains: bool
+
+
+def look_up(
+    handle: Tensor,
+    lookup: Lookup,
+    tensors: Tensors,
+    batch: Batch,
+    output_dtype: int,
+    output: Tensor | None,
+    needs_backward: bool,
+) -> Tensor:
+    source, weights = tensors.source, batch.sample_weights
+    # The compiler does not notice that a parameter has been thawed, so each call decides anew.
+    may_train = lookup.optimizer != DENSE and torch.is_grad_enabled() and output_dtype != INT8
+    needs_backward, trains = needs_backward or may_train, source.requires_grad or may_train
+    needs = (weights is not None and weights.requires_grad) if needs_backward else None
+    arguments = _Arguments(lookup, tensors, batch, output_dtype, needs, trains)
+    if needs_backward:
+        return _CompiledLookup.apply(arguments, handle, source, weights, output)
+    result, _ = _call_forward(arguments, handle.detach(), source, output)
+    return result if output is None else output
+
+
+def _call_forward(
+    arguments: _Arguments, handle: Tensor, source: Tensor, output: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    lookup, tensors, batch, output_dtype, weights_need_gradient, _ = arguments
+    return torch.ops.serrate._embedding_forward__compiled.default(
+        *(handle, lookup.features, lookup.shape, source, *tensors[1:], *batch[:-1]),
+        *(output_dtype, output, weights_need_gradient),
+    )
+
+
+class _CompiledLookup(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        arguments: _Arguments,
+        handle: Tensor,
+        source: Tensor,
+        weights: Tensor | None,
+        output: Tensor | None,
+    ) -> Tensor:
+        result, ticket = _call_forward(arguments, handle, source, output)
+        is_dense = arguments.lookup.optimizer == DENSE
+        ctx.trains, ctx.is_placed = arguments.trains, output is not None
+        ctx.tables_shape = list(source.shape) if is_dense and arguments.trains else None
+        ctx.tables_dtype = source.dtype
+        ctx.num_weights = arguments.batch.ids.numel() if arguments.weights_need_gradient else None
+        # This lets autograd notice if an optimizer changes the rows in the meantime.
+        rows = source if is_dense and arguments.weights_need_gradient else None
+        ctx.save_for_backward(ticket, rows)
+        if output is None:
+            return result
+        ctx.mark_dirty(output)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        ticket, rows = ctx.saved_tensors
+        of_handle, of_tables, of_weights = torch.ops.serrate._embedding_backward__compiled.default(
+            ticket, gradient, rows, ctx.trains, ctx.tables_shape, ctx.tables_dtype, ctx.num_weights
+        )
+        return (
+            None,
+            of_handle,
+            None if ctx.tables_shape is None else of_tables,
+            None if ctx.num_weights is None else of_weights,
+            gradient if ctx.is_placed else None,
+        )
+
+
+def _forward(
+    handle: Tensor,
+    features: Tensor,
+    shape: Sequence[int],
+    source: Tensor,
+    buffers: list[Tensor],
+    step_count: Tensor | None,
+    fault_count: Tensor,
+    *rest: Any,
+) -> tuple[Tensor, Tensor]:
+    *fields, output_dtype, output, weights_need_gradient = rest
+    batch = Batch._make((*fields, output is not None))
+    lookup = _named[int(handle.item())]
+    call = Call(lookup, Tensors(source, buffers, step_count, fault_count)).begin()
+    result, ticket = call.forward(batch, output_dtype, output), _name_of(call)
+    if weights_need_gradient is not None:
+        # Compiled code reuses the memory of whatever it has handed to an op.
+        call.batch = batch.cloned()
+        call.prepare_backward(call.batch, weights_need_gradient)
+        # PyTorch keeps a storage's attributes for as long as any tensor uses it.
+        vars(ticket.untyped_storage()).update(call=call)
+        if _are_saved_tensors_offloaded():
+            _offloaded.append(call)
+    return result, ticket
+
+
+def _are_saved_tensors_offloaded() -> bool:
+    """Activation checkpointing has hooks too, but gets a new ticket when it repeats the call."""
+    hooks = saved_tensor_hooks()
+    return hooks is not None and getattr(hooks[0], "__module__", "") != "torch.utils.checkpoint"
+
+
+def _fake_forward(
+    handle: Tensor,
+    features: Tensor,
+    shape: Sequence[int],
+    source: Tensor,
+    buffers: list[Tensor],
+    step_count: Tensor | None,
+    fault_count: Tensor,
+    *rest: Any,
+) -> tuple[Tensor, Tensor]:
+    ids, offsets, segments, size, *_, output_dtype, output, _ = rest
+    layout, size = (buffers[0], features, shape), size if output is None else 0
+    return fake_result(*layout, ids, offsets, segments, output_dtype, size), handle.new_empty(1)
+
+
+def _backward(
+    ticket: Tensor,
+    gradient: Tensor,
+    rows: Tensor | None,
+    trains: bool,
+    tables_shape: list[int] | None,
+    tables_dtype: torch.dtype,
+    num_weights: int | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    if (call := _named.get(int(ticket.item()))) is None:
+        raise RuntimeError("the forward pass of this compiled lookup is gone. Run it again")
+    if call in _offloaded and not is_graph_retained():
+        _offloaded.remove(call)
+    if rows is not None:
+        # A dense table may be a result of the graph, whose first memory has been reused.
+        call.tensors = call.tensors._replace(buffers=[rows, rows])
+    accumulator = None
+    if call.lookup.optimizer != DENSE and call.tensors.source.requires_grad:
+        gradient = gradient.clone()
+        # This turns autograd on, wherever the graph has turned it off.
+        with torch.inference_mode(False):
+            accumulator = get_gradient_edge(call.tensors.source).node
+    of_tables, of_weights = call.backward(
+        gradient, call.batch, trains, accumulator, num_weights is not None
+    )
+    return (
+        torch.zeros_like(ticket),
+        gradient.new_empty(0, dtype=tables_dtype) if of_tables is None else of_tables,
+        gradient.new_empty(0, dtype=torch.float32) if of_weights is None else of_weights,
+    )
+
+
+def _fake_backward(
+    ticket: Tensor,
+    gradient: Tensor,
+    rows: Tensor | None,
+    trains: bool,
+    tables_shape: list[int] | None,
+    tables_dtype: torch.dtype,
+    num_weights: int | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    return (
+        torch.empty_like(ticket),
+        gradient.new_empty([0] if tables_shape is None else tables_shape, dtype=tables_dtype),
+        gradient.new_empty(0 if num_weights is None else num_weights, dtype=torch.float32),
+    )
+
+
+def _define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> None:
+    # A graph that the compiler records for replay must leave them out, or they would run only once.
+    name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe))
+    _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
+    _LIBRARY.impl(name, fallthrough_kernel, "Autograd")
+    torch.library.register_fake(f"serrate::{name}", fake, lib=_LIBRARY)
+
+
+_define(
+    "_embedding_forward__compiled(Tensor handle, Tensor features, int[] shape, Tensor source, "
+    "Tensor[] buffers, Tensor? iter, Tensor(a!) warning, Tensor indices, Tensor offsets, "
+    "Tensor[] segments, SymInt vbe_output_size, Tensor? per_sample_weights, "
+    "Tensor? feature_requires_grad, SymInt? total_unique_indices, int output_dtype, "
+    "Tensor(b!)? vbe_output, bool? weights_need_gradient) -> (Tensor, Tensor)",
+    _forward,
+    _fake_forward,
+)
+_define(
+    "_embedding_backward__compiled(Tensor ticket, Tensor grad_output, Tensor? rows, bool trains, "
+    "SymInt[]? tables_shape, ScalarType tables_dtype, SymInt? num_weights) "
+    "-> (Tensor, Tensor, Tensor)",
+    _backward,
+    _fake_backward,
+)

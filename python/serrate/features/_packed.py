@@ -1,0 +1,337 @@
+"""The feature ops as modules, for columns that are packed into one tensor.
+
+The buffers' names and contents are a stored format, which `docs/features.md` describes. All are
+integers, so that no mixed-precision wrapper can round a boundary or a mask.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Sized
+from itertools import accumulate, pairwise
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from serrate._core.arguments import is_inexact_id
+from serrate._core.constants import ModuleWithConstants, protected
+
+Numbers = Sequence[float] | Tensor
+Integers = Sequence[int] | Tensor
+
+_ops = torch.ops.serrate
+
+
+class _Packed(ModuleWithConstants):
+    """Holds buffers that have passed `_check`, however it is built, moved or loaded."""
+
+    def __init__(self, **buffers: Tensor) -> None:
+        super().__init__()
+        self.num_columns = self._check(**buffers)
+        if self.num_columns == 0:
+            raise ValueError("there must be at least one column")
+        self._on_host = buffers
+        for name, buffer in buffers.items():
+            self.register_buffer(name, buffer.to(torch.get_default_device(), copy=True))
+
+    #: Takes the buffers, on the CPU. Raises a `ValueError`, or returns the number of columns.
+    _check: ClassVar[Callable[..., int]]
+
+    def extra_repr(self) -> str:
+        return f"num_columns={self.num_columns}"
+
+    def reset_parameters(self) -> None:
+        """Refills the buffers. TorchRec and FSDP call this after they have left `meta`."""
+        for name, buffer in self._ours().items():
+            self._refill(name, buffer.device)
+
+    def _refill(self, name: str, device: torch.device) -> None:
+        self._buffers[name] = protected(self._on_host[name].to(device, copy=True))
+
+    def _constant_names(self) -> Collection[str]:
+        return self._on_host
+
+    def _ours(self) -> dict[str, Tensor]:
+        return {name: self.get_buffer(name) for name in self._on_host}
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "_Packed":
+        """Follows `fn` to its device alone, so that `to_empty` and `type` change no result."""
+        before = self._ours()
+        super()._apply(fn, recurse)
+        for name, buffer in before.items():
+            source = self._on_host[name].clone() if buffer.is_meta else buffer
+            self._buffers[name] = protected(source.to(self.get_buffer(name).device))
+        return self
+
+    @torch.inference_mode(False)
+    def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *args: Any) -> None:
+        """Takes buffers of any size that pass the check, and leaves ours alone otherwise."""
+        ours = self._ours()
+        loaded = {name: state_dict.get(prefix + name, buffer) for name, buffer in ours.items()}
+        try:
+            self._on_host = self._checked(loaded)
+        except ValueError as problem:
+            errors = args[-1]
+            errors.append(f"{prefix.rstrip('.') or type(self).__name__}: {problem}")
+            return
+        for name, buffer in ours.items():
+            if buffer.shape != self._on_host[name].shape:
+                self._refill(name, buffer.device)
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def _checked(self, loaded: Mapping[str, Any]) -> dict[str, Tensor]:
+        """Copies on the host. Where a tensor is on `meta`, ours stands for it."""
+        copies = dict(self._on_host)
+        for name, buffer in loaded.items():
+            dtype, rank = copies[name].dtype, copies[name].dim()
+            if not isinstance(buffer, Tensor) or (buffer.dtype, buffer.dim()) != (dtype, rank):
+                raise ValueError(f"{name} must be a {rank}-D tensor of {dtype}, got {buffer!r}")
+            if not buffer.is_meta:
+                copies[name] = buffer.to("cpu", copy=True)
+        if (count := self._check(**copies)) != self.num_columns:
+            raise ValueError(f"there must be {self.num_columns} columns, got {count}")
+        return copies
+
+
+class PackedBucketize(_Packed):
+    """`torch.bucketize(right=True)`, with sorted boundaries for each column.
+
+    Takes float32 or float64 `values [columns, ...]`, or 1-D ones and the `offsets [columns + 1]`
+    of their columns. Returns int64 of the same shape.
+    """
+
+    boundary_bits: Tensor
+    boundary_offsets: Tensor
+
+    def __init__(self, boundaries: Iterable[Numbers] | Tensor) -> None:
+        columns = _columns("boundaries", boundaries, float)
+        super().__init__(boundary_bits=_bits(columns), boundary_offsets=_offsets(columns))
+
+    @staticmethod
+    def _check(boundary_bits: Tensor, boundary_offsets: Tensor) -> int:
+        doubles = boundary_bits.contiguous().view(torch.float64).tolist()
+        return _check_sorted("boundaries", _split("boundary_offsets", doubles, boundary_offsets))
+
+    def forward(self, values: Tensor, offsets: Tensor | None = None) -> Tensor:
+        buffers = self.boundary_bits, self.boundary_offsets
+        return _ops._packed_bucketize.default(values, offsets, *buffers)
+
+
+class PackedUint64Mod(_Packed):
+    """Each id modulo its column's modulus, both read as uint64. Shapes as in `PackedBucketize`."""
+
+    mods: Tensor
+
+    def __init__(self, mods: Integers) -> None:
+        super().__init__(mods=_tensor(_items("mods", mods, _int64)))
+
+    @staticmethod
+    def _check(mods: Tensor) -> int:
+        _check_each("mods", mods, mods != 0, "not be zero")
+        return len(mods)
+
+    def forward(self, values: Tensor, offsets: Tensor | None = None) -> Tensor:
+        return _ops._packed_uint64_mod.default(values, offsets, self.mods)
+
+
+class PackedIdsEncode(_Packed):
+    """Puts the column's table id into each id's top 12 bits. Shapes as in `PackedBucketize`."""
+
+    table_ids: Tensor
+
+    def __init__(self, table_ids: Integers) -> None:
+        super().__init__(table_ids=_tensor(_items("table_ids", table_ids, _int64)))
+
+    @staticmethod
+    def _check(table_ids: Tensor) -> int:
+        _check_each("table_ids", table_ids, table_ids >> 12 == 0, "be from 0 to 4095")
+        return len(table_ids)
+
+    def forward(self, values: Tensor, offsets: Tensor | None = None) -> Tensor:
+        return _ops._packed_ids_encode.default(values, offsets, self.table_ids)
+
+
+class PackedMultiHash(_Packed):
+    """`id * mul % prime % bucket_num`, with parameters of shape `[columns, hashes]`.
+
+    Takes ids as `PackedBucketize` takes values, and returns `[hashes, *values.shape]`.
+    """
+
+    muls: Tensor
+    primes: Tensor
+    bucket_nums: Tensor
+
+    def __init__(
+        self,
+        muls: Iterable[Integers] | Tensor,
+        primes: Iterable[Integers] | Tensor,
+        bucket_nums: Iterable[Integers] | Tensor,
+    ) -> None:
+        given = {"muls": muls, "primes": primes, "bucket_nums": bucket_nums}
+        super().__init__(**{name: _matrix(name, rows) for name, rows in given.items()})
+
+    @staticmethod
+    def _check(muls: Tensor, primes: Tensor, bucket_nums: Tensor) -> int:
+        if not muls.shape == primes.shape == bucket_nums.shape:
+            shapes = ", ".join(str(list(each.shape)) for each in (muls, primes, bucket_nums))
+            raise ValueError(f"muls, primes and bucket_nums must have one shape, got {shapes}")
+        # With any other, a result could be negative.
+        _check_each("primes", primes, (primes > 0) & (primes <= 2**62), "be from 1 to 2^62")
+        _check_each("bucket_nums", bucket_nums, bucket_nums > 0, "be positive")
+        return len(muls)
+
+    def forward(self, values: Tensor, offsets: Tensor | None = None) -> Tensor:
+        buffers = self.muls, self.primes, self.bucket_nums
+        return _ops._packed_multi_hash.default(values, offsets, *buffers)
+
+
+class PackedNumberMask(_Packed):
+    """0.0 where a value equals one of its column's masks, in the value's dtype, and 1.0 elsewhere.
+
+    Takes float32, float64, int32 or int64. Shapes as in `PackedBucketize`.
+    """
+
+    mask_bits: Tensor
+    mask_offsets: Tensor
+
+    def __init__(self, masks: Iterable[Numbers] | Tensor) -> None:
+        columns = [
+            sorted(mask for mask in column if not math.isnan(mask))  # NaN matches nothing.
+            for column in _columns("masks", masks, _exact_double)
+        ]
+        super().__init__(mask_bits=_bits(columns), mask_offsets=_offsets(columns))
+
+    @staticmethod
+    def _check(mask_bits: Tensor, mask_offsets: Tensor) -> int:
+        doubles = mask_bits.contiguous().view(torch.float64).tolist()
+        return _check_sorted("masks", _split("mask_offsets", doubles, mask_offsets))
+
+    def forward(self, values: Tensor, offsets: Tensor | None = None) -> Tensor:
+        return _ops._packed_number_mask.default(values, offsets, self.mask_bits, self.mask_offsets)
+
+
+class PackedStringMask(_Packed):
+    """0.0 where a string equals one of its column's masks, and 1.0 elsewhere.
+
+    Takes the int8 `bytes` and the `offsets` of all strings, column after column. Returns
+    `[columns, n]`, or `[strings]` if `column_offsets [columns + 1]` say where each column begins.
+    """
+
+    mask_bytes: Tensor
+    mask_byte_offsets: Tensor
+    mask_offsets: Tensor
+
+    def __init__(self, masks: Iterable[Sequence[str | bytes]]) -> None:
+        columns = [sorted(column, key=_length_first) for column in _columns("masks", masks, _utf8)]
+        strings = [string for column in columns for string in column]
+        super().__init__(
+            mask_bytes=_tensor(list(b"".join(strings)), torch.uint8),
+            mask_byte_offsets=_offsets(strings),
+            mask_offsets=_offsets(columns),
+        )
+
+    @staticmethod
+    def _check(mask_bytes: Tensor, mask_byte_offsets: Tensor, mask_offsets: Tensor) -> int:
+        strings = _split("mask_byte_offsets", bytes(mask_bytes.tolist()), mask_byte_offsets)
+        return _check_sorted(
+            "masks", _split("mask_offsets", [*map(_length_first, strings)], mask_offsets)
+        )
+
+    def forward(
+        self, bytes: Tensor, offsets: Tensor, column_offsets: Tensor | None = None
+    ) -> Tensor:
+        buffers = self.mask_bytes, self.mask_byte_offsets, self.mask_offsets
+        return _ops._packed_string_mask.default(bytes, offsets, column_offsets, *buffers)
+
+
+# From the constructors' arguments to buffers.
+
+
+def _items(name: str, items: Any, convert: Callable[[Any], Any]) -> list[Any]:
+    items = items.tolist() if isinstance(items, Tensor) else items
+    if isinstance(items, str | bytes) or not isinstance(items, Iterable):
+        raise TypeError(f"{name} must be a list, got {items!r}")
+    try:
+        return [convert(item) for item in items]
+    except TypeError as problem:
+        raise TypeError(f"{name}: {problem}") from None
+    except ValueError as problem:
+        raise ValueError(f"{name}: {problem}") from None
+
+
+def _columns(name: str, columns: Any, convert: Callable[[Any], Any]) -> list[list[Any]]:
+    columns = _items(name, columns, lambda column: column)
+    return [_items(f"{name}[{index}]", column, convert) for index, column in enumerate(columns)]
+
+
+def _int64(number: Any) -> int:
+    """A uint64 keeps its bits."""
+    value = operator.index(number)
+    if not -(2**63) <= value < 2**64:
+        raise ValueError(f"{value} does not fit 64 bits")
+    return value - 2**64 if value >= 2**63 else value
+
+
+def _exact_double(number: Any) -> float:
+    number = number.item() if isinstance(number, Tensor) else number
+    if is_inexact_id(number):
+        raise ValueError(
+            f"{number} does not fit a double, so it would match another id. Mask such ids with "
+            "torch.isin, or pass a float for float values"
+        )
+    return float(number)
+
+
+def _utf8(string: Any) -> bytes:
+    if not isinstance(string, str | bytes):
+        raise TypeError(f"{string!r} is not a string")
+    return string.encode() if isinstance(string, str) else string
+
+
+def _length_first(string: bytes) -> tuple[int, bytes]:
+    return len(string), string
+
+
+def _tensor(items: Sequence[Any], dtype: torch.dtype = torch.int64) -> Tensor:
+    return torch.tensor(items, dtype=dtype, device="cpu")
+
+
+def _matrix(name: str, rows: Any) -> Tensor:
+    rows = _columns(name, rows, _int64)
+    if len(widths := sorted({len(row) for row in rows})) > 1:
+        raise ValueError(f"{name} must have equally many entries for each column, got {widths}")
+    return _tensor(rows)
+
+
+def _bits(columns: list[list[float]]) -> Tensor:
+    return _tensor([item for column in columns for item in column], torch.float64).view(torch.int64)
+
+
+def _offsets(segments: Iterable[Sized]) -> Tensor:
+    return _tensor([0, *accumulate(map(len, segments))])
+
+
+# Checks of buffers, which may come from a checkpoint.
+
+
+def _split(name: str, items: Sequence[Any], offsets: Tensor) -> list[Any]:
+    cuts = offsets.tolist()
+    if cuts[:1] != [0] or cuts[-1] != len(items) or cuts != sorted(cuts):
+        raise ValueError(f"{name} must rise from 0 to {len(items)}, got {offsets}")
+    return [items[start:end] for start, end in pairwise(cuts)]
+
+
+def _check_sorted(name: str, columns: list[Any]) -> int:
+    for index, column in enumerate(columns):
+        if any(item != item for item in column):
+            raise ValueError(f"{name}[{index}] must not hold NaN")
+        for before, item in pairwise(column):
+            if item < before:
+                raise ValueError(f"{name}[{index}] must be sorted, got {item!r} after {before!r}")
+    return len(columns)
+
+
+def _check_each(name: str, items: Tensor, is_valid: Tensor, rule: str) -> None:
+    if not is_valid.all():
+        index = (~is_valid).nonzero()[0].tolist()
+        raise ValueError(f"{name}{index} must {rule}, got {items[tuple(index)].item()}")

@@ -1,0 +1,73 @@
+"""Selecting segments. That and adding their copies back up are each other's gradient."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from serrate._core.autograd import ReverseOnly, differentiable_op, gradient_op
+from serrate._core.registry import Kernel, composite_op
+
+
+def _fake_select(
+    values: Tensor, lengths: Tensor, indices: Tensor, num_rows: int | None
+) -> list[Tensor]:
+    """The last three are the selection: the segments, and the offsets on both sides."""
+    size = torch.library.get_ctx().new_dynamic_size() if num_rows is None else num_rows
+    return [
+        values.new_empty(size, values.shape[1]),
+        lengths.new_empty(indices.shape),
+        indices.new_empty(indices.shape, dtype=torch.int32),
+        *(each.new_empty(each.numel() + 1, dtype=torch.int64) for each in (lengths, indices)),
+    ]
+
+
+def _fake_index_add(grad_output: Tensor, selection: list[Tensor], num_rows: int) -> Tensor:
+    return grad_output.new_empty(num_rows, grad_output.shape[1])
+
+
+class JaggedIndexSelect(ReverseOnly):
+    @staticmethod
+    def forward(ctx: Any, kernel: Kernel, constants: tuple[Any, ...], values: Tensor) -> Any:
+        rows, lengths, *selection = kernel(values, *constants)
+        ctx.save_for_backward(*selection)
+        ctx.values_shape = values.shape
+        ctx.set_materialize_grads(False)  # The lengths have none.
+        return rows, lengths
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return None, None, None
+        return None, None, index_add(grad, ctx.saved_tensors, ctx.values_shape[0])
+
+
+class JaggedIndexAdd(ReverseOnly):
+    @staticmethod
+    def forward(ctx: Any, kernel: Kernel, constants: tuple[Any, ...], rows: Tensor) -> Tensor:
+        ctx.save_for_backward(*constants[0])
+        ctx.rows_shape = rows.shape
+        return kernel(rows, *constants)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        segments, source_offsets, _ = ctx.saved_tensors
+        select = torch.ops.serrate.jagged_index_select.default
+        # Rows in front of the first offset make one more segment.
+        lengths = source_offsets.diff(prepend=source_offsets.new_zeros(1))
+        return None, None, select(grad, lengths, segments + 1, ctx.rows_shape[0])[0]
+
+
+_select = differentiable_op("_jagged_index_select", _fake_select, JaggedIndexSelect)
+index_add = gradient_op("_jagged_index_select_backward", _fake_index_add, JaggedIndexAdd)
+
+
+# FBGEMM has `int?`, for which every new number of rows would compile again.
+@composite_op(
+    "jagged_index_select(Tensor values, Tensor lengths, Tensor indices, "
+    "SymInt? num_dense_output_rows=None) -> Tensor[]"
+)
+def jagged_index_select(
+    values: Tensor, lengths: Tensor, indices: Tensor, num_dense_output_rows: int | None = None
+) -> list[Tensor]:
+    return list(_select(values, lengths, indices, num_dense_output_rows)[:2])
