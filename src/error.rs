@@ -2,27 +2,29 @@
 
 use std::fmt;
 
-use crate::cuda::LaunchFailure;
-use crate::torch::Device;
-
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    /// Names the argument, what was expected and what arrived.
+    /// A bad argument. The message names it, and says what was expected and what arrived.
     #[error("{0}")]
     Invalid(String),
 
     // Batch-size finders look for the words "CUDA out of memory."
     #[error(
-        "{} out of memory. Tried to allocate {:.2} MiB on {device}{reason}",
-        device.kind(),
-        *bytes as f64 / f64::from(1 << 20)
+        "{} out of memory. Tried to allocate {:.2} MiB on {}{reason}",
+        if gpu.is_some() { "CUDA" } else { "CPU" },
+        *bytes as f64 / f64::from(1 << 20),
+        gpu.map_or("cpu".into(), |gpu| format!("cuda:{gpu}"))
     )]
-    OutOfMemory { device: Device, bytes: usize, reason: Reason },
+    OutOfMemory { gpu: Option<i32>, bytes: usize, reason: Reason },
 
-    #[error(transparent)]
-    Launch(#[from] LaunchFailure),
+    #[error("CUDA out of memory. The driver has no room to load the kernel")]
+    DriverOutOfMemory,
+
+    /// Any other failure of CUDA, with advice where there is some.
+    #[error("{0}")]
+    Cuda(String),
 
     #[error("this build of PyTorch has no CUDA support, and serrate runs on no other GPU")]
     NoCuda,
@@ -54,12 +56,13 @@ impl fmt::Display for Reason {
 }
 
 impl Error {
-    pub fn out_of_memory(device: Device, bytes: usize) -> Self {
-        Self::OutOfMemory { device, bytes, reason: Reason(None) }
+    /// Without a `gpu`, the host has run out.
+    pub fn out_of_memory(gpu: Option<i32>, bytes: usize) -> Self {
+        Self::OutOfMemory { gpu, bytes, reason: Reason(None) }
     }
 
     pub fn is_out_of_memory(&self) -> bool {
-        matches!(self, Self::OutOfMemory { .. } | Self::Launch(LaunchFailure::OutOfMemory))
+        matches!(self, Self::OutOfMemory { .. } | Self::DriverOutOfMemory)
     }
 
     /// Puts an argument's name in front of the reason for which it could not be taken.
@@ -71,7 +74,7 @@ impl Error {
     }
 }
 
-/// An [`Error::Invalid`] from a format string.
+/// Makes an [`Error::Invalid`] from a format string.
 macro_rules! invalid {
     ($($message:tt)+) => { $crate::error::Error::Invalid(format!($($message)+)) };
 }

@@ -32,7 +32,9 @@
 
 mod common;
 mod cuda;
+mod driver;
 mod error;
+mod list;
 #[cfg(feature = "python")]
 mod python;
 mod torch;

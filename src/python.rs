@@ -1,13 +1,5 @@
 //! `serrate._native`, through which Python hands our kernels to PyTorch's dispatcher.
 
-/// A thread that Python does not know drops it without the GIL, whose holder may be waiting for it.
-pub fn drop_holding_the_gil<T>(value: T) {
-    // SAFETY: it needs no GIL, and answers null before and after the interpreter's life.
-    if !unsafe { pyo3::ffi::PyGILState_GetThisThreadState() }.is_null() {
-        pyo3::Python::try_attach(|_| drop(value));
-    }
-}
-
 #[pyo3::pymodule]
 mod _native {
     use std::collections::HashMap;
@@ -15,14 +7,14 @@ mod _native {
     use pyo3::exceptions::{PyImportError, PyKeyError, PyRuntimeError};
     use pyo3::prelude::*;
 
-    use crate::{cuda, ops, torch};
+    use crate::{driver, ops, torch};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
     #[pymodule_export]
-    const CUDA_VERSION: &str = cuda::TOOLKIT_VERSION;
+    const CUDA_VERSION: &str = driver::TOOLKIT_VERSION;
     #[pymodule_export]
-    const CUDA_ARCHITECTURES: &str = cuda::ARCHITECTURES;
+    const CUDA_ARCHITECTURES: &str = driver::ARCHITECTURES;
 
     #[pymodule_init]
     fn init(_module: &Bound<'_, PyModule>) -> PyResult<()> {

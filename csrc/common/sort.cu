@@ -27,6 +27,8 @@ struct SortArgs {      // [rust]
   int32_t end_bit;      // [rust: u32]
   bool has_wide_keys;   // in `sorted_keys`: 64 bits, and not 32, to which int64 keys are clamped
   bool has_wide_values;
+  bool is_short;  // A short list gets smaller tiles, so that it still fills the GPU.
+  bool fits_l2;
 };
 
 namespace {
@@ -34,13 +36,11 @@ namespace {
 // Chosen on an H100.
 constexpr int kThreads = 256;
 constexpr int kManyKeysPerThread = 16;
-constexpr int kFewKeysPerThread = 4;  // for short lists, which need the blocks more
-constexpr int64_t kMaxShortList = 1 << 19;
+constexpr int kFewKeysPerThread = 4;
 constexpr int kMaxDigitBits = 10;
 constexpr int kMaxTilesWithoutCount = 12;
 constexpr int kMaxTilesWithoutScan = 24;
 // Beyond the L2 cache, runs must be long enough to fill sectors.
-constexpr int64_t kMaxCachedKeys = 1 << 23;
 constexpr int kUncachedDigitBits = 8;
 
 constexpr int kWarps = kThreads / kWarpSize;
@@ -358,7 +358,7 @@ template <class Key, class Value, int KeysPerThread>
 cudaError_t sort_in_tiles(const WithScratch<SortArgs>& call, cudaStream_t stream) {
   const SortArgs& args = call.args;
   const int64_t size = args.keys.size;
-  const int max_bits = size <= kMaxCachedKeys ? kMaxDigitBits : kUncachedDigitBits;
+  const int max_bits = args.fits_l2 ? kMaxDigitBits : kUncachedDigitBits;
   const int num_passes = std::max<int>(ceil_div(args.end_bit - args.begin_bit, max_bits), 1);
   Pass<Key, KeysPerThread> pass = {args.keys, args.values};
   pass.num_tiles = ceil_div(size, pass.kTileSize);
@@ -392,9 +392,8 @@ cudaError_t sort_in_tiles(const WithScratch<SortArgs>& call, cudaStream_t stream
 
 template <class Key, class Value>
 cudaError_t sort(const WithScratch<SortArgs>& call, cudaStream_t stream) {
-  return call.args.keys.size <= kMaxShortList
-             ? sort_in_tiles<Key, Value, kFewKeysPerThread>(call, stream)
-             : sort_in_tiles<Key, Value, kManyKeysPerThread>(call, stream);
+  return call.args.is_short ? sort_in_tiles<Key, Value, kFewKeysPerThread>(call, stream)
+                            : sort_in_tiles<Key, Value, kManyKeysPerThread>(call, stream);
 }
 
 }  // namespace

@@ -136,12 +136,7 @@ pub fn counter(name: &str, tensor: &Tensor, on: Device) -> Result<()> {
 }
 
 pub fn contiguous(name: &str, tensor: &Tensor) -> Result<()> {
-    ensure!(
-        tensor.is_contiguous(),
-        "{name} must be contiguous, got strides {:?}",
-        tensor.strides()
-    );
-    Ok(())
+    tensor.check_is_contiguous(name)
 }
 
 /// That no two elements of a tensor which an op writes are one, as in an expanded view.

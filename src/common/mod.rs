@@ -3,8 +3,9 @@
 pub mod check;
 pub mod divisor;
 pub mod layout;
-pub mod list;
 pub mod number;
 pub mod offsets;
 pub mod prefetch;
 pub mod sort;
+
+pub(crate) use crate::list;

@@ -1,12 +1,11 @@
 //! Ids and offsets as the kernels take them.
 
-use crate::common::layout::Dim;
-use crate::torch::{DType, InPlace, Tensor};
+use crate::torch::{DType, Dim, InPlace, Tensor};
 
 super::declarations!("common/indices.cuh");
 
 impl Indices {
-    /// Of a tensor that has passed [`crate::common::check::indices`], or a contiguous one of any rank.
+    /// Of a tensor that has passed `check::indices`, or a contiguous one of any rank.
     pub fn of(tensor: &Tensor) -> Self {
         assert!(DType::INDICES.contains(&tensor.dtype()));
         let Dim { size, stride } = tensor.flat().expect("the indices are one stride apart");

@@ -1,44 +1,22 @@
 //! Host memory that is pinned, and that every GPU can address.
 
-use std::ffi::{c_long, c_void};
 use std::mem::{self, ManuallyDrop};
 use std::sync::{Mutex, PoisonError};
 use std::{process, ptr};
 
+use cudarc::driver::sys::{
+    self, CUmemorytype, CUpointer_attribute, CUresult, CUstreamCaptureMode, CUstreamCaptureStatus,
+};
 use memmap2::{Advice, MmapMut};
 use sysinfo::System;
 
-use super::{Status, Stream, check_and_clear};
+use crate::driver::{Context, check};
 use crate::error::{Error, Result};
-use crate::torch::{CudaGuard, Device, parallel};
+use crate::torch::{CudaGuard, parallel};
 
-const PORTABLE_AND_MAPPED: u32 = 1 | 2;
-const RELAXED_CAPTURE_MODE: i32 = 2;
 const PAGE_BYTES: usize = 4096;
 
-/// `cudaPointerAttributes`, with the room that CUDA 13 has added.
-#[repr(C)]
-#[derive(Default)]
-struct PointerAttributes {
-    kind: i32,
-    gpu: i32,
-    device_address: usize,
-    host_address: usize,
-    reserved: [c_long; 8],
-}
-
-unsafe extern "C" {
-    fn cudaHostRegister(memory: *mut c_void, bytes: usize, flags: u32) -> Status;
-    fn cudaHostUnregister(memory: *mut c_void) -> Status;
-    safe fn cudaPointerGetAttributes(result: &mut PointerAttributes, address: *const u8) -> Status;
-    safe fn cudaMalloc(memory: &mut usize, bytes: usize) -> Status;
-    fn cudaFree(memory: usize) -> Status;
-    fn cudaStreamIsCapturing(stream: Stream, capture_status: &mut i32) -> Status;
-    safe fn cudaThreadExchangeStreamCaptureMode(mode: &mut i32) -> Status;
-    safe fn cudaDeviceSynchronize() -> Status;
-}
-
-/// What the machine and the container can still give without swapping, if they say.
+/// The memory that the machine and the container can still give without swapping, if they say.
 fn available_bytes() -> Option<u64> {
     let mut system = System::new();
     system.refresh_memory();
@@ -48,6 +26,7 @@ fn available_bytes() -> Option<u64> {
     Some(of_machine.min(of_container.unwrap_or(u64::MAX)))
 }
 
+/// Owns some mapped memory, and frees it once no kernel can be using it.
 pub struct MappedMemory {
     pages: ManuallyDrop<PinnedPages>,
     process: u32,
@@ -57,7 +36,7 @@ impl MappedMemory {
     /// Returns the address that kernels use, and the memory's owner.
     pub fn new(bytes: usize, gpu: i32) -> Result<(*mut u8, Self)> {
         release_unused(None);
-        let out_of_memory = || Error::out_of_memory(Device::Cpu, bytes);
+        let out_of_memory = || Error::out_of_memory(None, bytes);
         // Linux would promise the pages, and then kill the process that touches them.
         if available_bytes().is_some_and(|available| bytes as u64 > available) {
             return Err(out_of_memory());
@@ -72,18 +51,19 @@ impl MappedMemory {
             chunk.iter_mut().step_by(PAGE_BYTES).for_each(|byte| *byte = 0);
         });
 
-        let _guards = (CudaGuard::new(gpu)?, SparingCaptures::new());
+        let (_context, _relaxed) = (Context::enter(gpu)?, RelaxedCapture::new());
+        let start = pages.as_mut_ptr().cast();
+        let flags = sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP;
         // SAFETY: the pages stay until they are unregistered.
-        let status =
-            unsafe { cudaHostRegister(pages.as_mut_ptr().cast(), bytes, PORTABLE_AND_MAPPED) };
-        check_and_clear(status, gpu).map_err(|error| match error.is_out_of_memory() {
-            true => out_of_memory(),
-            false => error,
-        })?;
+        match unsafe { sys::cuMemHostRegister_v2(start, bytes, flags) } {
+            CUresult::CUDA_ERROR_OUT_OF_MEMORY => return Err(out_of_memory()),
+            result => check(result, gpu)?,
+        }
         let pages = ManuallyDrop::new(PinnedPages { mapping: pages, gpu });
-        let memory = Self { pages, process: process::id() };
-        let address = attributes(memory.pages.mapping.as_ptr(), gpu)?.device_address;
-        Ok((ptr::with_exposed_provenance_mut(address), memory))
+        let (memory, mut address) = (Self { pages, process: process::id() }, 0);
+        // SAFETY: the pages are registered, and the driver writes one address.
+        check(unsafe { sys::cuMemHostGetDevicePointer_v2(&mut address, start, 0) }, gpu)?;
+        Ok((ptr::with_exposed_provenance_mut(address as usize), memory))
     }
 }
 
@@ -116,63 +96,76 @@ fn release_unused(pages: Option<PinnedPages>) {
 impl PinnedPages {
     /// Returns false inside a CUDA graph's capture, where the garbage collector may well call this.
     fn unpin(&mut self) -> Result<bool> {
-        let (gpu, guard) = (self.gpu, CudaGuard::new(self.gpu)?);
-        let mut capture_status = 0;
+        let gpu = self.gpu;
+        let stream = CudaGuard::new(gpu)?.current_stream()?;
+        let _context = Context::enter(gpu)?;
+        let mut capture = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
         // SAFETY: PyTorch never destroys a stream.
-        let status = unsafe { cudaStreamIsCapturing(guard.current_stream()?, &mut capture_status) };
-        check_and_clear(status, gpu)?;
-        if capture_status != 0 {
+        check(unsafe { sys::cuStreamIsCapturing(stream.cast(), &mut capture) }, gpu)?;
+        if capture != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE {
             return Ok(false);
         }
-        let _sparing = SparingCaptures::new();
-        wait_for_kernels(gpu)?;
+        let _relaxed = RelaxedCapture::new();
+        check(wait_for_kernels(), gpu)?;
         // SAFETY: we have registered these pages, and nothing uses them again.
-        let status = unsafe { cudaHostUnregister(self.mapping.as_mut_ptr().cast()) };
-        check_and_clear(status, gpu).map(|()| true)
+        check(unsafe { sys::cuMemHostUnregister(self.mapping.as_mut_ptr().cast()) }, gpu)?;
+        Ok(true)
     }
 }
 
-/// Synchronising the GPU would end another thread's capture, of which we cannot know. Freeing some
-/// of its memory waits for every stream too, and is allowed.
-fn wait_for_kernels(gpu: i32) -> Result<()> {
+/// Waits for every stream of the current context, by freeing some of its memory. Synchronising the
+/// GPU would end another thread's capture, of which we cannot know, so that is the last resort.
+fn wait_for_kernels() -> CUresult {
     let mut byte = 0;
-    let status = match check_and_clear(cudaMalloc(&mut byte, 1), gpu) {
-        // SAFETY: we have just allocated it.
-        Ok(()) => unsafe { cudaFree(byte) },
-        Err(_) => cudaDeviceSynchronize(),
-    };
-    check_and_clear(status, gpu)
+    // SAFETY: we free only what we have just allocated.
+    unsafe {
+        match sys::cuMemAlloc_v2(&mut byte, 1) {
+            CUresult::CUDA_SUCCESS => sys::cuMemFree_v2(byte),
+            _ => sys::cuCtxSynchronize(),
+        }
+    }
 }
 
 /// Until it is dropped, this thread may pin, allocate and free without ending any graph's capture.
-struct SparingCaptures {
-    previous_mode: i32,
+struct RelaxedCapture {
+    other_mode: CUstreamCaptureMode,
 }
 
-impl SparingCaptures {
+impl RelaxedCapture {
     fn new() -> Self {
-        let mut mode = RELAXED_CAPTURE_MODE;
-        cudaThreadExchangeStreamCaptureMode(&mut mode);
-        Self { previous_mode: mode }
+        let mut this = Self { other_mode: CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED };
+        this.swap_modes();
+        this
+    }
+
+    fn swap_modes(&mut self) {
+        // SAFETY: the driver reads and writes one mode.
+        unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut self.other_mode) };
     }
 }
 
-impl Drop for SparingCaptures {
+impl Drop for RelaxedCapture {
     fn drop(&mut self) {
-        cudaThreadExchangeStreamCaptureMode(&mut self.previous_mode);
+        self.swap_modes();
     }
-}
-
-fn attributes(address: *const u8, gpu: i32) -> Result<PointerAttributes> {
-    let mut attributes = PointerAttributes::default();
-    check_and_clear(cudaPointerGetAttributes(&mut attributes, address), gpu)?;
-    Ok(attributes)
 }
 
 /// Whether the CPU finds the same memory at a GPU's address, as it does if that is mapped or managed.
 pub fn is_shared_with_host(address: *const u8, gpu: i32) -> Result<bool> {
-    let _guard = CudaGuard::new(gpu)?;
-    Ok(attributes(address, gpu)?.host_address == address.addr())
+    let _context = Context::enter(gpu)?;
+    let (mut kind, mut is_managed, mut host_address) = (0_u32, 0_u32, 0_usize);
+    let mut names = [
+        CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+        CUpointer_attribute::CU_POINTER_ATTRIBUTE_IS_MANAGED,
+        CUpointer_attribute::CU_POINTER_ATTRIBUTE_HOST_POINTER,
+    ];
+    let mut values =
+        [(&raw mut kind).cast(), (&raw mut is_managed).cast(), (&raw mut host_address).cast()];
+    let (names, values) = (names.as_mut_ptr(), values.as_mut_ptr());
+    // SAFETY: each of the three values has room for its attribute.
+    check(unsafe { sys::cuPointerGetAttributes(3, names, values, address as u64) }, gpu)?;
+    let is_on_host = kind == CUmemorytype::CU_MEMORYTYPE_HOST as u32 || is_managed != 0;
+    Ok(is_on_host && host_address == address.addr())
 }
 
 #[cfg(test)]

@@ -5,8 +5,8 @@ use std::iter;
 use bytemuck::{cast_slice, cast_slice_mut};
 
 use super::launch;
-use crate::common::list;
 use crate::error::Result;
+use crate::list;
 use crate::torch::{DType, Device, Element, Tensor};
 
 const WORD_BYTES: usize = size_of::<i64>();

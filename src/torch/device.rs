@@ -13,10 +13,10 @@ pub enum Device {
 }
 
 impl Device {
-    pub fn kind(self) -> &'static str {
+    pub fn gpu(self) -> Option<i32> {
         match self {
-            Self::Cpu => "CPU",
-            Self::Cuda(_) => "CUDA",
+            Self::Cpu => None,
+            Self::Cuda(gpu) => Some(gpu),
         }
     }
 

@@ -3,7 +3,10 @@
 mod abi;
 mod boxed;
 mod device;
+mod dim;
 mod dtype;
+#[cfg(feature = "python")]
+mod gil;
 mod op;
 pub mod parallel;
 mod schema;
@@ -14,6 +17,7 @@ mod tensor;
 pub use abi::load;
 pub use boxed::Str;
 pub use device::{CudaGuard, Device};
+pub use dim::{Dim, collapse};
 pub use dtype::{DType, Element};
 pub use op::Op;
 pub(crate) use op::op;

@@ -96,7 +96,7 @@ fn release<T>(num_tensors: usize, arguments: T) {
     const MANY: usize = 8;
     match num_tensors {
         #[cfg(feature = "python")]
-        MANY.. => crate::python::drop_holding_the_gil(arguments),
+        MANY.. => super::gil::drop_holding_the_gil(arguments),
         _ => drop(arguments),
     }
 }

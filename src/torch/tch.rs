@@ -48,7 +48,7 @@ macro_rules! expose {
         fn $name:ident($($argument:ident: $Type:ty),* $(,)?) -> $Output:ty = $call:expr;
     )*) => {$(
         $(#[$doc])*
-        pub fn $name($($argument: $Type),*) -> Result<$Output, $crate::Error> {
+        pub fn $name($($argument: $Type),*) -> Result<$Output, $crate::torch::tch::Error> {
             use $crate::torch::tch::{Input, run};
             run(stringify!($name), || {
                 $(let $argument = &$argument.own(stringify!($argument))?;)*

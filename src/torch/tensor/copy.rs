@@ -3,9 +3,8 @@
 use std::ops::Deref;
 
 use super::Tensor;
-use crate::common::layout::{Dim, collapse};
 use crate::error::Result;
-use crate::torch::{DType, Device, abi};
+use crate::torch::{DType, Device, Dim, abi, collapse};
 
 /// An input, or a contiguous copy of it where a kernel cannot follow its strides.
 pub enum MaybeCopied<'a> {

@@ -6,7 +6,7 @@ use std::ptr;
 use smallvec::{SmallVec, smallvec};
 
 use super::Tensor;
-use crate::cuda;
+use crate::driver;
 use crate::error::{Error, Reason, Result, invalid};
 use crate::torch::{DType, Device, abi};
 
@@ -79,21 +79,22 @@ impl Tensor {
     }
 }
 
-/// Why an allocation has failed. A broken CUDA context fails it too, and no smaller batch mends that.
+/// Finds out why an allocation has failed. A broken CUDA context fails it too, and must not pass for
+/// a lack of memory, because no smaller batch would help.
 #[cold]
 fn explain(error: Error, device: Device, bytes: usize) -> Error {
-    const WORDS_FOR_A_LACK: [&str; 3] = ["out of memory", "can't allocate memory", "bad_alloc"];
-    match (error, device) {
-        (Error::Torch { reason: Reason(Some(words)), .. }, _)
-            if WORDS_FOR_A_LACK.iter().any(|lack| words.contains(lack)) =>
+    const OUT_OF_MEMORY: [&str; 3] = ["out of memory", "can't allocate memory", "bad_alloc"];
+    let gpu = device.gpu();
+    match error {
+        Error::Torch { reason: Reason(Some(words)), .. }
+            if OUT_OF_MEMORY.iter().any(|phrase| words.contains(phrase)) =>
         {
-            Error::OutOfMemory { device, bytes, reason: Reason(Some(words)) }
+            Error::OutOfMemory { gpu, bytes, reason: Reason(Some(words)) }
         }
-        (error @ Error::Torch { reason: Reason(Some(_)), .. }, _) => error,
-        (_, Device::Cpu) => Error::out_of_memory(device, bytes),
-        (_, Device::Cuda(gpu)) => match cuda::check_context(gpu) {
-            Err(error) if !error.is_out_of_memory() => error,
-            _ => Error::out_of_memory(device, bytes),
+        Error::Torch { reason: Reason(Some(_)), .. } => error,
+        _ => match gpu.map(driver::check_is_usable) {
+            Some(Err(error)) if !error.is_out_of_memory() => error,
+            _ => Error::out_of_memory(gpu, bytes),
         },
     }
 }

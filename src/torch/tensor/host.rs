@@ -6,10 +6,9 @@ use std::borrow::Cow;
 use std::ptr::{self, NonNull};
 
 use super::Tensor;
-use crate::common::layout::Dim;
-use crate::common::list;
 use crate::error::Result;
-use crate::torch::{DType, Device, Element};
+use crate::list;
+use crate::torch::{DType, Device, Dim, Element};
 
 impl Tensor {
     pub fn bytes(&self) -> &[u8] {

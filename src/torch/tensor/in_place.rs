@@ -3,7 +3,6 @@
 use std::ops::Deref;
 
 use super::Tensor;
-use crate::common::check;
 use crate::error::{Result, ensure};
 use crate::torch::{DType, Device, abi};
 
@@ -28,7 +27,7 @@ impl InPlace {
     /// That it is contiguous and aligned, so that it can be written as a block of memory.
     pub fn check_is_plain(&self, name: &str) -> Result<()> {
         ensure!(self.copy.is_none(), "{name} must be aligned to the size of its elements");
-        check::contiguous(name, self)
+        self.check_is_contiguous(name)
     }
 
     /// The first element's address, for a CUDA kernel or if it [is plain](Self::check_is_plain).

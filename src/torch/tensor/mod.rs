@@ -14,8 +14,7 @@ pub use in_place::{InPlace, Undeclared};
 pub use view::View;
 
 use super::abi::{self, Handle};
-use super::{DType, Device};
-use crate::common::layout::{Dim, collapse};
+use super::{DType, Device, Dim, collapse};
 use crate::error::{Result, ensure, invalid};
 
 /// A strided CPU or CUDA tensor whose elements all lie inside its storage.
@@ -175,6 +174,15 @@ impl Tensor {
     #[inline]
     pub fn is_contiguous(&self) -> bool {
         self.flat().is_some_and(|dim| dim.size <= 1 || dim.stride == 1)
+    }
+
+    pub fn check_is_contiguous(&self, name: &str) -> Result<()> {
+        ensure!(
+            self.is_contiguous(),
+            "{name} must be contiguous, got strides {:?}",
+            self.strides()
+        );
+        Ok(())
     }
 
     /// The first element's address on the tensor's device, or null if there is no element.
