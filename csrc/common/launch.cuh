@@ -8,7 +8,7 @@
 
 namespace serrate {
 
-constexpr int kWarpSize = 32;
+constexpr int kWarpSize = 32;  // [rust]
 constexpr unsigned kWholeWarp = 0xffffffff;
 
 __host__ __device__ constexpr int64_t ceil_div(int64_t dividend, int64_t divisor) {

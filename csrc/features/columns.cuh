@@ -1,15 +1,15 @@
-// One launch that transforms many columns.
+// Transforms many columns in one launch.
 //
-// Columns are cut into tiles of equal size, and a block owns one tile, so a few long columns among
-// many short ones fill the GPU evenly. A *layout* finds a block's tile, in a list of tensors or in
-// one packed tensor, and a *transform* fills it:
+// Columns are split into tiles of equal size, and a block owns one tile, so a few long columns
+// among many short ones fill the GPU evenly. A *layout* finds a block's tile, either in a list of
+// tensors or in one packed tensor. A *transform* computes the tile's results:
 //
 //   struct Transform {
 //     using Tile = features::Tile<N>;
-//     __device__ static void run(const Tile&, const Parameters&);  // called by the whole block
+//     __device__ static void run(const Tile&, const Parameters&);  // The whole block calls it.
 //   };
 //
-// In a packed call, `Parameters::of_column` picks one column's parameters from those of all.
+// In a packed call, `Parameters::of_column` extracts one column's parameters from those of all.
 #pragma once
 
 #include "common/indices.cuh"
@@ -18,11 +18,12 @@
 
 namespace serrate::features {
 
+// One input tensor, its output, and the parameters of its transform.
 template <class Parameters>
-struct Column {
+struct Column {  // [rust]
   const char* input;
   int64_t stride_bytes;
-  void* output;  // contiguous
+  void* output;  // The output is contiguous.
   int64_t size;
   Parameters parameters;
 
@@ -35,28 +36,27 @@ struct Column {
   }
 };
 
-// How one `Column` holds several.
-struct Packing {
+// Says how a packed call divides its single `Column` into many.
+struct PackingArgs {  // [rust]
   int64_t num_columns;
-  // Where each begins. Without any, all have the column's size, and are `stride_bytes` apart.
+  // The start of each column. If there are no offsets, every column has `Column::size` items, and
+  // the columns lie `stride_bytes` apart.
   Indices offsets;
   int64_t stride_bytes;
 };
 
 template <class Parameters>
-struct ColumnsArgs {
-  const Column<Parameters>* columns;  // on the host, as is `packing`
+struct ColumnsArgs {                  // [rust]
+  const Column<Parameters>* columns;  // This array and `packing` are in host memory.
   int64_t num_columns;
-  const Packing* packing;  // of the only column, or null
-  Number dtype;            // of the inputs
+  const PackingArgs* packing;  // Null means a list. A packed call has one `Column`.
+  Number dtype;                // The dtype of the inputs.
 };
 
-static_assert(sizeof(Packing) == 48);
-
-// The layout of a list. It travels as a kernel parameter: nothing is uploaded, nothing waits, and a
-// CUDA graph keeps its own copy.
+// The layout of a list of tensors. It is passed as a kernel parameter, so nothing is uploaded,
+// nothing waits, and a CUDA graph keeps its own copy.
 template <class Parameters, int Capacity>
-struct Listed {
+struct ListLayout {
   int32_t num_columns;
   uint32_t first_blocks[Capacity];
   Column<Parameters> columns[Capacity];
@@ -75,10 +75,11 @@ struct Listed {
   }
 };
 
+// The layout of one tensor that holds all columns.
 template <class Parameters>
-struct Packed {
+struct PackedLayout {
   Column<Parameters> whole;
-  Packing packing;
+  PackingArgs packing;
 
   template <class Tile>
   int64_t num_blocks() const {
@@ -90,14 +91,13 @@ struct Packed {
   __device__ void run() const {
     using Tile = typename Transform::Tile;
     uint32_t column;
-    const Tile tile =
-        packing.offsets.size ? cut_at_offsets<Tile>(column) : cut_evenly<Tile>(column);
+    const Tile tile = packing.offsets.size ? offset_tile<Tile>(column) : strided_tile<Tile>(column);
     if (tile.size > 0) Transform::run(tile, whole.parameters.of_column(column));
   }
 
   // Neighbouring blocks take neighbouring columns, which share cache lines in a transposed input.
   template <class Tile>
-  __device__ Tile cut_evenly(uint32_t& column) const {
+  __device__ Tile strided_tile(uint32_t& column) const {
     const uint32_t num_columns = packing.num_columns;
     column = blockIdx.x % num_columns;
     Tile tile =
@@ -107,13 +107,14 @@ struct Packed {
     return tile;
   }
 
-  // Tiles lie on a fixed grid, and each offset cuts one in two. So column c begins in block
-  // offsets[c] / kSize + c, which a search can find although the host never sees the offsets.
+  // Tiles lie on a fixed grid, and each offset splits one tile in two. So column c begins in block
+  // offsets[c] / kSize + c, which a binary search can find although the host never sees the
+  // offsets.
   //
-  // Each offset is clamped between those that the search has passed. Whatever they hold, all
-  // blocks then see the same rising ones, and write each result once.
+  // The search clamps each offset between those that it has already probed. Even if the offsets are
+  // invalid, all blocks then agree on one ascending sequence, and write each result once.
   template <class Tile>
-  __device__ Tile cut_at_offsets(uint32_t& column) const {
+  __device__ Tile offset_tile(uint32_t& column) const {
     int64_t start = 0, end = whole.size;
     column = 0;
     for (uint32_t beyond = packing.num_columns; beyond - column > 1;) {
@@ -131,14 +132,14 @@ struct Packed {
 };
 
 template <class Transform, class Layout>
-__global__ __launch_bounds__(kTileThreads, Transform::Tile::kResident) void columns_kernel(
+__global__ __launch_bounds__(kTileThreads, Transform::Tile::kMinBlocks) void columns_kernel(
     const __grid_constant__ Layout layout) {
   layout.template run<Transform>();
 }
 
 template <class Transform, int Capacity, class Parameters>
 cudaError_t launch_in_batches(const ColumnsArgs<Parameters>& args, cudaStream_t stream) {
-  using Layout = Listed<Parameters, Capacity>;
+  using Layout = ListLayout<Parameters, Capacity>;
   cudaError_t status = cudaSuccess;
   for (int64_t next = 0; next < args.num_columns && status == cudaSuccess;) {
     Layout list = {};
@@ -154,7 +155,7 @@ cudaError_t launch_in_batches(const ColumnsArgs<Parameters>& args, cudaStream_t 
   return status;
 }
 
-// A launch copies the whole layout, used or not, so a few columns get a small one.
+// A launch copies the whole layout, unused entries included, so a short list gets a small one.
 template <class Transform, class Parameters>
 cudaError_t launch_listed(const ColumnsArgs<Parameters>& args, cudaStream_t stream) {
   constexpr int kFew = 32, kMany = 256;
@@ -164,11 +165,11 @@ cudaError_t launch_listed(const ColumnsArgs<Parameters>& args, cudaStream_t stre
 
 template <class Transform, class Parameters>
 cudaError_t launch_packed(const ColumnsArgs<Parameters>& args, cudaStream_t stream) {
-  const Packed<Parameters> packed = {args.columns[0], *args.packing};
+  const PackedLayout<Parameters> packed = {args.columns[0], *args.packing};
   const int64_t num_blocks = packed.template num_blocks<typename Transform::Tile>();
   if (packed.whole.size == 0) return cudaSuccess;
-  return launch(columns_kernel<Transform, Packed<Parameters>>, {num_blocks, kTileThreads}, stream,
-                packed);
+  return launch(columns_kernel<Transform, PackedLayout<Parameters>>, {num_blocks, kTileThreads},
+                stream, packed);
 }
 
 template <class Transform, class Parameters>
@@ -177,7 +178,7 @@ cudaError_t launch_columns(const ColumnsArgs<Parameters>& args, cudaStream_t str
                       : launch_listed<Transform>(args, stream);
 }
 
-// For a transform of int32 or int64 ids.
+// Launches the transform's instance for int32 or for int64 ids.
 template <template <class> class Transform, class Parameters>
 cudaError_t launch_on_ids(const ColumnsArgs<Parameters>& args, cudaStream_t stream) {
   return args.dtype == Number::kInt64 ? launch_columns<Transform<int64_t>>(args, stream)

@@ -1,4 +1,4 @@
-// fused_int64_to_string_int8: [123, -45] becomes the bytes "123-45" and the offsets [0, 3, 6].
+// fused_int64_to_string_int8 turns [123, -45] into the bytes "123-45" and the offsets [0, 3, 6].
 //
 // The host needs the number of bytes before it can allocate them, so there are three kernels:
 //   Measure     puts each tile's number of bytes into the offset at its end,
@@ -15,13 +15,11 @@
 
 namespace serrate::features {
 
-// A column's output is its offsets.
-struct Total {
+// The parameters of `Measure` and `Accumulate`, whose output is the column's offsets.
+struct ColumnTotal {  // [rust]
   int64_t* num_bytes;
   int64_t num_values;
 };
-
-static_assert(sizeof(Total) == 16);
 
 namespace {
 
@@ -29,8 +27,8 @@ using ValueTile = Tile<4>;
 constexpr int kMaxDigits = 19, kMaxLength = kMaxDigits + 1;
 
 __device__ int count_digits(uint64_t value) {
-  value |= 1;                                               // so that 0 has a digit
-  const int at_least = (64 - __clzll(value)) * 1233 >> 12;  // 1233 / 2^12 is just below log10(2)
+  value |= 1;                                               // This gives 0 one digit.
+  const int at_least = (64 - __clzll(value)) * 1233 >> 12;  // 1233 / 2^12 is just below log10(2).
   return at_least + (value >= power<10>(at_least));
 }
 
@@ -39,7 +37,7 @@ __device__ int length_of(int64_t value) { return count_digits(magnitude(value)) 
 struct Measure {
   using Tile = ValueTile;
 
-  __device__ static void run(const Tile& tile, const Total&) {
+  __device__ static void run(const Tile& tile, const ColumnTotal&) {
     int64_t values[Tile::kPerThread];
     tile.read(values);
     int num_bytes = 0;
@@ -53,12 +51,12 @@ struct Measure {
 };
 
 struct Accumulate {
-  // One block for each column, empty or not.
+  // Every column gets exactly one block, even an empty column.
   struct Tile : ValueTile {
     static int64_t count_for(int64_t) { return 1; }
   };
 
-  __device__ static void run(const Tile& tile, const Total& total) {
+  __device__ static void run(const Tile& tile, const ColumnTotal& total) {
     constexpr int kPerThread = 8;
     using Scan = cub::BlockScan<int64_t, kTileThreads, cub::BLOCK_SCAN_WARP_SCANS>;
     __shared__ Scan::TempStorage shared;
@@ -86,8 +84,8 @@ struct Accumulate {
   }
 };
 
-// The four characters of a number below 10,000, in the order of memory. Each step halves all parts
-// at once, and divides by multiplying.
+// Returns the four digits of a number below 10,000 as characters, in memory order. Each step splits
+// all parts of the number in two at once, and divides by multiplying.
 __device__ uint32_t four_digits(uint32_t number) {
   const uint32_t hundreds = number * 5243 >> 19;
   const uint32_t pairs = hundreds + ((number - 100 * hundreds) << 16);
@@ -95,7 +93,8 @@ __device__ uint32_t four_digits(uint32_t number) {
   return tens + ((pairs - 10 * tens) << 8) + '0' * 0x01010101;
 }
 
-// Writes those of a group's four digits that are among the `count` in front of `end`.
+// Writes one group of four digits, counted from the right, of a number that has `count` digits and
+// ends at `end`. It skips leading zeros.
 template <int Group>
 __device__ void print_group(uint32_t number, int count, char* end) {
   const uint32_t digits = four_digits(number);
@@ -106,7 +105,7 @@ __device__ void print_group(uint32_t number, int count, char* end) {
   }
 }
 
-// Dividing 64 bits is slow, so the groups come from chunks of eight digits.
+// A 64-bit division is slow, so the value is first split into chunks of eight digits.
 __device__ void print(int64_t value, int length, char* text) {
   constexpr uint32_t kGroup = 10'000, kChunk = kGroup * kGroup;
   if (value < 0) *text = '-';
@@ -124,7 +123,7 @@ __device__ void print(int64_t value, int length, char* text) {
   print_group<4>(high, count, end);
 }
 
-// From shared memory, where the bytes have their target's alignment.
+// Copies from shared memory, where the bytes must have the same alignment as at their target.
 __device__ void copy_out(const char* source, char* target, int num_bytes) {
   const int head = min(num_bytes, int(-uintptr_t(target) % kMaxAccessBytes));
   const int tail = num_bytes - (num_bytes - head) % kMaxAccessBytes;
@@ -140,7 +139,7 @@ struct Print {
   using Tile = ValueTile;
   static constexpr int N = Tile::kPerThread;
 
-  // One scan serves all of a thread's lengths, each in its own bits.
+  // A thread packs its N lengths into bit fields of one word, so that one scan sums them all.
   static constexpr int kBits = 64 / N;
   static_assert(kTileThreads * kMaxLength < 1 << kBits);
 
@@ -180,13 +179,13 @@ struct Print {
 
 }  // namespace
 
-extern "C" cudaError_t serrate_measure_decimals(const ColumnsArgs<Total>& args,
+extern "C" cudaError_t serrate_measure_decimals(const ColumnsArgs<ColumnTotal>& args,
                                                 cudaStream_t stream) {
   const cudaError_t status = launch_listed<Measure>(args, stream);
   return status == cudaSuccess ? launch_listed<Accumulate>(args, stream) : status;
 }
 
-// A column's parameter is its bytes, as many as were measured.
+// A column's parameter points to its output bytes, which are as many as were measured.
 extern "C" cudaError_t serrate_print_decimals(const ColumnsArgs<char*>& args, cudaStream_t stream) {
   return launch_listed<Print>(args, stream);
 }

@@ -5,6 +5,10 @@
 
 namespace serrate::features {
 
+constexpr uint64_t kFarm0 = 0xc3a5c85c97cb3127;  // [rust: u64]
+constexpr uint64_t kFarm1 = 0xb492b66fbe98f273;  // [rust: u64]
+constexpr uint64_t kFarm2 = 0x9ae16a3b2f90404f;  // [rust: u64]
+
 __device__ inline uint64_t shift_mix(uint64_t value) { return value ^ value >> 47; }
 
 class Farm {
@@ -32,9 +36,7 @@ class Farm {
   }
 
  private:
-  static constexpr uint64_t k0 = 0xc3a5c85c97cb3127;
-  static constexpr uint64_t k1 = 0xb492b66fbe98f273;
-  static constexpr uint64_t k2 = 0x9ae16a3b2f90404f;
+  static constexpr uint64_t k0 = kFarm0, k1 = kFarm1, k2 = kFarm2;
 
   struct Pair {
     uint64_t first, second;
@@ -55,7 +57,7 @@ class Farm {
     return shift_mix(y * k2 ^ z * k0) * k2;
   }
 
-  // From the first two words and the last two.
+  // Combines a string's first two words with its last two.
   __device__ static Pair ends(uint64_t a, uint64_t b, uint64_t before_last, uint64_t last,
                               uint64_t mul) {
     const uint64_t c = last * mul;
@@ -75,7 +77,8 @@ class Farm {
     return {d + words.at[3], rotated(b + c + words.at[3], 21) + rotated(d, 44) + c};
   }
 
-  // A round takes 64 bytes. The last one takes the last 64, with other constants.
+  // Hashes more than 64 bytes, in rounds of 64. The last round takes the string's last 64 bytes,
+  // and uses other constants.
   __device__ static uint64_t in_rounds(const String& string) {
     uint64_t x = 81 * k2 + string.word(0), y = 81 * k1 + 113, z = shift_mix(y * k2 + 113) * k2;
     Pair v = {}, w = {};

@@ -1,4 +1,4 @@
-// fused_hash: 64 bits for each string. "hello" has the djb2 hash 210714636441.
+// fused_hash computes a 64-bit hash of each string. "hello" has the djb2 hash 210714636441.
 //
 // A thread hashes whole strings, one after the other, and fetches the next one's offsets meanwhile.
 // For strings of a few words, integer arithmetic limits the speed about as much as memory does.
@@ -10,6 +10,11 @@
 namespace serrate::features {
 namespace {
 
+constexpr uint64_t kMurmurMul = 0xc6a4a7935bd1e995;  // [rust: u64]
+constexpr uint64_t kDjb2Seed = 5381;                 // [rust: u64]
+constexpr uint64_t kDjb2Base = 33;                   // [rust: u64]
+constexpr uint64_t kSdbmBase = 65599;                // [rust: u64]
+
 struct PositiveFarm {
   __device__ static uint64_t of(const String& string) { return Farm::of(string) & INT64_MAX; }
 };
@@ -17,16 +22,16 @@ struct PositiveFarm {
 // MurmurHash64A, with a seed of 0.
 struct Murmur {
   __device__ static uint64_t of(const String& string) {
-    constexpr uint64_t kMul = 0xc6a4a7935bd1e995;
-    uint64_t hash = string.length * kMul;
-    const uint64_t rest = string.for_each_word(
-        [&](uint64_t word) { hash = (hash ^ shift_mix(word * kMul) * kMul) * kMul; });
-    if (string.length & (kWordBytes - 1)) hash = (hash ^ rest) * kMul;
-    return shift_mix(shift_mix(hash) * kMul);
+    uint64_t hash = string.length * kMurmurMul;
+    const uint64_t rest = string.for_each_word([&](uint64_t word) {
+      hash = (hash ^ shift_mix(word * kMurmurMul) * kMurmurMul) * kMurmurMul;
+    });
+    if (string.length & (kWordBytes - 1)) hash = (hash ^ rest) * kMurmurMul;
+    return shift_mix(shift_mix(hash) * kMurmurMul);
   }
 };
 
-// hash = hash * Base + byte, for signed bytes.
+// Computes hash = hash * Base + byte, over signed bytes.
 template <uint64_t Seed, uint64_t Base>
 struct Polynomial {
   __device__ static uint64_t of(const String& string) {
@@ -34,7 +39,7 @@ struct Polynomial {
     uint64_t hash = Seed;
     const uint64_t rest =
         string.for_each_word([&](uint64_t word) { hash = hash * kWordPower + of_word(word); });
-    // Zeros in front add nothing.
+    // The last bytes are shifted to the word's end, since leading zeros add nothing.
     const int left = string.length & (kWordBytes - 1);
     return hash * power<Base>(left) + of_word(rest << 8 << 8 * (kWordBytes - 1 - left));
   }
@@ -85,11 +90,11 @@ extern "C" cudaError_t serrate_murmur(const ColumnsArgs<Strings>& args, cudaStre
 }
 
 extern "C" cudaError_t serrate_djb2(const ColumnsArgs<Strings>& args, cudaStream_t stream) {
-  return hash<Polynomial<5381, 33>>(args, stream);
+  return hash<Polynomial<kDjb2Seed, kDjb2Base>>(args, stream);
 }
 
 extern "C" cudaError_t serrate_sdbm(const ColumnsArgs<Strings>& args, cudaStream_t stream) {
-  return hash<Polynomial<0, 65599>>(args, stream);
+  return hash<Polynomial<0, kSdbmBase>>(args, stream);
 }
 
 }  // namespace serrate::features

@@ -5,26 +5,28 @@
 
 namespace serrate::features {
 
-struct Operand {
-  const uint64_t* on_device;  // or null, except in a packed call
-  uint64_t from_host;
+// An encoded id keeps this many low bits. The bits above them hold the table id.
+constexpr int kIdBits = 52;  // [rust: u32]
 
-  __device__ Operand of_column(uint32_t column) const { return {on_device + column}; }
+// A column's modulus or table id.
+struct IdOperand {            // [rust]
+  const uint64_t* on_device;  // If this is null, `from_host` applies. A packed call sets it.
+  uint64_t from_host;         // [rust: i64]
+
+  __device__ IdOperand of_column(uint32_t column) const { return {on_device + column}; }
 
   __device__ uint64_t value() const { return on_device ? load<uint64_t>(on_device) : from_host; }
 };
 
-static_assert(sizeof(Operand) == 16);
-
 namespace {
 
-// fused_uint64_mod: both sides are read as uint64, so -1 mod 10 is 5. A modulus of zero leaves the
-// ids as they are. A thread divides once, while its loads are in flight, and then only multiplies.
+// fused_uint64_mod reads both sides as uint64, so -1 mod 10 is 5. A modulus of zero leaves the ids
+// as they are. A thread divides once, while its loads are in flight, and then only multiplies.
 template <class Id>
 struct Modulo {
   using Tile = features::Tile<4>;
 
-  __device__ static void run(const Tile& tile, const Operand& modulus) {
+  __device__ static void run(const Tile& tile, const IdOperand& modulus) {
     Id ids[Tile::kPerThread];
     tile.read(ids);
     const auto divisor = Divisor::of(modulus.value());
@@ -32,13 +34,12 @@ struct Modulo {
   }
 };
 
-// ids_encode: the table id replaces the top 12 bits.
+// ids_encode replaces the top 12 bits of each id with the table id.
 template <class Id>
 struct Encode {
   using Tile = features::Tile<4>;
-  static constexpr int kIdBits = 52;
 
-  __device__ static void run(const Tile& tile, const Operand& table_id) {
+  __device__ static void run(const Tile& tile, const IdOperand& table_id) {
     Id ids[Tile::kPerThread];
     tile.read(ids);
     const uint64_t top = table_id.value() << kIdBits, id_mask = (uint64_t{1} << kIdBits) - 1;
@@ -48,11 +49,11 @@ struct Encode {
 
 }  // namespace
 
-extern "C" cudaError_t serrate_modulo(const ColumnsArgs<Operand>& args, cudaStream_t stream) {
+extern "C" cudaError_t serrate_modulo(const ColumnsArgs<IdOperand>& args, cudaStream_t stream) {
   return launch_on_ids<Modulo>(args, stream);
 }
 
-extern "C" cudaError_t serrate_encode(const ColumnsArgs<Operand>& args, cudaStream_t stream) {
+extern "C" cudaError_t serrate_encode(const ColumnsArgs<IdOperand>& args, cudaStream_t stream) {
   return launch_on_ids<Encode>(args, stream);
 }
 

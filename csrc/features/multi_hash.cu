@@ -1,41 +1,42 @@
-// fused_multi_hash: several hashes ((id * mul % prime + prime) % prime) % buckets of each id, where
-// products and sums wrap, % has the sign of its dividend, and a divisor of zero leaves it alone.
+// fused_multi_hash computes several hashes ((id * mul % prime + prime) % prime) % buckets of each
+// id. Products and sums wrap, % has the sign of its dividend, and x % 0 is x.
 //
-// A thread loads its ids once, for all hashes. Meanwhile, one thread for each hash works out its
-// reciprocals. Memory limits the speed for primes up to 2^31, whose remainders need only 32 bits.
+// A thread loads its ids once for all hashes. While the loads are in flight, one thread for each
+// hash computes its reciprocals. Memory limits the speed for primes up to 2^31, whose remainders
+// need only 32 bits.
 
 #include "common/divisor.cuh"
 #include "features/columns.cuh"
 
 namespace serrate::features {
 
-struct Hashes {
+// The parameters of a column's `size` hashes, and where their results go.
+struct ColumnHashes {  // [rust]
   const uint64_t* muls;
   const int64_t* primes;
   const int64_t* bucket_nums;
   int64_t size;
-  int64_t output_stride;  // in elements, from one hash's results to the next one's
-  // If not null, it replaces the stride: the elements from the first hash's results to each one's.
+  int64_t output_stride;  // The distance in elements from one hash's results to the next one's.
+  // The distance in elements from the first hash's results to each hash's. If this is null,
+  // `output_stride` applies.
   const int64_t* output_shifts;
 
-  __device__ Hashes of_column(uint32_t column) const {
+  __device__ ColumnHashes of_column(uint32_t column) const {
     const int64_t first = column * size;
     return {muls + first, primes + first, bucket_nums + first, size, output_stride, nullptr};
   }
 };
-
-static_assert(sizeof(Hashes) == 48);
 
 namespace {
 
 struct Hash {
   uint64_t mul;
   int64_t prime;
-  // Of the magnitudes.
+  // These divide by the absolute values.
   Divisor by_prime, by_buckets;
   int64_t output_shift;
 
-  __device__ static Hash of(const Hashes& hashes, int64_t index) {
+  __device__ static Hash of(const ColumnHashes& hashes, int64_t index) {
     const auto prime = load<int64_t>(hashes.primes + index);
     const auto buckets = load<int64_t>(hashes.bucket_nums + index);
     const int64_t output_shift = hashes.output_shifts ? load<int64_t>(hashes.output_shifts + index)
@@ -71,7 +72,7 @@ struct MultiHash {
   using Tile = features::Tile<4>;
   static constexpr int kBatch = kWarpSize;
 
-  __device__ static void run(const Tile& tile, const Hashes& hashes) {
+  __device__ static void run(const Tile& tile, const ColumnHashes& hashes) {
     Id ids[Tile::kPerThread];
     tile.read(ids);
     __shared__ Hash batch[kBatch];
@@ -95,7 +96,8 @@ struct MultiHash {
 
 }  // namespace
 
-extern "C" cudaError_t serrate_multi_hash(const ColumnsArgs<Hashes>& args, cudaStream_t stream) {
+extern "C" cudaError_t serrate_multi_hash(const ColumnsArgs<ColumnHashes>& args,
+                                          cudaStream_t stream) {
   return launch_on_ids<MultiHash>(args, stream);
 }
 

@@ -1,14 +1,17 @@
-// fused_number_mask: 0.0 where a value equals one of its column's masks, and 1.0 elsewhere.
+// fused_number_mask gives 0.0 where a value equals one of its column's masks, and 1.0 elsewhere.
 //
 // The masks are sorted doubles, none of them NaN. Converting them to the values' dtype keeps their
-// order, because the GPU's conversion to an integer saturates. A few are compared one by one, at
-// the speed of memory, and more are searched.
+// order, because the GPU's conversion to an integer saturates. A few masks are compared one by one,
+// at the speed of memory. Longer lists get a binary search.
 
 #include "features/columns.cuh"
 #include "features/sorted.cuh"
 
 namespace serrate::features {
 namespace {
+
+// Up to this many masks are compared one by one. It must not exceed the size of a warp.
+constexpr uint32_t kMaxComparedMasks = 16;  // [rust: usize]
 
 template <class T>
 __device__ T converted(double mask) {
@@ -21,23 +24,22 @@ template <class T>
 struct NumberMask {
   using Tile = features::Tile<32 / sizeof(T)>;
   static constexpr int N = Tile::kPerThread;
-  static constexpr uint32_t kMostCompared = 16;
 
-  __device__ static void run(const Tile& tile, const Sorted& masks) {
+  __device__ static void run(const Tile& tile, const SortedList& masks) {
     T values[N];
     tile.read(values);
     const auto mask_at = [&](uint32_t index) { return converted<T>(masks.at<double>(index)); };
     float kept[N];
-    if (masks.size <= kMostCompared) {
+    if (masks.size <= kMaxComparedMasks) {
       compare(mask_at, masks.size, values, kept);
     } else {
-      with_staged<2048>(mask_at, masks.size,
-                        [&](auto key_at) { search(key_at, masks.size, values, kept); });
+      with_shared_copy<2048>(mask_at, masks.size,
+                             [&](auto key_at) { search(key_at, masks.size, values, kept); });
     }
     tile.template write<float>([&](int i) { return kept[i]; });
   }
 
-  // Each lane fetches one mask, so that none waits for the one before it.
+  // Each lane loads one mask and broadcasts it, so that no load waits for the one before it.
   template <class MaskAt>
   __device__ static void compare(MaskAt mask_at, uint32_t size, const T (&values)[N],
                                  float (&kept)[N]) {
@@ -65,7 +67,8 @@ struct NumberMask {
 
 }  // namespace
 
-extern "C" cudaError_t serrate_number_mask(const ColumnsArgs<Sorted>& args, cudaStream_t stream) {
+extern "C" cudaError_t serrate_number_mask(const ColumnsArgs<SortedList>& args,
+                                           cudaStream_t stream) {
   switch (args.dtype) {
     case Number::kFloat32:
       return launch_columns<NumberMask<float>>(args, stream);

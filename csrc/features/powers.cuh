@@ -1,4 +1,4 @@
-// The powers of a constant, modulo 2^64, from a table.
+// A table of the powers of a constant, modulo 2^64.
 #pragma once
 
 #include "common/access.cuh"
@@ -7,7 +7,7 @@ namespace serrate::features {
 
 template <uint64_t Base>
 struct Powers {
-  static constexpr int kCount = 20;  // those of ten that fit
+  static constexpr int kCount = 20;  // This many powers of ten fit in 64 bits.
 
   uint64_t at[kCount] = {1};
 
@@ -16,7 +16,7 @@ struct Powers {
   }
 };
 
-// In global memory, because constant memory serves a warp one address at a time.
+// The table is in global memory, because constant memory serves a warp one address at a time.
 template <uint64_t Base>
 __device__ const Powers<Base> kPowers;
 

@@ -1,4 +1,4 @@
-// A column's boundaries or masks, and the search through them.
+// A column's sorted boundaries or masks, and the binary search through them.
 #pragma once
 
 #include "common/indices.cuh"
@@ -6,13 +6,14 @@
 
 namespace serrate::features {
 
-struct Sorted {
+struct SortedList {  // [rust]
   const void* items;
-  uint32_t size;  // below 2^31
-  // In a packed call, where each column's items begin. Those then have 8 bytes.
+  uint32_t size;  // The size is below 2^31.
+  // A packed call has the 8-byte items of all columns, and these offsets say where each column's
+  // begin. Other calls pass null.
   const int64_t* offsets;
 
-  __device__ Sorted of_column(uint32_t column) const {
+  __device__ SortedList of_column(uint32_t column) const {
     const int64_t start = clamp(load<int64_t>(offsets + column), size);
     const int64_t end = max(clamp(load<int64_t>(offsets + column + 1), size), start);
     return {static_cast<const int64_t*>(items) + start, uint32_t(end - start)};
@@ -24,11 +25,10 @@ struct Sorted {
   }
 };
 
-static_assert(sizeof(Sorted) == 24);
-
-// Calls `use` with `key_at`, or with its like on a copy in shared memory if the keys fit there.
+// Calls `use` with a function from an index to its key. The function reads a copy of the keys in
+// shared memory if they fit there, and is `key_at` otherwise.
 template <uint32_t Capacity, class KeyAt, class Use>
-__device__ void with_staged(KeyAt key_at, uint32_t size, Use use) {
+__device__ void with_shared_copy(KeyAt key_at, uint32_t size, Use use) {
   if (size > Capacity) return use(key_at);
   __shared__ decltype(key_at(0)) staged[Capacity];
 #pragma unroll 1
@@ -37,7 +37,7 @@ __device__ void with_staged(KeyAt key_at, uint32_t size, Use use) {
   use([&](uint32_t index) { return staged[index]; });
 }
 
-// For each value, the number of keys that it is not below. The searches run side by side, which
+// Counts, for each value, the keys that are not above it. The N searches are interleaved, which
 // hides their latency. They probe where `std::upper_bound` would, so that even unsorted keys give
 // RecIS's answer.
 template <class KeyAt, class T, int N>
@@ -52,7 +52,7 @@ __device__ void upper_bounds(KeyAt key_at, uint32_t size, const T (&values)[N],
     high[i] = is_below ? middle : high[i];
     low[i] = is_below ? low[i] : middle + 1;
   };
-  // While the shortest range that a search can have left is not empty, none needs a check.
+  // No search needs a bounds check until the shortest range that could remain is empty.
 #pragma unroll 1
   for (uint32_t shortest = size; shortest > 0; shortest = (shortest - 1) / 2) {
 #pragma unroll

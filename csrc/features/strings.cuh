@@ -1,4 +1,4 @@
-// Strings that lie back to back in a tensor of bytes, read eight bytes at a time.
+// Reads strings eight bytes at a time, from a tensor of bytes in which they lie back to back.
 #pragma once
 
 #include "common/access.cuh"
@@ -8,19 +8,20 @@ namespace serrate::features {
 
 constexpr int kWordBytes = sizeof(uint64_t);
 
-// Little-endian.
+// N consecutive little-endian words of a string.
 template <int N>
 struct Words {
   uint64_t at[N];
 };
 
-// The aligned words around N others. Nothing waits for their loads until they are cut.
+// The N + 1 aligned words that cover N unaligned ones. The thread does not wait for their loads
+// until it calls `extract`.
 template <int N>
-struct Fetched {
+struct AlignedWords {
   uint2 aligned[N + 1];
-  uint32_t skipped;  // bytes
+  uint32_t skipped;  // The bytes in front of the first unaligned word.
 
-  __device__ Words<N> cut() const {
+  __device__ Words<N> extract() const {
     Words<N> words;
 #pragma unroll
     for (int i = 0; i < N; ++i) {
@@ -33,16 +34,17 @@ struct Fetched {
   }
 };
 
-struct Text {
+// A contiguous tensor of bytes.
+struct Text {  // [rust]
   const uint8_t* bytes;
   int64_t size;
 
-  // Reads nothing unless `is_wanted`. The aligned words must then lie inside the tensor.
-  // Neighbouring strings share them through the L1 cache.
+  // Reads nothing unless `is_wanted`, in which case the aligned words must lie inside the tensor.
+  // Neighbouring strings share those words through the L1 cache.
   template <int N>
-  __device__ Fetched<N> fetch_inside(bool is_wanted, uint64_t position) const {
+  __device__ AlignedWords<N> fetch_inside(bool is_wanted, uint64_t position) const {
     const uintptr_t address = uintptr_t(bytes) + position;
-    Fetched<N> fetched;
+    AlignedWords<N> fetched;
     fetched.skipped = address % kWordBytes;
     const auto* aligned = reinterpret_cast<const uint2*>(address - fetched.skipped);
 #pragma unroll
@@ -50,18 +52,18 @@ struct Text {
     return fetched;
   }
 
-  // From any position on, with zeros outside the tensor.
+  // Reads N words from any position. Bytes outside the tensor read as zeros.
   template <int N>
   __device__ Words<N> words(int64_t position) const {
     const int64_t first = position - (uintptr_t(bytes) + position) % kWordBytes;
     const bool is_inside = first >= 0 && first <= size - (N + 1) * kWordBytes;
-    Fetched<N> fetched = fetch_inside<N>(is_inside, position);
+    AlignedWords<N> fetched = fetch_inside<N>(is_inside, position);
     if (!is_inside) {
 #pragma unroll
       for (int i = 0; i <= N; ++i)
         fetched.aligned[i] = bit_cast<uint2>(at_edge(first + i * kWordBytes));
     }
-    return fetched.cut();
+    return fetched.extract();
   }
 
  private:
@@ -76,7 +78,7 @@ struct Text {
 };
 
 // A string's two offsets, as the user gave them.
-struct Span {
+struct OffsetPair {
   int64_t start, end;
 };
 
@@ -85,13 +87,13 @@ struct String {
   int64_t start;
   int64_t length;
 
-  // Whatever the offsets hold, it lies inside the text.
-  __device__ static String between(const Text& text, Span offsets) {
+  // Clamps the offsets, so that the string lies inside the text whatever they hold.
+  __device__ static String between(const Text& text, OffsetPair offsets) {
     const int64_t start = clamp(offsets.start, text.size);
     return {text, start, min(max(offsets.end, start), text.size) - start};
   }
 
-  // Past the string's end, these hold the next one's bytes.
+  // Past the string's end, the words hold the bytes of the next string.
   template <int N>
   __device__ Words<N> words(int64_t position) const {
     return text.words<N>(start + position);
@@ -99,14 +101,14 @@ struct String {
 
   __device__ uint64_t word(int64_t position) const { return words<1>(position).at[0]; }
 
-  // Calls `use` with each whole word. Returns the bytes that remain, in a word of zeros.
+  // Calls `use` with each whole word, and returns the remaining bytes, padded with zeros.
   template <class Use>
   __device__ uint64_t for_each_word(Use use) const {
     constexpr int kBatch = 4;
     const auto first_bytes = [](uint64_t word, int count) {
       return word & ((uint64_t{1} << 8 * count) - 1);
     };
-    // A short cut, unless the warp would have to go both ways.
+    // Short strings take a fast path, but only if the warp does not diverge over it.
     if (__all_sync(__activemask(), length < kWordBytes)) return first_bytes(word(0), length);
 #pragma unroll 1
     for (int64_t position = 0;; position += kBatch * kWordBytes) {
@@ -124,22 +126,20 @@ struct String {
   }
 };
 
-// A column of strings. The items of its tiles are their offsets.
-struct Strings {
+// A column of strings. The items of its tiles are the strings' offsets.
+struct Strings {  // [rust]
   Text text;
   bool has_int64_offsets;
 
-  // Past the tile's end, those of its last string.
+  // A position past the tile's end gets the offsets of its last string.
   template <class Tile>
-  __device__ Span offsets(const Tile& tile, int position) const {
+  __device__ OffsetPair offsets(const Tile& tile, int position) const {
     const char* address = tile.input + uint32_t(min(position, tile.size - 1)) * tile.stride_bytes;
     const Indices offsets = {address, tile.stride_bytes, 2, has_int64_offsets};
     return {offsets[0], offsets[1]};
   }
 
-  __device__ String between(Span offsets) const { return String::between(text, offsets); }
+  __device__ String between(OffsetPair offsets) const { return String::between(text, offsets); }
 };
-
-static_assert(sizeof(Strings) == 24);
 
 }  // namespace serrate::features

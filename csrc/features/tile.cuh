@@ -1,4 +1,4 @@
-// A block's share of one column.
+// The part of one column that a block transforms.
 #pragma once
 
 #include "common/access.cuh"
@@ -8,29 +8,30 @@ namespace serrate::features {
 
 constexpr int kTileThreads = 256;
 
-// Up to N items for each thread. Its `i`th is at `position(i)`, so a warp's accesses coalesce.
+// A tile has up to N items for each thread. A thread's `i`th item is at `position(i)`, so that a
+// warp's accesses coalesce.
 //
-// `Resident` blocks must fit one multiprocessor, which bounds the registers. 0 lets the compiler
-// pick.
-template <int N, int Resident = 0>
+// At least `MinBlocks` blocks must fit on one multiprocessor, which limits a thread's registers.
+// With 0, the compiler chooses.
+template <int N, int MinBlocks = 0>
 struct Tile {
-  static constexpr int kResident = Resident;
+  static constexpr int kMinBlocks = MinBlocks;
   static constexpr int kPerThread = N;
   static constexpr int kSize = N * kTileThreads;
 
   static int64_t count_for(int64_t column_size) { return ceil_div(column_size, kSize); }
 
-  const char* input;  // the first item
+  const char* input;  // The address of the tile's first item.
   int64_t stride_bytes;
-  void* output;   // the whole of it
-  int64_t first;  // in the output
+  void* output;   // The start of the whole output.
+  int64_t first;  // The index of the tile's first result in the output.
   int size;
 
   __device__ static int position(int i) { return i * kTileThreads + threadIdx.x; }
 
   __device__ bool has(int i) const { return position(i) < size; }
 
-  // Zeros past the end.
+  // Loads the thread's items, with zeros for those past the tile's end.
   template <class T>
   __device__ void read(T (&values)[N]) const {
     const char* address = input + threadIdx.x * stride_bytes;
@@ -44,7 +45,8 @@ struct Tile {
     return static_cast<T*>(output) + first;
   }
 
-  // Stores `result_of(i)` for each item. It is computed past the end too, which saves a branch.
+  // Stores `result_of(i)` for each item. It calls `result_of` past the tile's end too, which saves
+  // a branch.
   template <class T, class ResultOf>
   __device__ void write(ResultOf result_of, int64_t shift = 0) const {
     T* const target = results<T>() + shift + threadIdx.x;

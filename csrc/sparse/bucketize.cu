@@ -1,50 +1,49 @@
 // Splits every bag among the ranks that hold its rows.
 //
-// The ids come bag by bag and must leave rank by rank, so the new order is a stable sort by rank.
-// Before it, a thread *routes* some ids, whatever the lengths of the bags. After it, a thread
-// fetches the id that belongs in one place. Unlike a cursor for each bag and rank, that keeps the
-// order within a bag, and needs no scan of the new lengths, which grow with the number of ranks.
+// The ids arrive bag by bag and must leave rank by rank, so the new order is a stable sort by rank.
+// Before the sort, a thread *routes* a fixed number of ids to their ranks, however long the bags
+// are. After it, a thread gathers the ids for some positions of the output. Unlike an atomic cursor
+// for each bag and rank, this keeps the order within a bag. It also needs no scan of the new
+// lengths, which grow with the number of ranks.
 
 #include "common/access.cuh"
 #include "sparse/tile.cuh"
 
 namespace serrate::sparse {
 
-// Where a tensor is optional, its data is null.
-struct RouteArgs {
+// An optional tensor that is absent has null data.
+struct RouteArgs {  // [rust]
   Indices ids;
   Indices offsets;
-  Indices first_bags;  // optional: of each feature, and the last one's end
-  Divisor batch_size;  // otherwise
-  // These have an item for each feature, and all but the first are optional.
+  Indices first_bags;  // Each feature's first bag and the last one's end, for a variable batch.
+  Divisor batch_size;  // The bags of each feature, if `first_bags` is absent.
+  // These four have an item for each feature. All but the first are optional.
   Indices block_sizes;
   Indices num_blocks;
   const Indices* bounds;
   const bool* keeps_ids;
 
-  MutableIndices lengths;  // [num_ranks, bags], zeroed
-  int32_t* ranks;          // `num_ranks` for an id that is in no bag
+  MutableIndices lengths;  // The shape is [num_ranks, bags], and the caller zeroes it.
+  int32_t* ranks;          // An id that is in no bag gets `num_ranks`.
   MutableIndices local_ids;
-  MutableIndices positions;  // optional: in the bag
+  MutableIndices positions;  // This optional output gets each id's position in its bag.
   uint32_t num_ranks;
   bool keeps_all_ids;
 };
 
-// The elements of a tensor in the old order, and in the new.
-struct Reordered {
-  const char* source;  // optional
+// A tensor in the old order, and its output in the new order.
+struct ReorderedTensor {  // [rust]
+  const char* source;     // Null means that the tensor is absent.
   char* target;
   int64_t element_bytes;
 };
 
-struct ReorderArgs {
+struct ReorderArgs {  // [rust]
   const int32_t* order;
   int64_t count;
-  Reordered tensors[3];
-  MutableIndices new_places;  // optional: the inverse of `order`
+  ReorderedTensor tensors[3];
+  MutableIndices new_indices;  // This optional output gets the inverse of `order`.
 };
-
-static_assert(sizeof(RouteArgs) == 304 && sizeof(ReorderArgs) == 120);
 
 namespace {
 
@@ -73,11 +72,11 @@ __device__ Route by_blocks(uint64_t id, uint64_t block_size, uint64_t num_blocks
 __device__ Route by_bounds(uint64_t id, const Indices& bounds, bool is_hashed, uint64_t num_blocks,
                            const RouteArgs& args) {
   const auto bound = [&](int64_t i) { return as_unsigned(bounds[i], args); };
-  const uint64_t place = is_hashed ? id % num_blocks * (bound(bounds.size - 1) / num_blocks) : id;
+  const uint64_t row = is_hashed ? id % num_blocks * (bound(bounds.size - 1) / num_blocks) : id;
   int64_t low = 0;
   for (int64_t high = bounds.size; low < high;) {
     const int64_t middle = (low + high) >> 1;
-    if (bound(middle) <= place) {
+    if (bound(middle) <= row) {
       low = middle + 1;
     } else {
       high = middle;
@@ -125,31 +124,32 @@ __global__ __launch_bounds__(kTileThreads) void route_kernel(
 }
 
 constexpr int kThreads = 256;
-constexpr int kPlacesPerThread = 4;
+constexpr int kItemsPerThread = 4;
 
 __global__ __launch_bounds__(kThreads) void reorder_kernel(
     const __grid_constant__ ReorderArgs args) {
-  const int64_t first = int64_t{blockIdx.x} * kThreads * kPlacesPerThread + threadIdx.x;
-  const auto place = [&](int i) { return first + i * kThreads; };
-  int32_t old_places[kPlacesPerThread];
+  const int64_t first = int64_t{blockIdx.x} * kThreads * kItemsPerThread + threadIdx.x;
+  const auto new_index = [&](int i) { return first + i * kThreads; };
+  int32_t old_indices[kItemsPerThread];
 #pragma unroll
-  for (int i = 0; i < kPlacesPerThread; ++i) {
-    old_places[i] = __ldg(args.order + min(place(i), args.count - 1));
-    if (args.new_places.data && place(i) < args.count) args.new_places.set(old_places[i], place(i));
+  for (int i = 0; i < kItemsPerThread; ++i) {
+    old_indices[i] = __ldg(args.order + min(new_index(i), args.count - 1));
+    if (args.new_indices.data && new_index(i) < args.count)
+      args.new_indices.set(old_indices[i], new_index(i));
   }
-  for (const Reordered& tensor : args.tensors) {
+  for (const ReorderedTensor& tensor : args.tensors) {
     if (!tensor.source) continue;
     with_width<8>(tensor.element_bytes, [&](auto bytes) {
       using Element = Word<bytes>;
-      Element elements[kPlacesPerThread];
+      Element elements[kItemsPerThread];
 #pragma unroll
-      for (int i = 0; i < kPlacesPerThread; ++i) {
-        elements[i] = load<Element>(tensor.source + old_places[i] * sizeof(Element));
+      for (int i = 0; i < kItemsPerThread; ++i) {
+        elements[i] = load<Element>(tensor.source + old_indices[i] * sizeof(Element));
       }
 #pragma unroll
-      for (int i = 0; i < kPlacesPerThread; ++i) {
-        if (place(i) < args.count)
-          reinterpret_cast<Element*>(tensor.target)[place(i)] = elements[i];
+      for (int i = 0; i < kItemsPerThread; ++i) {
+        if (new_index(i) < args.count)
+          reinterpret_cast<Element*>(tensor.target)[new_index(i)] = elements[i];
       }
     });
   }
@@ -162,7 +162,7 @@ extern "C" cudaError_t serrate_route_ids(const RouteArgs& args, cudaStream_t str
 }
 
 extern "C" cudaError_t serrate_reorder_ids(const ReorderArgs& args, cudaStream_t stream) {
-  const Grid grid = {ceil_div(args.count, kThreads * kPlacesPerThread), kThreads};
+  const Grid grid = {ceil_div(args.count, kThreads * kItemsPerThread), kThreads};
   return launch(reorder_kernel, grid, stream, args);
 }
 

@@ -1,8 +1,8 @@
 // The first step in permuting features. All the bags of a feature move together, so its values are
 // one segment, whose length is the sum of theirs.
 //
-// A block sums the lengths of one feature of the input, or copies those of one of the output.
-// Launches limit the speed.
+// A block either sums the lengths of one input feature, or copies the lengths of one output
+// feature. Launches limit the speed.
 
 #include <cub/block/block_reduce.cuh>
 
@@ -11,23 +11,21 @@
 
 namespace serrate::sparse {
 
-struct FeaturesArgs {
-  Indices lengths;  // [num_features, batch_size], fewer than 2^31
+struct FeatureLengthsArgs {  // [rust]
+  Indices lengths;  // The shape is [num_features, batch_size], with fewer than 2^31 entries.
   Indices permute;
-  MutableIndices permuted_lengths;  // zeros for a feature that is out of range
+  MutableIndices permuted_lengths;  // A feature that is out of range gets zeros.
   int64_t* totals;
   uint64_t num_features;
   int64_t batch_size;
-  int64_t longest;  // lengths count as if they were in 0..longest
+  int64_t max_length;  // The sums clamp each length to 0..max_length.
 };
-
-static_assert(sizeof(FeaturesArgs) == 128);
 
 namespace {
 
-// Calls `visit(bag, length)` for the thread's share of a feature.
+// Calls `visit(bag, length)` for each of a feature's bags that belongs to this thread.
 template <int Threads, class Visit>
-__device__ void for_each_bag(const FeaturesArgs& args, uint32_t feature, Visit visit) {
+__device__ void for_each_bag(const FeatureLengthsArgs& args, uint32_t feature, Visit visit) {
   constexpr int kInFlight = 8;
   const uint32_t batch_size = args.batch_size;
   for (uint32_t first = threadIdx.x; first < batch_size; first += kInFlight * Threads) {
@@ -44,7 +42,7 @@ __device__ void for_each_bag(const FeaturesArgs& args, uint32_t feature, Visit v
 }
 
 template <int Threads>
-__global__ __launch_bounds__(Threads) void features_kernel(const FeaturesArgs args) {
+__global__ __launch_bounds__(Threads) void features_kernel(const FeatureLengthsArgs args) {
   if (blockIdx.x >= args.num_features) {
     const int64_t target = blockIdx.x - args.num_features;
     const uint64_t feature = args.permute[target];
@@ -58,7 +56,7 @@ __global__ __launch_bounds__(Threads) void features_kernel(const FeaturesArgs ar
 
   int64_t sum = 0;
   for_each_bag<Threads>(args, blockIdx.x,
-                        [&](uint32_t, int64_t length) { sum += clamp(length, args.longest); });
+                        [&](uint32_t, int64_t length) { sum += clamp(length, args.max_length); });
   using Reduce = cub::BlockReduce<int64_t, Threads>;
   __shared__ typename Reduce::TempStorage storage;
   sum = Reduce(storage).Sum(sum);
@@ -67,7 +65,8 @@ __global__ __launch_bounds__(Threads) void features_kernel(const FeaturesArgs ar
 
 }  // namespace
 
-extern "C" cudaError_t serrate_measure_features(const FeaturesArgs& args, cudaStream_t stream) {
+extern "C" cudaError_t serrate_measure_features(const FeatureLengthsArgs& args,
+                                                cudaStream_t stream) {
   constexpr int kFew = 128, kMany = 1024;
   const int64_t num_blocks = args.num_features + args.permute.size;
   return args.batch_size <= kMany

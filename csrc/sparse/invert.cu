@@ -1,48 +1,46 @@
-// inverse[permute[i]] = i, with a thread for each i. Launches limit the speed.
+// Sets inverse[permute[i]] = i, with a thread for each i. Launches limit the speed.
 //
-// A list that is no permutation leaves places unnamed, and names others twice. So the inverse is
-// zeroed first, and the largest i wins. A short list does both in one block and one launch.
+// A list that is not a permutation omits some indices and repeats others. So the inverse is zeroed
+// first, and the largest i wins. For a short list, one block does both in one launch.
 
 #include "common/indices.cuh"
 #include "common/launch.cuh"
 
 namespace serrate::sparse {
 
-struct InvertArgs {
-  Indices permute;  // one or more
-  void* inverse;    // in that dtype
+struct InvertArgs {  // [rust]
+  Indices permute;   // There is at least one entry.
+  void* inverse;     // The inverse has the dtype of `permute`.
 };
-
-static_assert(sizeof(InvertArgs) == 40);
 
 namespace {
 
 constexpr int kThreads = 1024;
-constexpr int kMaxItemsOfLoneThread = 4;
+constexpr int kMaxItemsPerThread = 4;
 
 template <class T>
 __global__ __launch_bounds__(kThreads) void invert_kernel(const InvertArgs args) {
   const uint64_t i = thread_in_grid(), size = args.permute.size;
   if (i >= size) return;
-  const uint64_t place = args.permute[i];
-  if (place < size) atomicMax(static_cast<T*>(args.inverse) + place, T(i));
+  const uint64_t target = args.permute[i];
+  if (target < size) atomicMax(static_cast<T*>(args.inverse) + target, T(i));
 }
 
 template <class T, int ItemsPerThread>
-__global__ __launch_bounds__(kThreads) void lone_block_kernel(const InvertArgs args) {
+__global__ __launch_bounds__(kThreads) void single_block_kernel(const InvertArgs args) {
   __shared__ uint32_t inverse[kThreads * ItemsPerThread];
   const uint32_t size = args.permute.size;
   const auto item = [](int k) { return k * kThreads + threadIdx.x; };
-  uint64_t places[ItemsPerThread];
+  uint64_t targets[ItemsPerThread];
 #pragma unroll
   for (int k = 0; k < ItemsPerThread; ++k) {
-    places[k] = item(k) < size ? args.permute[item(k)] : size;
+    targets[k] = item(k) < size ? args.permute[item(k)] : size;
     inverse[item(k)] = 0;
   }
   __syncthreads();
 #pragma unroll
   for (int k = 0; k < ItemsPerThread; ++k) {
-    if (places[k] < size) atomicMax(&inverse[places[k]], item(k));
+    if (targets[k] < size) atomicMax(&inverse[targets[k]], item(k));
   }
   __syncthreads();
 #pragma unroll
@@ -56,10 +54,10 @@ cudaError_t invert(const InvertArgs& args, cudaStream_t stream) {
   const int64_t size = args.permute.size;
   if (size <= kThreads) {
     const int num_threads = ceil_div(size, kWarpSize) * kWarpSize;
-    return launch(lone_block_kernel<T, 1>, {1, num_threads}, stream, args);
+    return launch(single_block_kernel<T, 1>, {1, num_threads}, stream, args);
   }
-  if (size <= kThreads * kMaxItemsOfLoneThread) {
-    return launch(lone_block_kernel<T, kMaxItemsOfLoneThread>, {1, kThreads}, stream, args);
+  if (size <= kThreads * kMaxItemsPerThread) {
+    return launch(single_block_kernel<T, kMaxItemsPerThread>, {1, kThreads}, stream, args);
   }
   const cudaError_t status = cudaMemsetAsync(args.inverse, 0, size * sizeof(T), stream);
   return status ? status : launch(invert_kernel<T>, Grid::of_threads(size, kThreads), stream, args);

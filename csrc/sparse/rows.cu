@@ -1,125 +1,130 @@
 // Picks rows from many matrices in one launch, and adds their gradients back up.
 //
-// A block owns an equal tile of one matrix that is written, and a thread some of its units. Memory
+// A block owns an equal tile of one output matrix, and a thread some vectors of that tile. Memory
 // limits the speed.
 //
-// The gradient has no atomics. All picks, here *entries*, are sorted by their row, numbered through
-// all matrices, and a thread adds a row's entries in that order. So that a row which the whole
-// batch picks keeps no thread for long, each fixed *chunk* of entries that has one row is summed
-// first.
+// The gradient uses no atomics. All picks, here called *entries*, are sorted by their row, numbered
+// through all matrices, and a thread adds a row's entries in that order. A row that the whole batch
+// picks would keep its thread busy for long. So the sorted entries are split into fixed *chunks*,
+// and each chunk whose entries have the same row is summed first.
 
 #include "common/divisor.cuh"
 #include "common/indices.cuh"
 #include "common/launch.cuh"
 #include "common/number.cuh"
-#include "sparse/table.cuh"
+#include "sparse/inline_list.cuh"
 
 namespace serrate::sparse {
 
-struct Lookup {
+struct StridedRows {  // [rust]
+  char* data;
+  int64_t stride_bytes;
+};
+
+// The `index_select` of one matrix.
+struct SelectArgs {  // [rust]
   Indices picks;
-  char* matrix;  // the gradient's is written
-  int64_t matrix_stride;
-  char* picked;  // a pick that is out of range gets zeros
-  int64_t picked_stride;
+  StridedRows matrix;  // The gradient writes the matrix, and reads `picked`.
+  StridedRows picked;  // A pick that is out of range gets zeros.
   uint64_t num_rows;
-  Divisor units_per_row;
-  // Counted through the earlier lookups.
+  Divisor vectors_per_row;
+  // The tiles, rows and entries of all earlier selects.
   int64_t first_tile;
   int64_t first_row;
   int64_t first_entry;
 };
 
-struct RowsArgs {
-  Table<Lookup> lookups;
+struct PickRowsArgs {  // [rust]
+  InlineList<SelectArgs> selects;
   int64_t num_tiles;
-  uint32_t unit_bytes;
+  uint32_t vector_bytes;
 };
 
-struct KeysArgs {
-  Table<Lookup> lookups;
-  int32_t* keys;  // each entry's row, and `num_rows` for one out of range
+struct RowKeysArgs {  // [rust]
+  InlineList<SelectArgs> selects;
+  int32_t* keys;  // Each entry's row, or `num_rows` for an entry out of range.
   int64_t num_entries;
   int64_t num_rows;
 };
 
-struct RowSumsArgs {
-  Table<Lookup> lookups;
-  const int32_t* keys;  // sorted
+struct RowSumsArgs {  // [rust]
+  InlineList<SelectArgs> selects;
+  const int32_t* keys;  // The keys are sorted.
   const int32_t* entries;
   int64_t num_entries;
   int64_t num_rows;
   int64_t num_tiles;
-  Divisor most_units;  // in a row
-  VectorType unit;
+  Divisor max_vectors;  // The vectors in the widest row.
+  VectorType vector;
 };
-
-static_assert(sizeof(Lookup) == 112 && sizeof(RowsArgs) == 3616 && sizeof(KeysArgs) == 3624);
-static_assert(sizeof(WithScratch<RowSumsArgs>) == 3680);
 
 namespace {
 
-// `src/sparse/rows/cuda.rs` counts the tiles.
-constexpr int kThreads = 256;
-constexpr int kCopiesPerThread = 4;
+// A tile has `kThreads * kCopiesPerThread` vectors, or `kThreads` in the gradient.
+constexpr int kThreads = 256;        // [rust]
+constexpr int kCopiesPerThread = 4;  // [rust]
 constexpr int kChunkSize = 32;
 
-template <class Unit>
-__global__ __launch_bounds__(kThreads) void pick_kernel(const __grid_constant__ RowsArgs args) {
-  const Lookup lookup = args.lookups.find(&Lookup::first_tile, blockIdx.x);
+template <class Vec>
+__global__ __launch_bounds__(kThreads) void pick_kernel(const __grid_constant__ PickRowsArgs args) {
+  const SelectArgs select = args.selects.find(&SelectArgs::first_tile, blockIdx.x);
   const int64_t first =
-      (blockIdx.x - lookup.first_tile) * kThreads * kCopiesPerThread + threadIdx.x;
-  const auto place = [&](int i) { return lookup.units_per_row.divide(first + i * kThreads); };
+      (blockIdx.x - select.first_tile) * kThreads * kCopiesPerThread + threadIdx.x;
+  const auto row_and_column = [&](int i) {
+    return select.vectors_per_row.divide(first + i * kThreads);
+  };
 
   uint64_t rows[kCopiesPerThread];
-  Unit units[kCopiesPerThread];
+  Vec vectors[kCopiesPerThread];
 #pragma unroll
   for (int i = 0; i < kCopiesPerThread; ++i) {
-    rows[i] = lookup.picks[min(place(i).quotient, uint64_t(lookup.picks.size - 1))];
+    rows[i] = select.picks[min(row_and_column(i).quotient, uint64_t(select.picks.size - 1))];
   }
 #pragma unroll
   for (int i = 0; i < kCopiesPerThread; ++i) {
-    const char* row = lookup.matrix + rows[i] * lookup.matrix_stride;
-    units[i] =
-        load_or_zeros<Unit>(rows[i] < lookup.num_rows, row + place(i).remainder * sizeof(Unit));
+    const char* row = select.matrix.data + rows[i] * select.matrix.stride_bytes;
+    vectors[i] = load_or_zeros<Vec>(rows[i] < select.num_rows,
+                                    row + row_and_column(i).remainder * sizeof(Vec));
   }
 #pragma unroll
   for (int i = 0; i < kCopiesPerThread; ++i) {
-    const auto [entry, column] = place(i);
-    if (entry >= lookup.picks.size) break;
-    store_streaming(lookup.picked + entry * lookup.picked_stride + column * sizeof(Unit), units[i]);
+    const auto [entry, column] = row_and_column(i);
+    if (entry >= select.picks.size) break;
+    store_streaming(select.picked.data + entry * select.picked.stride_bytes + column * sizeof(Vec),
+                    vectors[i]);
   }
 }
 
-__global__ __launch_bounds__(kThreads) void keys_kernel(const __grid_constant__ KeysArgs args) {
+__global__ __launch_bounds__(kThreads) void keys_kernel(const __grid_constant__ RowKeysArgs args) {
   const int64_t entry = thread_in_grid();
   if (entry >= args.num_entries) return;
-  const Lookup& lookup = args.lookups.find(&Lookup::first_entry, entry);
-  const uint64_t row = lookup.picks[entry - lookup.first_entry];
-  args.keys[entry] = row < lookup.num_rows ? lookup.first_row + row : args.num_rows;
+  const SelectArgs& select = args.selects.find(&SelectArgs::first_entry, entry);
+  const uint64_t row = select.picks[entry - select.first_entry];
+  args.keys[entry] = row < select.num_rows ? select.first_row + row : args.num_rows;
 }
 
 template <class T, int N>
 struct Adder {
-  using Unit = Vector<T, N>;
+  using Vec = Vector<T, N>;
   using Partial = Sums<T, N>;
 
-  Partial* chunks;  // [chunk, most_units]
-  int32_t* bounds;  // where each row's entries begin, and the last one's end
+  Partial* chunks;  // The shape is [chunks, max_vectors].
+  int32_t* bounds;  // The first entry of each row, followed by the last row's end.
 
   template <int InFlight>
-  __device__ static void add_entries(Partial& sums, const RowSumsArgs& args, const Lookup& lookup,
-                                     int64_t column, uint32_t begin, uint32_t end) {
-    const int64_t stride = lookup.picked_stride;
-    const char* first = lookup.picked + column * sizeof(Unit) - lookup.first_entry * stride;
+  __device__ static void add_entries(Partial& sums, const RowSumsArgs& args,
+                                     const SelectArgs& select, int64_t column, uint32_t begin,
+                                     uint32_t end) {
+    const int64_t stride = select.picked.stride_bytes;
+    const char* first = select.picked.data + column * sizeof(Vec) - select.first_entry * stride;
     for (; begin < end; begin += InFlight) {
       int32_t entries[InFlight];
-      Unit terms[InFlight];
+      Vec terms[InFlight];
 #pragma unroll
       for (int i = 0; i < InFlight; ++i) entries[i] = __ldg(args.entries + min(begin + i, end - 1));
 #pragma unroll
       for (int i = 0; i < InFlight; ++i) {
-        terms[i] = load_or_zeros<Unit>(begin + i < end, first + entries[i] * stride);
+        terms[i] = load_or_zeros<Vec>(begin + i < end, first + entries[i] * stride);
       }
 #pragma unroll
       for (int i = 0; i < InFlight; ++i) sums.add(terms[i]);
@@ -127,7 +132,7 @@ struct Adder {
   }
 };
 
-// The first threads also find the bounds, which spares a launch.
+// Sums the chunks. The first threads also find the rows' bounds, which saves a launch.
 template <class T, int N>
 __global__ __launch_bounds__(kThreads) void chunks_kernel(const __grid_constant__ RowSumsArgs args,
                                                           const Adder<T, N> adder) {
@@ -145,61 +150,61 @@ __global__ __launch_bounds__(kThreads) void chunks_kernel(const __grid_constant_
     adder.bounds[thread] = low;
   }
 
-  const auto [chunk, column] = args.most_units.divide(thread);
+  const auto [chunk, column] = args.max_vectors.divide(thread);
   if (chunk >= args.num_entries / kChunkSize) return;
   const uint32_t begin = chunk * kChunkSize, end = begin + kChunkSize;
   const int32_t row = args.keys[begin];
   if (row != args.keys[end - 1] || row == args.num_rows) return;
-  const Lookup& lookup = args.lookups.find(&Lookup::first_row, row);
-  if (column >= lookup.units_per_row.value) return;
+  const SelectArgs& select = args.selects.find(&SelectArgs::first_row, row);
+  if (column >= select.vectors_per_row.value) return;
   Sums<T, N> sums;
-  adder.template add_entries<8>(sums, args, lookup, column, begin, end);
+  adder.template add_entries<8>(sums, args, select, column, begin, end);
   adder.chunks[thread] = sums;
 }
 
 template <class T, int N>
 __global__ __launch_bounds__(kThreads) void sums_kernel(const __grid_constant__ RowSumsArgs args,
                                                         const Adder<T, N> adder) {
-  const Lookup& lookup = args.lookups.find(&Lookup::first_tile, blockIdx.x);
-  const int64_t unit = (blockIdx.x - lookup.first_tile) * kThreads + threadIdx.x;
-  const auto [row, column] = lookup.units_per_row.divide(unit);
-  if (row >= lookup.num_rows) return;
-  uint32_t begin = adder.bounds[lookup.first_row + row];
-  const uint32_t end = adder.bounds[lookup.first_row + row + 1];
+  const SelectArgs& select = args.selects.find(&SelectArgs::first_tile, blockIdx.x);
+  const int64_t index = (blockIdx.x - select.first_tile) * kThreads + threadIdx.x;
+  const auto [row, column] = select.vectors_per_row.divide(index);
+  if (row >= select.num_rows) return;
+  uint32_t begin = adder.bounds[select.first_row + row];
+  const uint32_t end = adder.bounds[select.first_row + row + 1];
 
   Sums<T, N> sums;
   const uint32_t first_chunk = ceil_div(begin, kChunkSize), end_chunk = end / kChunkSize;
   if (first_chunk < end_chunk) {
-    adder.template add_entries<4>(sums, args, lookup, column, begin, first_chunk * kChunkSize);
+    adder.template add_entries<4>(sums, args, select, column, begin, first_chunk * kChunkSize);
 #pragma unroll 8
     for (uint32_t chunk = first_chunk; chunk < end_chunk; ++chunk) {
-      sums.add(adder.chunks[chunk * args.most_units.value + column]);
+      sums.add(adder.chunks[chunk * args.max_vectors.value + column]);
     }
     begin = end_chunk * kChunkSize;
   }
-  adder.template add_entries<4>(sums, args, lookup, column, begin, end);
-  char* target = lookup.matrix + row * lookup.matrix_stride;
+  adder.template add_entries<4>(sums, args, select, column, begin, end);
+  char* target = select.matrix.data + row * select.matrix.stride_bytes;
   reinterpret_cast<Vector<T, N>*>(target)[column] = sums.rounded();
 }
 
 }  // namespace
 
-extern "C" cudaError_t serrate_pick_rows(const RowsArgs& args, cudaStream_t stream) {
-  return with_width<kMaxAccessBytes>(args.unit_bytes, [&](auto bytes) {
+extern "C" cudaError_t serrate_pick_rows(const PickRowsArgs& args, cudaStream_t stream) {
+  return with_width<kMaxAccessBytes>(args.vector_bytes, [&](auto bytes) {
     return launch(pick_kernel<Word<bytes>>, {args.num_tiles, kThreads}, stream, args);
   });
 }
 
-extern "C" cudaError_t serrate_row_keys(const KeysArgs& args, cudaStream_t stream) {
+extern "C" cudaError_t serrate_row_keys(const RowKeysArgs& args, cudaStream_t stream) {
   return launch(keys_kernel, Grid::of_threads(args.num_entries, kThreads), stream, args);
 }
 
 extern "C" cudaError_t serrate_row_sums(const WithScratch<RowSumsArgs>& call, cudaStream_t stream) {
   const RowSumsArgs& args = call.args;
-  return with_vector(args.unit, [&](auto element, auto width) {
+  return with_vector(args.vector, [&](auto element, auto width) {
     using T = decltype(element);
     using Partial = Sums<T, width>;
-    const int64_t num_partials = args.num_entries / kChunkSize * args.most_units.value;
+    const int64_t num_partials = args.num_entries / kChunkSize * args.max_vectors.value;
     if (!call.scratch) {
       *call.scratch_bytes = num_partials * sizeof(Partial) + (args.num_rows + 1) * sizeof(int32_t);
       return cudaSuccess;

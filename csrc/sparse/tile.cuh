@@ -1,4 +1,5 @@
-// A block's equal share of the items of some segments, and which segment each is in.
+// Splits the items of a list of segments into equal tiles, one for each block, and finds each
+// item's segment.
 #pragma once
 
 #include <cub/block/block_scan.cuh>
@@ -11,7 +12,7 @@ namespace serrate::sparse {
 
 constexpr int kTileThreads = 256;
 
-// The segments of a tile's first and last item. The whole block calls this, once.
+// Finds the segments of a tile's first and last item. The whole block calls this, once.
 __device__ inline SegmentRange segments_between(int64_t first, int64_t last,
                                                 const Indices& offsets) {
   __shared__ int64_t found[2];
@@ -23,19 +24,19 @@ __device__ inline SegmentRange segments_between(int64_t first, int64_t last,
   return {found[0], found[1]};
 }
 
-// The segment of each item of a tile, among fewer than 2^32.
+// Maps each item of a tile to its segment. There must be fewer than 2^32 segments.
 //
-// A search for each item would be a chain of ten loads. Here each segment marks the item at which
-// it begins, and a running maximum carries the marks forward.
+// A binary search for each item would be a chain of ten loads. Instead, each segment marks the item
+// at which it begins, and a running maximum carries the marks forward.
 template <int ItemsPerThread>
-class Owners {
+class SegmentMap {
  public:
   // The whole block calls this, once.
-  __device__ Owners(int64_t first_item, const Indices& offsets, const SegmentRange& range)
+  __device__ SegmentMap(int64_t first_item, const Indices& offsets, const SegmentRange& range)
       : first_segment_(range.first) {
     using Scan = cub::BlockScan<uint32_t, kTileThreads, cub::BLOCK_SCAN_WARP_SCANS>;
     __shared__ typename Scan::TempStorage storage;
-    Marks& own = table()[threadIdx.x];
+    Marks& own = all_marks()[threadIdx.x];
     own = {};
     __syncthreads();
 
@@ -63,19 +64,19 @@ class Owners {
     __syncthreads();
   }
 
-  // Counted from the tile's first item.
+  // `item` counts from the tile's first item.
   __device__ int64_t operator[](uint32_t item) const { return first_segment_ + at(item); }
 
  private:
   using Marks = Vector<uint32_t, ItemsPerThread>;
 
-  __device__ static Marks* table() {
+  __device__ static Marks* all_marks() {
     __shared__ Marks marks[kTileThreads];
     return marks;
   }
 
   __device__ static uint32_t& at(uint32_t item) {
-    return reinterpret_cast<uint32_t*>(table())[item];
+    return reinterpret_cast<uint32_t*>(all_marks())[item];
   }
 
   int64_t first_segment_;
@@ -88,20 +89,21 @@ inline Grid grid_of_ids(const Indices& ids) {
   return {ceil_div(ids.size, kIdsPerTile), kTileThreads};
 }
 
-// Calls `visit(position, id, bag)` for the block's tile of the ids. The bag may be one that is not
-// real. The whole block calls this, once.
+// Calls `visit(position, id, bag)` for each id in the block's tile. For an id outside all bags,
+// `is_real(bag, offsets)` is false. The whole block calls this, once.
 template <class Visit>
 __device__ void for_each_id(const Indices& ids, const Indices& offsets, Visit visit) {
   const int64_t first = int64_t{blockIdx.x} * kIdsPerTile;
   const int64_t last = min(first + kIdsPerTile, ids.size) - 1;
-  const auto place = [](int i) { return i * kTileThreads + threadIdx.x; };
-  int64_t own[kIdsPerThread];
+  const auto index_in_tile = [](int i) { return i * kTileThreads + threadIdx.x; };
+  int64_t loaded[kIdsPerThread];
 #pragma unroll
-  for (int i = 0; i < kIdsPerThread; ++i) own[i] = ids[min(first + place(i), last)];
-  const Owners<kIdsPerThread> bags(first, offsets, segments_between(first, last, offsets));
+  for (int i = 0; i < kIdsPerThread; ++i) loaded[i] = ids[min(first + index_in_tile(i), last)];
+  const SegmentMap<kIdsPerThread> bags(first, offsets, segments_between(first, last, offsets));
 #pragma unroll
   for (int i = 0; i < kIdsPerThread; ++i) {
-    if (first + place(i) <= last) visit(first + place(i), own[i], bags[place(i)]);
+    if (first + index_in_tile(i) <= last)
+      visit(first + index_in_tile(i), loaded[i], bags[index_in_tile(i)]);
   }
 }
 

@@ -1,17 +1,18 @@
-// The steps between the sorts that find each table's distinct ids. `src/sparse/unique/` has their
-// order. A thread owns one id, or a few, or one bag, and the sorts limit the speed.
+// The steps between the sorts that find each table's distinct ids. `src/sparse/unique/mod.rs` calls
+// them in order. A thread owns one id, a few ids or one bag, and the sorts limit the speed.
 
 #include "sparse/tile.cuh"
 
 namespace serrate::sparse {
 
-struct Features {
-  Indices first_ids;       // of each feature, which is added to its ids
-  Indices first_features;  // of each table, and the last one's end
+// Says which feature and which table each bag belongs to.
+struct BagTables {         // [rust]
+  Indices first_ids;       // Each feature's first row, which is added to its ids.
+  Indices first_features;  // Each table's first feature, followed by the last table's end.
   Indices offsets;
   Divisor batch_size;
 
-  // Which is not real for a bag that is in none.
+  // For a bag that is in no table, the result fails `is_real`.
   __device__ int64_t table_of(int64_t bag) const {
     const int64_t feature = batch_size.divide(bag).quotient;
     if (!is_real(bag, offsets) || feature >= first_ids.size - 1) return -1;
@@ -23,40 +24,37 @@ struct Features {
   }
 };
 
-// An int64 that is sorted by its upper half.
-struct alignas(8) Entry {
+// An id's position and table. The sort reads it as an int64, and orders it by its upper half.
+struct alignas(8) SortEntry {  // [rust: Pod]
   int32_t position;
-  int32_t table;  // the number of tables for an id that is in none
+  int32_t table;  // An id that is in no table gets the number of tables.
 };
 
-struct UniqueKeysArgs {
-  Features features;
+struct UniqueKeysArgs {  // [rust]
+  BagTables tables;
   Indices ids;
-  int64_t* keys;  // which count from the table's first id
-  Entry* entries;
-  unsigned long long* used_bits;  // zeroed
+  int64_t* keys;  // Each id's row, counted from the first row of its table.
+  SortEntry* entries;
+  unsigned long long* used_bits;  // The union of all keys' bits. The caller zeroes it.
 };
 
-struct HeadsArgs {
+struct HeadsArgs {  // [rust]
   const int64_t* keys;
-  const Entry* sorted;
-  int32_t* is_head;  // whether it differs from the one before
+  const SortEntry* sorted;
+  int32_t* is_head;  // This gets 1 where a sorted id differs from the one before it, and else 0.
   int64_t count;
 };
 
-struct DistinctArgs {
-  Features features;
+struct DistinctArgs {  // [rust]
+  BagTables tables;
   Indices ids;
-  const Entry* sorted;
-  const int64_t* heads_before;  // one more than the ids
+  const SortEntry* sorted;
+  const int64_t* heads_before;  // The exclusive sum of `is_head`, followed by its total.
   MutableIndices lengths;
   MutableIndices offsets;
   MutableIndices distinct_ids;
   int64_t* inverse;
 };
-
-static_assert(sizeof(UniqueKeysArgs) == 168 && sizeof(HeadsArgs) == 32);
-static_assert(sizeof(DistinctArgs) == 264);
 
 namespace {
 
@@ -64,15 +62,15 @@ constexpr int kThreads = 256;
 
 __global__ __launch_bounds__(kTileThreads) void keys_kernel(
     const __grid_constant__ UniqueKeysArgs args) {
-  const Features& features = args.features;
+  const BagTables& tables = args.tables;
   uint64_t bits = 0;
-  for_each_id(args.ids, features.offsets, [&](int64_t position, uint64_t key, int64_t bag) {
-    int64_t table = features.table_of(bag);
-    if (is_real(table, features.first_features)) {
-      key += features.first_ids[features.batch_size.divide(bag).quotient];
-      key -= features.first_ids[features.first_feature(table)];
+  for_each_id(args.ids, tables.offsets, [&](int64_t position, uint64_t key, int64_t bag) {
+    int64_t table = tables.table_of(bag);
+    if (is_real(table, tables.first_features)) {
+      key += tables.first_ids[tables.batch_size.divide(bag).quotient];
+      key -= tables.first_ids[tables.first_feature(table)];
     } else {
-      table = features.first_features.size - 1;
+      table = tables.first_features.size - 1;
     }
     args.keys[position] = key;
     args.entries[position] = {int32_t(position), int32_t(table)};
@@ -81,7 +79,7 @@ __global__ __launch_bounds__(kTileThreads) void keys_kernel(
   for (int lanes = kWarpSize / 2; lanes > 0; lanes /= 2) {
     bits |= __shfl_xor_sync(kWholeWarp, bits, lanes);
   }
-  // Most warps have no bit to add, and a load is cheaper than queueing for one address.
+  // Most warps have no new bit, and a load is cheaper than an atomic on a contended address.
   if (threadIdx.x % kWarpSize == 0 && (bits & ~__ldcg(args.used_bits))) {
     atomicOr(args.used_bits, bits);
   }
@@ -90,25 +88,25 @@ __global__ __launch_bounds__(kTileThreads) void keys_kernel(
 __global__ __launch_bounds__(kThreads) void heads_kernel(const HeadsArgs args) {
   const int64_t i = thread_in_grid();
   if (i >= args.count) return;
-  const Entry entry = args.sorted[i], previous = args.sorted[max(i - 1, int64_t{0})];
+  const SortEntry entry = args.sorted[i], previous = args.sorted[max(i - 1, int64_t{0})];
   args.is_head[i] = i == 0 || entry.table != previous.table ||
                     args.keys[entry.position] != args.keys[previous.position];
 }
 
-// A table's distinct ids are spread evenly over its bags, the first of which get the remainder.
-__device__ void spread(const DistinctArgs& args, int64_t bag) {
-  const Features& features = args.features;
+// Spreads a table's distinct ids evenly over its bags. The first bags get the remainder.
+__device__ void spread_over_bags(const DistinctArgs& args, int64_t bag) {
+  const BagTables& tables = args.tables;
   const auto distinct_before = [&](int64_t bag) {
-    return args.heads_before[clamp(features.offsets[bag], args.ids.size)];
+    return args.heads_before[clamp(tables.offsets[bag], args.ids.size)];
   };
   int64_t length = 0, offset = distinct_before(bag);
-  if (const int64_t table = features.table_of(bag); is_real(table, features.first_features)) {
-    const int64_t begin = features.first_feature(table) * features.batch_size.value;
-    const int64_t end = features.first_feature(table + 1) * features.batch_size.value;
+  if (const int64_t table = tables.table_of(bag); is_real(table, tables.first_features)) {
+    const int64_t begin = tables.first_feature(table) * tables.batch_size.value;
+    const int64_t end = tables.first_feature(table + 1) * tables.batch_size.value;
     const int64_t count = distinct_before(end) - distinct_before(begin);
-    const int64_t num_bags = max(end - begin, int64_t{1}), place = bag - begin;
-    length = count / num_bags + (place < count % num_bags);
-    offset = distinct_before(begin) + place * (count / num_bags) + min(place, count % num_bags);
+    const int64_t num_bags = max(end - begin, int64_t{1}), index = bag - begin;
+    length = count / num_bags + (index < count % num_bags);
+    offset = distinct_before(begin) + index * (count / num_bags) + min(index, count % num_bags);
   }
   if (bag < args.lengths.size) args.lengths.set(bag, length);
   args.offsets.set(bag, offset);
@@ -117,7 +115,7 @@ __device__ void spread(const DistinctArgs& args, int64_t bag) {
 __global__ __launch_bounds__(kThreads) void distinct_kernel(
     const __grid_constant__ DistinctArgs args) {
   const int64_t i = thread_in_grid();
-  if (i < args.offsets.size) spread(args, i);
+  if (i < args.offsets.size) spread_over_bags(args, i);
   if (i >= args.ids.size) return;
   const int64_t position = args.sorted[i].position, number = args.heads_before[i + 1] - 1;
   args.inverse[position] = number;

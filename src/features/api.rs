@@ -6,7 +6,7 @@ use super::{bucketize, decimal, hash, ids, multi_hash, number_mask, string_mask}
 use crate::torch::tch::expose;
 
 expose! {
-    /// For each float value, the number of its column's sorted boundaries that it is not below.
+    /// Counts, for each float value, the sorted boundaries of its column that are not above it.
     fn fused_bucketized(values: &[&Tensor], boundaries: &[&Tensor]) -> Vec<Tensor> =
         bucketize::bucketize(values, boundaries);
 
@@ -14,16 +14,16 @@ expose! {
     fn fused_uint64_mod(values: &[&Tensor], mods: &[i64]) -> Vec<Tensor> =
         ids::modulo_by_list(values, mods);
 
-    /// All ids in one tensor, each with its column's table id in place of its top 12 bits.
+    /// Concatenates all ids, and replaces the top 12 bits of each with its column's table id.
     fn ids_encode(ids: &[&Tensor], table_ids: &[i64]) -> Tensor =
         ids::encode_by_list(ids, table_ids);
 
-    /// `id * mul mod prime mod buckets`, for each of the first input's hashes, then the next one's.
+    /// Computes `id * mul mod prime mod buckets` for each hash of each input, input by input.
     fn fused_multi_hash(
         inputs: &[&Tensor], muls: &[&Tensor], primes: &[&Tensor], bucket_nums: &[&Tensor],
     ) -> Vec<Tensor> = multi_hash::multi_hash::<false>(inputs, muls, primes, bucket_nums);
 
-    /// Each column's values as decimal strings: their int8 bytes, and their offsets.
+    /// Prints each column's values as decimal strings, and returns their int8 bytes and offsets.
     fn fused_int64_to_string_int8(inputs: &[&Tensor]) -> (Vec<Tensor>, Vec<Tensor>) =
         decimal::to_string(inputs);
 
@@ -40,12 +40,13 @@ expose! {
     fn fused_hash(bytes: &[&Tensor], offsets: &[&Tensor], hash_type: &str) -> Vec<Tensor> =
         hash::hash(bytes, offsets, hash_type);
 
-    /// 0.0 where a string equals one of its column's masks, and 1.0 elsewhere.
+    /// Gives 0.0 where a string equals one of its column's masks, and 1.0 elsewhere.
     fn fused_string_mask(
         inputs: &[&Tensor], offsets: &[&Tensor], masks: &[&[&str]],
     ) -> Vec<Tensor> = string_mask::mask(inputs, offsets, masks);
 
-    /// 0.0 where a value equals one of its column's masks, in the value's dtype, and 1.0 elsewhere.
+    /// Gives 0.0 where a value equals one of its column's masks, and 1.0 elsewhere. The masks are
+    /// converted to the values' dtype first.
     fn fused_number_mask(inputs: &[&Tensor], masks: &[&[f64]]) -> Vec<Tensor> =
         number_mask::mask(inputs, masks);
 }

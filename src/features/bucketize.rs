@@ -1,21 +1,16 @@
-//! For each value, the number of its column's boundaries that it is not below.
+//! Counts, for each value, the boundaries of its column that are not above it.
 
 use std::fmt::Display;
 
-use super::columns::Columns;
-use super::cpu::Column;
-use super::cuda::ColumnsArgs;
-use super::sorted::{self, Sorted, Table, upper_bound};
+use super::columns::InputColumns;
+use super::cpu::HostColumn;
+use super::cuda;
+use super::sorted::{self, SortedLists, upper_bound};
 use crate::common::check::{self, Item};
-use crate::cuda::{Status, Stream};
 use crate::error::{Result, ensure};
 use crate::torch::{DType, Device, Element, Op, Tensor, op};
 
 const FLOATS: &[DType] = &[DType::F32, DType::F64];
-
-unsafe extern "C" {
-    fn serrate_bucketize(args: &ColumnsArgs<Sorted>, stream: Stream) -> Status;
-}
 
 pub const BUCKETIZE: Op =
     op!("fused_bucketized(Tensor[] values, Tensor[] boundaries) -> Tensor[]", bucketize);
@@ -25,7 +20,7 @@ pub const BUCKETIZE_TRACED: Op =
 /// Each result is 1-D, whatever its input's shape.
 pub fn bucketize(values: &[Tensor], boundaries: &[Tensor]) -> Result<Vec<Tensor>> {
     check::same_length(("values", values.len()), ("boundaries", boundaries.len()))?;
-    let Some(columns) = Columns::listed("values", values, FLOATS)? else {
+    let Some(columns) = InputColumns::listed("values", values, FLOATS)? else {
         return Ok(Vec::new());
     };
     check::all_like("boundaries", boundaries, &values[0])?;
@@ -49,11 +44,7 @@ pub fn bucketize(values: &[Tensor], boundaries: &[Tensor]) -> Result<Vec<Tensor>
         (Device::Cpu, _) => columns.map(&mut buckets, |column| {
             on_cpu(column, lists[column.index].elements(), |boundary: f64| boundary)
         }),
-        (Device::Cuda(gpu), _) => {
-            let sorted = |index: usize| Sorted::new(lists[index].as_ptr(), lists[index].numel());
-            // SAFETY: the boundaries are contiguous, and have the columns' dtype and device.
-            unsafe { columns.launch(gpu, serrate_bucketize, &mut buckets, sorted) }
-        }
+        (Device::Cuda(gpu), _) => cuda::bucketize(gpu, &columns, &lists, &mut buckets),
     }?;
     Ok(buckets)
 }
@@ -85,28 +76,23 @@ fn packed(
     boundary_offsets: &Tensor,
 ) -> Result<Tensor> {
     let buffers = [("boundary_bits", boundary_bits), ("boundary_offsets", boundary_offsets)];
-    let table = Table::packed(buffers, 0, values.device())?;
-    let columns = Columns::packed(values, offsets, table.num_columns(), FLOATS)?;
+    let lists = SortedLists::packed(buffers, 0, values.device())?;
+    let columns = InputColumns::packed(values, offsets, lists.num_columns(), FLOATS)?;
+    let boundaries_of = |column: HostColumn| &lists.doubles()[lists.range(column.index)];
     columns.with_output(values.sizes(), DType::I64, |buckets| {
         match (columns.device, columns.dtype) {
-            (Device::Cpu, DType::F32) => columns.map(buckets, |column| {
-                on_cpu(column, &table.doubles()[table.range(column.index)], |boundary| {
-                    boundary as f32
-                })
-            }),
-            (Device::Cpu, _) => columns.map(buckets, |column| {
-                on_cpu(column, &table.doubles()[table.range(column.index)], |boundary| boundary)
-            }),
-            // SAFETY: the table is on `gpu`, and has offsets for every column.
-            (Device::Cuda(gpu), _) => unsafe {
-                columns.launch(gpu, serrate_bucketize, buckets, |input| table.sorted(input))
-            },
+            (Device::Cpu, DType::F32) => columns
+                .map(buckets, |column| on_cpu(column, boundaries_of(column), |bound| bound as f32)),
+            (Device::Cpu, _) => {
+                columns.map(buckets, |column| on_cpu(column, boundaries_of(column), |bound| bound))
+            }
+            (Device::Cuda(gpu), _) => cuda::bucketize_packed(gpu, &columns, &lists, buckets),
         }
     })
 }
 
 fn on_cpu<T: Element + PartialOrd, Boundary: Element>(
-    column: Column,
+    column: HostColumn,
     boundaries: &[Boundary],
     convert: impl Fn(Boundary) -> T + Sync,
 ) -> impl Fn(usize) -> i64 + Sync {

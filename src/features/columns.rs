@@ -1,4 +1,4 @@
-//! The input of every feature op: columns, either one to a tensor or all packed into one.
+//! The input of every feature op: a list of tensors with one column each, or one packed tensor.
 
 use crate::common::check::{self, Item};
 use crate::common::layout::{Dim, collapse};
@@ -9,32 +9,32 @@ use crate::torch::{DType, Device, MaybeCopied, Tensor};
 /// A block's index has 31 bits, and each packed column takes at least one block.
 const MAX_PACKED_COLUMNS: usize = 1 << 30;
 
-pub struct Columns<'a> {
-    /// Each with the items of one column, in row-major order.
+pub struct InputColumns<'a> {
+    /// Each input tensor, with the size and the stride of its items in row-major order.
     pub inputs: Vec<(MaybeCopied<'a>, Dim)>,
     pub packing: Option<Packing<'a>>,
-    /// Of the first input.
+    /// The dtype of the first input.
     pub dtype: DType,
     pub device: Device,
 }
 
-/// How the only input holds several columns.
+/// Says how the single input of a packed call is divided into columns.
 #[derive(Clone, Copy)]
 pub struct Packing<'a> {
     pub num_columns: usize,
-    pub cut: Cut<'a>,
+    pub starts: ColumnStarts<'a>,
 }
 
 #[derive(Clone, Copy)]
-pub enum Cut<'a> {
-    /// The input's `Dim` is the first column, and the others follow at this stride.
-    Evenly(usize),
-    /// It is all of them, and these offsets say where each begins.
-    At(&'a Tensor),
+pub enum ColumnStarts<'a> {
+    /// The input's `Dim` describes the first column, and the others follow at this stride.
+    Strided(usize),
+    /// The input's `Dim` covers all columns, and these offsets say where each begins.
+    Offsets(&'a Tensor),
 }
 
-impl<'a> Columns<'a> {
-    /// `None` for an empty list.
+impl<'a> InputColumns<'a> {
+    /// Returns `None` for an empty list.
     pub fn listed(name: &str, tensors: &'a [Tensor], dtypes: &[DType]) -> Result<Option<Self>> {
         let Some(first) = tensors.first() else { return Ok(None) };
         check::dtype(Item(name, 0), first, dtypes)?;
@@ -46,7 +46,7 @@ impl<'a> Columns<'a> {
         Ok(Some(Self::new(inputs, None)))
     }
 
-    /// From `values [columns, ...]`, or from 1-D values and the offsets of their columns.
+    /// Takes `values` of shape `[columns, ...]`, or 1-D values and the offsets of their columns.
     pub fn packed(
         values: &'a Tensor,
         offsets: Option<&'a Tensor>,
@@ -57,8 +57,9 @@ impl<'a> Columns<'a> {
         let sizes = values.sizes();
         if let Some(offsets) = offsets {
             check::rank("values with offsets", values, 1)?;
-            let cut = Cut::at("offsets", offsets, num_columns, values.device())?;
-            return Self::cut(values.flattened()?, num_columns, cut);
+            let starts =
+                ColumnStarts::from_offsets("offsets", offsets, num_columns, values.device())?;
+            return Self::split(values.flattened()?, num_columns, starts);
         }
         ensure!(
             sizes.first() == Some(&num_columns),
@@ -67,29 +68,34 @@ impl<'a> Columns<'a> {
         let column_of = |values: &Tensor| collapse(&sizes[1..], &values.strides()[1..]);
         let values = values.copy_unless(column_of(values).is_some())?;
         let [column] = column_of(&values).expect("a copy is contiguous");
-        let cut = Cut::Evenly(values.strides()[0]);
-        Self::cut((values, column), num_columns, cut)
+        let starts = ColumnStarts::Strided(values.strides()[0]);
+        Self::split((values, column), num_columns, starts)
     }
 
-    pub fn cut(input: (MaybeCopied<'a>, Dim), num_columns: usize, cut: Cut<'a>) -> Result<Self> {
+    pub fn split(
+        input: (MaybeCopied<'a>, Dim),
+        num_columns: usize,
+        starts: ColumnStarts<'a>,
+    ) -> Result<Self> {
         ensure!(
             (1..=MAX_PACKED_COLUMNS).contains(&num_columns),
             "there must be 1 to 2^30 columns, got {num_columns}"
         );
-        Ok(Self::new(vec![input], Some(Packing { num_columns, cut })))
+        Ok(Self::new(vec![input], Some(Packing { num_columns, starts })))
     }
 
-    /// There is at least one input, and all are on one device.
+    /// There must be at least one input, and all must be on one device.
     pub fn new(inputs: Vec<(MaybeCopied<'a>, Dim)>, packing: Option<Packing<'a>>) -> Self {
         Self { dtype: inputs[0].0.dtype(), device: inputs[0].0.device(), inputs, packing }
     }
 
-    /// Of each input's column.
+    /// The number of items in each input's `Dim`.
     pub fn sizes(&self) -> impl Iterator<Item = &usize> {
         self.inputs.iter().map(|(_, dim)| &dim.size)
     }
 
-    /// Each output has a storage of its own. One that shared it would grow into its neighbour.
+    /// Gives each output its own storage. In a shared one, a resized output would grow into its
+    /// neighbour.
     pub fn allocate<'s>(
         &self,
         shapes: impl Iterator<Item = &'s [usize]>,
@@ -98,12 +104,12 @@ impl<'a> Columns<'a> {
         list::try_collect(shapes.map(|sizes| Tensor::empty(sizes, dtype, self.device)))
     }
 
-    /// A 1-D output for each input.
+    /// Allocates a 1-D output for each input.
     pub fn allocate_flat(&self, dtype: DType) -> Result<Vec<Tensor>> {
         self.allocate(self.sizes().map(std::slice::from_ref), dtype)
     }
 
-    /// Allocates the one output of a packed call, and has it filled.
+    /// Allocates a single output, and calls `fill` on it.
     pub fn with_output(
         &self,
         sizes: &[usize],
@@ -116,8 +122,13 @@ impl<'a> Columns<'a> {
     }
 }
 
-impl<'a> Cut<'a> {
-    pub fn at(name: &str, offsets: &'a Tensor, num_columns: usize, on: Device) -> Result<Self> {
+impl<'a> ColumnStarts<'a> {
+    pub fn from_offsets(
+        name: &str,
+        offsets: &'a Tensor,
+        num_columns: usize,
+        on: Device,
+    ) -> Result<Self> {
         check::indices(name, offsets, on)?;
         ensure!(
             offsets.numel() == num_columns + 1,
@@ -125,11 +136,12 @@ impl<'a> Cut<'a> {
             num_columns + 1,
             offsets.numel()
         );
-        Ok(Self::At(offsets))
+        Ok(Self::Offsets(offsets))
     }
 }
 
-/// The checks of the three ops that upstream has messages for. Each begins with upstream's words.
+/// Checks the inputs of the three ops for which upstream has its own error messages. Ours begin
+/// with upstream's words.
 pub fn check_vectors(inputs: &[Tensor], dtypes: &[DType], dtype_names: &str) -> Result<()> {
     ensure!(!inputs.is_empty(), "Input vector must not be empty");
     for (index, input) in inputs.iter().enumerate() {

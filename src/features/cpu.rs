@@ -1,16 +1,17 @@
-//! Shares out columns of any sizes among the CPU's threads.
+//! Divides columns of any sizes among the CPU's threads.
 
-use super::columns::{Columns, Cut, Packing};
+use super::columns::{ColumnStarts, InputColumns, Packing};
 use crate::common::layout::Dim;
 use crate::common::list;
 use crate::error::{Result, ensure};
 use crate::torch::{DType, Element, Tensor, parallel};
 
-/// Roughly what an item reads and writes.
+/// A rough count of the bytes that are read and written for one item.
 pub const ITEM_BYTES: usize = 16;
 
+/// One column of an input on the CPU, whether the call is packed or not.
 #[derive(Clone, Copy)]
-pub struct Column<'a> {
+pub struct HostColumn<'a> {
     pub index: usize,
     pub size: usize,
     input: &'a Tensor,
@@ -18,13 +19,14 @@ pub struct Column<'a> {
     stride: usize,
 }
 
-impl<'a> Column<'a> {
+impl<'a> HostColumn<'a> {
+    /// Returns a function from a position in the column to its value.
     pub fn values<T: Element>(self) -> impl Fn(usize) -> T + Copy + Sync + use<'a, T> {
         let (elements, Self { start, stride, .. }) = (self.input.elements::<T>(), self);
         move |position| elements[start + position * stride]
     }
 
-    /// Of int32 or int64.
+    /// Like [`Self::values`], for a column of either int32 or int64.
     pub fn integers(self) -> impl Fn(usize) -> i64 + Copy + Sync + use<'a> {
         let Self { input, start, stride, .. } = self;
         let (wide, narrow): (&[i64], &[i32]) = match input.dtype() {
@@ -38,40 +40,43 @@ impl<'a> Column<'a> {
     }
 }
 
-impl Columns<'_> {
-    pub fn on_host(&self) -> Result<Vec<Column<'_>>> {
-        let Some(Packing { num_columns, cut }) = self.packing else {
+impl InputColumns<'_> {
+    pub fn on_host(&self) -> Result<Vec<HostColumn<'_>>> {
+        let Some(Packing { num_columns, starts }) = self.packing else {
             let column = |index| {
                 let (input, Dim { size, stride }) = &self.inputs[index];
-                Column { index, size: *size, input, start: 0, stride: *stride }
+                HostColumn { index, size: *size, input, start: 0, stride: *stride }
             };
             return Ok((0..self.inputs.len()).map(column).collect());
         };
         let (ref input, Dim { size, stride }) = self.inputs[0];
-        let column = |index, start, size| Column { index, size, input, start, stride };
+        let column = |index, start, size| HostColumn { index, size, input, start, stride };
         let columns = 0..num_columns;
-        match cut {
-            Cut::Evenly(step) => list::of(columns.map(|index| column(index, index * step, size))),
-            Cut::At(offsets) => {
-                let starts = column_starts(&offsets.indices()?, size)?;
+        match starts {
+            ColumnStarts::Strided(step) => {
+                list::of(columns.map(|index| column(index, index * step, size)))
+            }
+            ColumnStarts::Offsets(offsets) => {
+                let starts = checked_starts(&offsets.indices()?, size)?;
                 let size_of = |index: usize| starts[index + 1] - starts[index];
                 list::of(columns.map(|index| column(index, starts[index] * stride, size_of(index))))
             }
         }
     }
 
-    /// Fills the outputs. `results_of` makes the function from a position in a column to its result.
+    /// Fills the outputs. For each column, `results_of` returns a function from a position to its
+    /// result.
     pub fn map<'c, Out: Element, F: Fn(usize) -> Out + Sync>(
         &'c self,
         outputs: &mut [Tensor],
-        results_of: impl Fn(Column<'c>) -> F,
+        results_of: impl Fn(HostColumn<'c>) -> F,
     ) -> Result<()> {
         fill(outputs, self.on_host()?.into_iter().map(|column| (column.size, results_of(column))))
     }
 }
 
 /// As on a GPU, items outside the offsets belong to the first or the last column.
-fn column_starts(offsets: &[i64], num_items: usize) -> Result<Vec<usize>> {
+fn checked_starts(offsets: &[i64], num_items: usize) -> Result<Vec<usize>> {
     let mut starts = list::with_capacity(offsets.len())?;
     let mut previous = 0;
     for (index, &offset) in offsets.iter().enumerate() {
@@ -86,8 +91,8 @@ fn column_starts(offsets: &[i64], num_items: usize) -> Result<Vec<usize>> {
     Ok(starts)
 }
 
-/// Fills the outputs, one after the other, with runs of results. A run is its length, and a function
-/// from a position in it to the result.
+/// Fills the outputs, one after the other, with runs of results. Each run is given as its length
+/// and a function from a position in the run to its result.
 pub fn fill<Out: Element, F: Fn(usize) -> Out + Sync>(
     outputs: &mut [Tensor],
     runs: impl Iterator<Item = (usize, F)>,
@@ -103,9 +108,9 @@ pub fn fill<Out: Element, F: Fn(usize) -> Out + Sync>(
         while rest.is_empty() {
             rest = outputs.next().expect("the outputs hold every run");
         }
-        let pieces =
+        let chunks =
             rest.split_off_mut(..*len).expect("a run fits one output").chunks_mut(task_len);
-        tasks.extend(pieces.zip((0..).step_by(task_len)).map(|piece| (piece, result_at)));
+        tasks.extend(chunks.zip((0..).step_by(task_len)).map(|chunk| (chunk, result_at)));
     }
     let work = |((results, first), result_at): ((&mut [Out], usize), &F)| {
         (first..).zip(results).for_each(|(position, result)| *result = result_at(position));

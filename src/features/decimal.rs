@@ -1,29 +1,14 @@
-//! The decimal form of each value: `[123, -45]` gives the bytes `123-45` and the offsets `[0, 3, 6]`.
+//! Prints values in decimal: `[123, -45]` gives the bytes `123-45` and the offsets `[0, 3, 6]`.
 //!
 //! The strings are measured first, and printed once their bytes have been allocated.
 
 use std::slice;
 
-use super::columns::{Columns, check_vectors};
-use super::cpu::{self, Column};
-use super::cuda::ColumnsArgs;
-use crate::cuda::{Status, Stream};
+use super::columns::{InputColumns, check_vectors};
+use super::cpu::{self, HostColumn};
+use super::cuda;
 use crate::error::Result;
 use crate::torch::{DType, Device, Op, Tensor, op, parallel};
-
-/// The twin of the struct in `csrc/features/decimal.cu`.
-#[repr(C)]
-struct Total {
-    num_bytes: *mut i64,
-    num_values: usize,
-}
-
-const _: () = assert!(size_of::<Total>() == 16);
-
-unsafe extern "C" {
-    fn serrate_measure_decimals(args: &ColumnsArgs<Total>, stream: Stream) -> Status;
-    fn serrate_print_decimals(args: &ColumnsArgs<*mut u8>, stream: Stream) -> Status;
-}
 
 pub const TO_STRING: Op =
     op!("fused_int64_to_string_int8(Tensor[] inputs) -> (Tensor[], Tensor[])", to_string);
@@ -33,43 +18,26 @@ pub const TO_STRING_TRACED: Op =
 /// Returns the bytes and the offsets. On a GPU, this waits for the stream once.
 pub fn to_string(inputs: &[Tensor]) -> Result<(Vec<Tensor>, Vec<Tensor>)> {
     check_vectors(inputs, &[DType::I64], "int64")?;
-    let columns = Columns::listed("inputs", inputs, &[DType::I64])?.expect("there is an input");
+    let columns =
+        InputColumns::listed("inputs", inputs, &[DType::I64])?.expect("there is an input");
     let allocate =
         |sizes: &[usize], dtype| columns.allocate(sizes.iter().map(slice::from_ref), dtype);
     let num_offsets: Vec<usize> = columns.sizes().map(|size| size + 1).collect();
     let mut offsets = allocate(&num_offsets, DType::I64)?;
     let num_bytes = match columns.device {
         Device::Cpu => measure_on_cpu(&columns.on_host()?, &mut offsets)?,
-        Device::Cuda(gpu) => measure_on_gpu(gpu, &columns, &mut offsets)?,
+        Device::Cuda(gpu) => cuda::measure_decimals(gpu, &columns, &mut offsets)?,
     };
     let mut bytes = allocate(&num_bytes, DType::I8)?;
     match columns.device {
         Device::Cpu => print_on_cpu(&columns.on_host()?, &offsets, &mut bytes),
-        Device::Cuda(gpu) => {
-            let outputs = offsets.iter_mut().map(Tensor::as_mut_ptr);
-            let targets = outputs.zip(bytes.iter_mut().map(Tensor::as_mut_ptr));
-            // SAFETY: the offsets are those that were measured, and the bytes as many as they say.
-            unsafe { columns.launch_into(gpu, serrate_print_decimals, targets) }?;
-        }
+        Device::Cuda(gpu) => cuda::print_decimals(gpu, &columns, &mut offsets, &mut bytes)?,
     }
     Ok((bytes, offsets))
 }
 
-/// Writes some of the offsets, and returns each column's number of bytes.
-fn measure_on_gpu(gpu: i32, columns: &Columns, offsets: &mut [Tensor]) -> Result<Vec<usize>> {
-    let mut totals = Tensor::empty(&[offsets.len()], DType::I64, columns.device)?;
-    let first = totals.as_mut_ptr().cast::<i64>();
-    let total_of = |input: usize| Total {
-        num_bytes: first.wrapping_add(input),
-        num_values: columns.inputs[input].1.size,
-    };
-    // SAFETY: each column has a total on `gpu`, and one more offset than values.
-    unsafe { columns.launch(gpu, serrate_measure_decimals, offsets, total_of) }?;
-    Ok(totals.to_host()?.elements::<i64>().iter().map(|&total| total as usize).collect())
-}
-
 /// Writes all offsets, and returns each column's number of bytes.
-fn measure_on_cpu(columns: &[Column], offsets: &mut [Tensor]) -> Result<Vec<usize>> {
+fn measure_on_cpu(columns: &[HostColumn], offsets: &mut [Tensor]) -> Result<Vec<usize>> {
     let lengths_before = columns.iter().map(|column| {
         let value_at = column.values::<i64>();
         let length_before = move |position: usize| {
@@ -92,7 +60,7 @@ fn length_of(value: i64) -> i64 {
     i64::from((value.unsigned_abs() | 1).ilog10() + 1) + i64::from(value < 0)
 }
 
-fn print_on_cpu(columns: &[Column], offsets: &[Tensor], bytes: &mut [Tensor]) {
+fn print_on_cpu(columns: &[HostColumn], offsets: &[Tensor], bytes: &mut [Tensor]) {
     let num_values = columns.iter().map(|column| column.size).sum();
     let task_len = parallel::task_len(num_values, cpu::ITEM_BYTES);
     let mut tasks = Vec::new();

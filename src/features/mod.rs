@@ -1,9 +1,11 @@
 //! RecIS's fused feature ops, which transform many columns in one launch.
+//!
+//! Each op's module has its schemas, its checks and its CPU kernel. `cuda` has all the launches.
 
-// An op on lists comes twice. Traced graphs name the private twin, whose fake kernel may do what
-// that of an op with upstream's name may not.
+// Each op on lists also has a private `_TRACED` copy, which traced graphs call. Its fake kernel may
+// do what the fake kernel of an op with upstream's name may not.
 //
-// The `_packed` ops serve the modules of `python/serrate/_packed.py`.
+// The `_packed` ops take all columns in one tensor, and serve the Python modules.
 
 #[cfg(feature = "tch")]
 mod api;

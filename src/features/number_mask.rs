@@ -1,23 +1,16 @@
-//! 0.0 where a value equals one of its column's masks, and 1.0 elsewhere.
+//! Gives 0.0 where a value equals one of its column's masks, and 1.0 elsewhere.
 //!
 //! A mask is a double, converted to the values' dtype as `as` does: integers truncate and saturate.
 
-use super::columns::{Columns, check_vectors};
-use super::cuda::ColumnsArgs;
-use super::sorted::{Sorted, Table, upper_bound};
+use super::columns::{InputColumns, check_vectors};
+use super::cuda::{self, MAX_COMPARED_MASKS};
+use super::sorted::{SortedLists, upper_bound};
 use crate::common::check;
 use crate::common::list;
-use crate::cuda::{Status, Stream};
 use crate::error::Result;
 use crate::torch::{DType, Device, Element, Op, Tensor, op};
 
 const DTYPES: &[DType] = &[DType::F32, DType::F64, DType::I32, DType::I64];
-/// More are searched.
-const MOST_COMPARED: usize = 16;
-
-unsafe extern "C" {
-    fn serrate_number_mask(args: &ColumnsArgs<Sorted>, stream: Stream) -> Status;
-}
 
 pub const MASK: Op =
     op!("fused_number_mask(Tensor[] inputs, float[][] masks) -> Tensor[]", mask_vectors);
@@ -30,14 +23,14 @@ fn mask_vectors(inputs: &[Tensor], masks: &[Vec<f64>]) -> Result<Vec<Tensor>> {
 }
 
 pub const MASK_ANY_RANK: Op =
-    op!("_fused_number_mask__any_rank(Tensor[] inputs, float[][] masks) -> Tensor[]", mask,);
+    op!("_fused_number_mask__any_rank(Tensor[] inputs, float[][] masks) -> Tensor[]", mask);
 pub const MASK_ANY_RANK_TRACED: Op =
-    op!("_fused_number_mask__any_rank_traced(Tensor[] inputs, float[][] masks) -> Tensor[]", mask,);
+    op!("_fused_number_mask__any_rank_traced(Tensor[] inputs, float[][] masks) -> Tensor[]", mask);
 
-/// Keeps the shapes, which spares the wrapper two views of each column.
+/// Each output has its input's shape, which saves the Python wrapper two views of each column.
 pub fn mask(inputs: &[Tensor], masks: &[Vec<f64>]) -> Result<Vec<Tensor>> {
     check::same_length(("inputs", inputs.len()), ("masks", masks.len()))?;
-    let Some(columns) = Columns::listed("inputs", inputs, DTYPES)? else {
+    let Some(columns) = InputColumns::listed("inputs", inputs, DTYPES)? else {
         return Ok(Vec::new());
     };
     let (mut sorted, mut offsets) = (Vec::new(), vec![0]);
@@ -47,9 +40,9 @@ pub fn mask(inputs: &[Tensor], masks: &[Vec<f64>]) -> Result<Vec<Tensor>> {
         sorted[start..].sort_unstable_by(f64::total_cmp);
         offsets.push(sorted.len());
     }
-    let table = Table::listed(bytemuck::cast_slice(&sorted), offsets, columns.device)?;
+    let lists = SortedLists::listed(bytemuck::cast_slice(&sorted), offsets, columns.device)?;
     let mut kept = columns.allocate(inputs.iter().map(Tensor::sizes), DType::F32)?;
-    fill(&columns, &table, &mut kept)?;
+    fill(&columns, &lists, &mut kept)?;
     Ok(kept)
 }
 
@@ -66,27 +59,24 @@ fn packed(
     mask_offsets: &Tensor,
 ) -> Result<Tensor> {
     let buffers = [("mask_bits", mask_bits), ("mask_offsets", mask_offsets)];
-    let table = Table::packed(buffers, 0, values.device())?;
-    let columns = Columns::packed(values, offsets, table.num_columns(), DTYPES)?;
-    columns.with_output(values.sizes(), DType::F32, |kept| fill(&columns, &table, kept))
+    let lists = SortedLists::packed(buffers, 0, values.device())?;
+    let columns = InputColumns::packed(values, offsets, lists.num_columns(), DTYPES)?;
+    columns.with_output(values.sizes(), DType::F32, |kept| fill(&columns, &lists, kept))
 }
 
-fn fill(columns: &Columns, masks: &Table, kept: &mut [Tensor]) -> Result<()> {
+fn fill(columns: &InputColumns, masks: &SortedLists, kept: &mut [Tensor]) -> Result<()> {
     match (columns.device, columns.dtype) {
         (Device::Cpu, DType::F32) => on_cpu(columns, masks, kept, |mask| mask as f32),
         (Device::Cpu, DType::F64) => on_cpu(columns, masks, kept, |mask| mask),
         (Device::Cpu, DType::I32) => on_cpu(columns, masks, kept, |mask| mask as i32),
         (Device::Cpu, _) => on_cpu(columns, masks, kept, |mask| mask as i64),
-        // SAFETY: the table is on `gpu`, and has masks for every column.
-        (Device::Cuda(gpu), _) => unsafe {
-            columns.launch(gpu, serrate_number_mask, kept, |input| masks.sorted(input))
-        },
+        (Device::Cuda(gpu), _) => cuda::number_mask(gpu, columns, masks, kept),
     }
 }
 
 fn on_cpu<T: Element + PartialOrd>(
-    columns: &Columns,
-    masks: &Table,
+    columns: &InputColumns,
+    masks: &SortedLists,
     kept: &mut [Tensor],
     convert: impl Fn(f64) -> T,
 ) -> Result<()> {
@@ -97,7 +87,7 @@ fn on_cpu<T: Element + PartialOrd>(
         move |position| {
             let value = value_at(position);
             let candidates = match masks.len() {
-                ..=MOST_COMPARED => masks,
+                ..=MAX_COMPARED_MASKS => masks,
                 _ => &masks[upper_bound(masks, |mask| value < mask).saturating_sub(1)..][..1],
             };
             f32::from(candidates.iter().fold(true, |is_kept, &mask| is_kept & (mask != value)))

@@ -1,8 +1,7 @@
-//! Each column's boundaries or masks, and the search through them.
+//! Each column's sorted boundaries or masks, and the binary search through them.
 
 use std::hint::select_unpredictable;
 use std::ops::Range;
-use std::ptr;
 
 use crate::common::check;
 use crate::common::offsets::clamped;
@@ -10,52 +9,38 @@ use crate::cuda::upload;
 use crate::error::{Result, ensure};
 use crate::torch::{DType, Device, MaybeCopied, Tensor};
 
-/// The twin of `Sorted` in `csrc/features/sorted.cuh`.
-#[repr(C)]
-pub struct Sorted {
-    items: *const u8,
-    size: u32,
-    offsets: *const u8,
-}
-
-const _: () = assert!(size_of::<Sorted>() == 24);
-
-impl Sorted {
-    /// `size` has passed [`check_size`].
-    pub fn new(items: *const u8, size: usize) -> Self {
-        Self { items, size: size as u32, offsets: ptr::null() }
-    }
-}
-
+/// The kernels index a list with 32 bits.
 pub fn check_size(name: impl std::fmt::Display, size: usize) -> Result<()> {
     ensure!(size < 1 << 31, "{name} must have fewer than 2^31 entries, got {size}");
     Ok(())
 }
 
-/// A table of 8-byte items, and which of them belong to each column.
-pub struct Table<'a> {
-    items: MaybeCopied<'a>,
-    num_items: usize,
-    owners: Owners<'a>,
+/// A sorted list of 8-byte items for each column. The lists lie one after the other in one tensor.
+pub struct SortedLists<'a> {
+    pub items: MaybeCopied<'a>,
+    /// The number of leading items that belong to columns.
+    pub num_items: usize,
+    pub offsets: ListOffsets<'a>,
 }
 
-enum Owners<'a> {
+pub enum ListOffsets<'a> {
     /// Offsets that the host has made for this call.
     Listed(Vec<usize>),
     /// Offsets on the columns' device, which may hold anything.
     Packed(MaybeCopied<'a>),
 }
 
-impl<'a> Table<'a> {
+impl<'a> SortedLists<'a> {
     /// Column `c` has `items[offsets[c]..offsets[c + 1]]`. More items may follow the last column's.
     pub fn listed(items: &[i64], offsets: Vec<usize>, device: Device) -> Result<Self> {
         let num_items = offsets[offsets.len() - 1];
         check_size("masks", num_items)?;
         let items = MaybeCopied::Copy(upload(items, device)?);
-        Ok(Self { items, num_items, owners: Owners::Listed(offsets) })
+        Ok(Self { items, num_items, offsets: ListOffsets::Listed(offsets) })
     }
 
-    /// From two int64 buffers of a module. The last `num_spare` items belong to no column.
+    /// Takes a module's two int64 buffers: the items and the offsets. The last `num_spare` items
+    /// belong to no column.
     pub fn packed(
         buffers: [(&str, &'a Tensor); 2],
         num_spare: usize,
@@ -68,30 +53,22 @@ impl<'a> Table<'a> {
             ensure!(buffer.numel() >= fewest, "{name} must not be empty");
         }
         let [(_, items), (_, offsets)] = buffers;
-        let owners = Owners::Packed(offsets.contiguous()?);
-        Ok(Self { items: items.contiguous()?, num_items: items.numel() - num_spare, owners })
+        let offsets = ListOffsets::Packed(offsets.contiguous()?);
+        Ok(Self { items: items.contiguous()?, num_items: items.numel() - num_spare, offsets })
     }
 
     pub fn num_columns(&self) -> usize {
-        match &self.owners {
-            Owners::Listed(offsets) => offsets.len() - 1,
-            Owners::Packed(offsets) => offsets.numel() - 1,
+        match &self.offsets {
+            ListOffsets::Listed(offsets) => offsets.len() - 1,
+            ListOffsets::Packed(offsets) => offsets.numel() - 1,
         }
     }
 
-    pub fn num_items(&self) -> usize {
-        self.num_items
-    }
-
-    pub fn items(&self) -> &Tensor {
-        &self.items
-    }
-
-    /// A column's items, for the CPU.
+    /// The range of a column's items. The offsets must be on the host.
     pub fn range(&self, column: usize) -> Range<usize> {
-        match &self.owners {
-            Owners::Listed(offsets) => offsets[column]..offsets[column + 1],
-            Owners::Packed(offsets) => {
+        match &self.offsets {
+            ListOffsets::Listed(offsets) => offsets[column]..offsets[column + 1],
+            ListOffsets::Packed(offsets) => {
                 let offsets = offsets.elements();
                 clamped(offsets[column], offsets[column + 1], self.num_items)
             }
@@ -102,24 +79,10 @@ impl<'a> Table<'a> {
     pub fn doubles(&self) -> &[f64] {
         bytemuck::cast_slice(self.items.elements::<i64>())
     }
-
-    /// An input's items, for the GPU.
-    pub fn sorted(&self, input: usize) -> Sorted {
-        let items = self.items.as_ptr();
-        match &self.owners {
-            Owners::Listed(_) => {
-                let range = self.range(input);
-                Sorted::new(items.wrapping_add(range.start * size_of::<i64>()), range.len())
-            }
-            Owners::Packed(offsets) => {
-                Sorted { offsets: offsets.as_ptr(), ..Sorted::new(items, self.num_items) }
-            }
-        }
-    }
 }
 
-/// The number of items that a value is not below. It probes where C++ does, unlike
-/// `partition_point`, so that unsorted boundaries give RecIS's answer.
+/// Counts the items that are not above a value. Unlike `partition_point`, it probes where C++'s
+/// `std::upper_bound` does, so that unsorted boundaries give RecIS's answer.
 pub fn upper_bound<T: Copy>(items: &[T], is_below: impl Fn(T) -> bool) -> usize {
     let probe = |(low, high): (usize, usize)| {
         let middle = (low + high) / 2;

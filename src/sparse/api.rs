@@ -75,8 +75,8 @@ expose! {
         values, weights, lengths, offsets, indices, batch_size, selected_lengths_sum,
     ).map(|(lengths, values, weights, ..)| (values, lengths, weights));
 
-    /// The rows of the segments `indices`. Both lists of offsets are the *ends* of their segments.
-    /// Without the number of rows, it waits for the GPU.
+    /// Concatenates the rows of the segments `indices`. Both lists of offsets are the *ends* of
+    /// their segments. Without the number of rows, it waits for the GPU.
     fn jagged_index_select_2d_forward_v2(
         values: &Tensor,
         indices: &Tensor,
@@ -87,17 +87,17 @@ expose! {
         values, indices, input_offsets, output_offsets, num_dense_output_rows,
     );
 
-    /// The permutation of elements that one of segments makes:
-    /// `out[output_offset[j] + i] = input_offset[permute[j]] + i`.
+    /// Expands a permutation of segments into one of their elements: `out[output_offset[j] + i] =
+    /// input_offset[permute[j]] + i`.
     fn expand_into_jagged_permute(
         permute: &Tensor, input_offset: &Tensor, output_offset: &Tensor, output_size: i64,
     ) -> Tensor = segments::expand(permute, input_offset, output_offset, output_size);
 
     /// Splits every bag among `my_size` ranks, and keeps the order within it.
     ///
-    /// Returns the lengths rank by rank, and in that order the ids and the weights. With
-    /// `bucketize_pos` the fourth has each id's old position in its bag. With `sequence` the fifth
-    /// has each old id's new place. `docs/sparse.md` has the rules for ranks and new ids.
+    /// Returns the lengths rank by rank, and the ids and the weights in the same order. With
+    /// `bucketize_pos`, the fourth output has each id's old position in its bag. With `sequence`,
+    /// the fifth has each old id's new index. `docs/sparse.md` has the rules for ranks and new ids.
     fn block_bucketize_sparse_features(
         lengths: &Tensor,
         indices: &Tensor,
@@ -117,15 +117,15 @@ expose! {
         keep_orig_idx_per_feature,
     );
 
-    /// `out[permute[i]] = i`.
+    /// Inverts a permutation: `out[permute[i]] = i`.
     fn invert_permute(permute: &Tensor) -> Tensor = invert::invert(permute);
 
     /// The sum of `values` from `csr_seg[j] * batch_size` to `csr_seg[j + 1] * batch_size`.
     fn segment_sum_csr(batch_size: i64, csr_seg: &Tensor, values: &Tensor) -> Tensor =
         sums::segment_sums(batch_size, csr_seg, values);
 
-    /// Returns the lengths, the offsets and the ids of a batch of the same shape that has each
-    /// table's distinct ids in order, and each old id's place in it. It waits for the GPU twice.
+    /// Builds a batch of the same shape that has each table's distinct ids in order. Returns its
+    /// lengths, offsets and ids, and each old id's index in it. It waits for the GPU twice.
     ///
     /// `hash_size_cumsum` has each feature's first row, and `hash_size_offsets` each table's first
     /// feature.
@@ -152,10 +152,11 @@ expose! {
         columns::permute_pooled(pooled_embs, lists, false)
     };
 
-    /// A matrix for each of the `groups` of keys. `keys` and `lengths` have the names and the widths
-    /// of each input's features.
+    /// Builds a matrix for each of the `groups` of keys. `keys` and `lengths` have the names and
+    /// the widths of each input's features.
     ///
-    /// It is [`kt_regroup_arguments`], which need only run once, and [`permute_multi_embedding`].
+    /// It calls [`kt_regroup_arguments`], which need only run once, and
+    /// [`permute_multi_embedding`].
     fn regroup_keyed_tensor(
         pooled_embs: &[&Tensor], keys: &[&[&str]], lengths: &[&[i64]], groups: &[&[&str]],
     ) -> Vec<Tensor> = {
@@ -200,9 +201,10 @@ expose! {
         grad_outputs: &[&Tensor], indices_group: &[&Tensor], num_rows: &[i64],
     ) -> Vec<Tensor> = rows::select_in_group(grad_outputs, indices_group, num_rows, true);
 
-    /// An `index_select` on dim 0 for each of the matrices that lie one after the other in `inputs`.
+    /// An `index_select` on dim 0 for each of the matrices that lie back to back in `inputs`.
     ///
-    /// So do the results, or with the flag they lie side by side, as a flat `[n, sum of columns]`.
+    /// The results also lie one after the other. With `permute_output_dim_0_1` they lie side by
+    /// side, as a flattened `[n, sum of columns]`.
     fn batch_index_select_dim0(
         inputs: &Tensor,
         indices: &Tensor,

@@ -1,22 +1,9 @@
 //! The inverse of a permutation.
 
+use super::cuda;
 use crate::common::check::{self, Item};
-use crate::cuda::{self, Indices, Status, Stream};
 use crate::error::{Result, ensure};
 use crate::torch::{DType, Device, Element, Op, Tensor, op};
-
-/// The twin of the struct in `csrc/sparse/invert.cu`.
-#[repr(C)]
-struct InvertArgs {
-    permute: Indices,
-    inverse: *mut u8,
-}
-
-const _: () = assert!(size_of::<InvertArgs>() == 40);
-
-unsafe extern "C" {
-    fn serrate_invert(args: &InvertArgs, stream: Stream) -> Status;
-}
 
 pub const INVERT: Op = op!("invert_permute(Tensor permute) -> Tensor", invert);
 
@@ -31,11 +18,7 @@ pub fn invert(permute: &Tensor) -> Result<Tensor> {
         _ if inverse.is_empty() => {}
         Device::Cpu if dtype == DType::I32 => scatter(permute, &mut inverse, |i| i as i32)?,
         Device::Cpu => scatter(permute, &mut inverse, |i| i)?,
-        Device::Cuda(gpu) => {
-            let args = InvertArgs { permute: Indices::of(permute), inverse: inverse.as_mut_ptr() };
-            // SAFETY: both are on `gpu`, and have one dtype and one size, which is not zero.
-            unsafe { cuda::launch(gpu, serrate_invert, &args) }?;
-        }
+        Device::Cuda(gpu) => cuda::invert(gpu, permute, &mut inverse)?,
     }
     Ok(inverse)
 }
@@ -45,17 +28,17 @@ where
     T: Element + PartialEq + Into<i64>,
 {
     let (permute, inverse) = (permute.contiguous()?, inverse.elements_mut::<T>());
-    let places = (0..).zip(permute.elements::<T>().iter().map(|&place| place.into()));
-    let unnamed = cast(-1);
-    inverse.fill(unnamed);
-    for (i, place) in places.clone() {
-        inverse[check::below(Item("permute", i as usize), place, inverse.len())?] = cast(i);
+    let targets = (0..).zip(permute.elements::<T>().iter().map(|&target| target.into()));
+    let unset = cast(-1);
+    inverse.fill(unset);
+    for (i, target) in targets.clone() {
+        inverse[check::below(Item("permute", i as usize), target, inverse.len())?] = cast(i);
     }
-    // A repeated entry leaves a gap, which is cheaper to look for than to read before each store.
-    if inverse.contains(&unnamed) {
-        for (i, place) in places {
-            let is_last = inverse[place as usize] == cast(i);
-            ensure!(is_last, "permute must not repeat an entry, got {place} twice");
+    // A repeated entry leaves a gap. Looking for gaps is cheaper than reading before each store.
+    if inverse.contains(&unset) {
+        for (i, target) in targets {
+            let is_last = inverse[target as usize] == cast(i);
+            ensure!(is_last, "permute must not repeat an entry, got {target} twice");
         }
     }
     Ok(())

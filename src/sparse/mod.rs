@@ -1,19 +1,21 @@
 //! The ops with which TorchRec moves features: between keys, between ranks, and into groups.
 //!
-//! On the CPU an index, a length or an offset that is out of range is an error. On a GPU the host
-//! cannot see them without waiting, so what they name counts as empty, or as zeros.
+//! On the CPU, an index, a length or an offset that is out of range is an error. On a GPU, the host
+//! cannot see those without waiting, so whatever they refer to counts as empty, or as zeros.
+//!
+//! A *pick* is an index that selects a segment or a row, as opposed to an embedding's id.
 
 #[cfg(feature = "tch")]
 mod api;
 mod bucketize;
 mod columns;
+mod cuda;
 mod invert;
 mod offsets;
 mod regroup;
 mod rows;
 mod segments;
 mod sums;
-mod table;
 mod unique;
 
 #[cfg(feature = "tch")]
@@ -21,7 +23,7 @@ pub use api::*;
 
 use crate::torch::Op;
 
-/// The private ones are the gradient-free kernels behind `python/serrate/_ops/sparse/`.
+/// The private ops have no gradient. Python wraps them in the public ops that do.
 pub(crate) const OPS: &[Op] = &[
     bucketize::BUCKETIZE,
     columns::PERMUTE_POOLED,

@@ -1,28 +1,10 @@
-//! The sum of each segment.
+//! Sums each segment of a list of values.
 
+use super::cuda;
 use crate::common::check;
 use crate::common::number::{BLOCK_LEN, Wide, blocks, with_wide};
-use crate::cuda::{self, Indices, Number, Status, Stream};
 use crate::error::{Result, ensure};
 use crate::torch::{DType, Device, Op, Tensor, op, parallel};
-
-/// The twin of the struct in `csrc/sparse/sums.cu`.
-#[repr(C)]
-struct SumsArgs {
-    offsets: Indices,
-    batch_size: usize,
-    values: *const u8,
-    stride: usize,
-    num_values: usize,
-    sums: *mut u8,
-    dtype: Number,
-}
-
-const _: () = assert!(size_of::<SumsArgs>() == 80);
-
-unsafe extern "C" {
-    fn serrate_segment_sums(args: &SumsArgs, stream: Stream) -> Status;
-}
 
 pub const SEGMENT_SUMS: Op = op!(
     "segment_sum_csr(SymInt batch_size, Tensor csr_seg, Tensor values) -> Tensor",
@@ -44,21 +26,7 @@ pub fn segment_sums(batch_size: i64, offsets: &Tensor, values: &Tensor) -> Resul
             check_offsets(&offsets, batch_size, values.numel())?;
             with_wide!(dtype, add_up(&offsets, batch_size, &*values.contiguous()?, &mut sums));
         }
-        Device::Cuda(gpu) => {
-            let (values, flat) = values.flattened()?;
-            let args = SumsArgs {
-                offsets: Indices::of(offsets),
-                // Any larger one names the same values, and this one cannot overflow.
-                batch_size: batch_size.min(flat.size),
-                values: values.as_ptr(),
-                stride: flat.stride,
-                num_values: flat.size,
-                sums: sums.as_mut_ptr(),
-                dtype: Number::of(dtype),
-            };
-            // SAFETY: all are on `gpu`, and there is a sum in the values' dtype for each segment.
-            unsafe { cuda::launch(gpu, serrate_segment_sums, &args) }?;
-        }
+        Device::Cuda(gpu) => cuda::segment_sums(gpu, offsets, batch_size, values, &mut sums)?,
     }
     Ok(sums)
 }
@@ -87,7 +55,8 @@ fn add_up<W: Wide>(offsets: &[i64], batch_size: usize, values: &Tensor, sums: &m
                 let [start, end] = [0, 1].map(|side| bounds[side] as usize * batch_size);
                 *total = match typed {
                     Some(values) if end - start <= BLOCK_LEN => sum(&values[start..end]),
-                    // Block by block, which also loses fewer bits than one long chain of additions.
+                    // Summing block by block also loses fewer bits than one long chain of
+                    // additions.
                     _ => (bytes[start * size..end * size].chunks(BLOCK_LEN * size))
                         .map(|block| sum(W::widened(dtype, block, &mut buffer)))
                         .fold(W::zeroed(), W::plus),

@@ -2,11 +2,13 @@
 
 use std::num::Wrapping;
 
+use crate::features::cuda::{FARM0, FARM1, FARM2};
+
 type Word = Wrapping<u64>;
 
-const K0: Word = Wrapping(0xc3a5_c85c_97cb_3127);
-const K1: Word = Wrapping(0xb492_b66f_be98_f273);
-const K2: Word = Wrapping(0x9ae1_6a3b_2f90_404f);
+const K0: Word = Wrapping(FARM0);
+const K1: Word = Wrapping(FARM1);
+const K2: Word = Wrapping(FARM2);
 
 pub fn fingerprint(string: &[u8]) -> u64 {
     let len = string.len();
@@ -41,7 +43,8 @@ pub fn fingerprint(string: &[u8]) -> u64 {
     hash.0
 }
 
-/// A round takes 64 bytes. The last one takes the last 64, with other constants.
+/// Hashes more than 64 bytes, in rounds of 64. The last round takes the string's last 64 bytes, and
+/// uses other constants.
 fn in_rounds(string: &[u8]) -> Word {
     let (len, seed, addend) = (string.len(), Wrapping(81), Wrapping(113));
     let (mut x, mut y) = (seed * K2 + read::<8>(string, 0), seed * K1 + addend);
@@ -83,7 +86,7 @@ fn rotated(word: Word, right: u32) -> Word {
     Wrapping(word.0.rotate_right(right))
 }
 
-/// Little-endian.
+/// Reads a little-endian integer of `BYTES` bytes.
 fn read<const BYTES: usize>(string: &[u8], at: usize) -> Word {
     let mut bytes = [0; 8];
     bytes[..BYTES].copy_from_slice(&string[at..at + BYTES]);

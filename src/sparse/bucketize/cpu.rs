@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
 
-use super::{Batch, Buckets, Sharding};
+use super::{BucketizeInputs, BucketizeOutputs, Sharding};
 use crate::common::check::{self, Item};
 use crate::common::list;
 use crate::common::number::Wide;
@@ -18,7 +18,7 @@ struct Route {
 }
 
 /// The sharding of one feature.
-struct Rule {
+struct FeatureSharding {
     num_ranks: u64,
     block_size: u64,
     num_blocks: u64,
@@ -27,8 +27,8 @@ struct Rule {
     keeps_ids: bool,
 }
 
-impl Rule {
-    /// The rank, and the id there.
+impl FeatureSharding {
+    /// Returns the id's rank, and its new id on that rank.
     fn route(&self, id: u64) -> (u64, u64) {
         let (rank, local_id) =
             if self.bounds.is_empty() { self.by_blocks(id) } else { self.by_bounds(id) };
@@ -46,35 +46,34 @@ impl Rule {
     fn by_bounds(&self, id: u64) -> (u64, u64) {
         let Self { num_ranks, num_blocks, ref bounds, .. } = *self;
         let is_hashed = self.block_size == 0;
-        let place =
+        let row =
             if is_hashed { id % num_blocks * (bounds[bounds.len() - 1] / num_blocks) } else { id };
-        let (rank, local_id) = match bounds.partition_point(|&bound| bound <= place).checked_sub(1)
-        {
-            Some(rank) if (rank as u64) < num_ranks => (rank as u64, place - bounds[rank]),
+        let (rank, local_id) = match bounds.partition_point(|&bound| bound <= row).checked_sub(1) {
+            Some(rank) if (rank as u64) < num_ranks => (rank as u64, row - bounds[rank]),
             _ => (id % num_ranks, id / num_ranks),
         };
         (rank, if is_hashed { id / num_blocks } else { local_id })
     }
 }
 
-/// `mask` has the bits of an id, which is read as unsigned.
-fn rules_of(sharding: &Sharding, mask: u64) -> Result<Vec<Rule>> {
+/// Ids and sizes are read as unsigned, and `mask` has the bits of the ids' dtype.
+fn sharding_by_feature(sharding: &Sharding, mask: u64) -> Result<Vec<FeatureSharding>> {
     let num_ranks = sharding.num_ranks as u64;
     let all_num_blocks = sharding.num_blocks.map(Tensor::indices).transpose()?;
-    let rule = |(feature, &block_size): (usize, &i64)| {
+    let feature_sharding = |(feature, &block_size): (usize, &i64)| {
         let num_blocks = all_num_blocks.as_ref().map_or(num_ranks as i64, |all| all[feature]);
         // With bounds, the ranks may have unequal numbers of blocks.
-        let is_shared =
+        let is_divisible =
             (num_blocks as u64).is_multiple_of(num_ranks) || !sharding.bounds.is_empty();
         ensure!(
-            num_blocks > 0 && is_shared,
+            num_blocks > 0 && is_divisible,
             "total_num_blocks[{feature}] must be a positive multiple of my_size, {num_ranks}, \
              got {num_blocks}"
         );
         let bounds = sharding.bounds.get(feature).map(Tensor::indices).transpose()?;
         let bounds = bounds.unwrap_or_default();
         check::ascending(Item("block_bucketize_pos", feature), &bounds)?;
-        Ok(Rule {
+        Ok(FeatureSharding {
             num_ranks,
             block_size: check::size(Item("block_sizes", feature), block_size)? as u64 & mask,
             num_blocks: num_blocks as u64,
@@ -84,10 +83,14 @@ fn rules_of(sharding: &Sharding, mask: u64) -> Result<Vec<Rule>> {
                 .map_or(sharding.keeps_all_ids, |keeps| keeps.bytes()[feature] != 0),
         })
     };
-    list::try_collect(sharding.block_sizes.indices()?.iter().enumerate().map(rule))
+    list::try_collect(sharding.block_sizes.indices()?.iter().enumerate().map(feature_sharding))
 }
 
-pub fn bucketize(batch: &Batch, sharding: &Sharding, buckets: &mut Buckets) -> Result<()> {
+pub fn bucketize(
+    batch: &BucketizeInputs,
+    sharding: &Sharding,
+    buckets: &mut BucketizeOutputs,
+) -> Result<()> {
     let (offsets, num_ids) = (batch.offsets.elements::<i64>(), batch.ids.numel());
     let num_bags = offsets.len() - 1;
     check::count("indices", num_ids, offsets[num_bags] as usize, "the sum of lengths")?;
@@ -107,16 +110,16 @@ pub fn bucketize(batch: &Batch, sharding: &Sharding, buckets: &mut Buckets) -> R
     }
 
     let mut order = Tensor::empty(&[2 * num_ids], DType::I32, Device::Cpu)?;
-    let (old_places, new_places) = order.elements_mut().split_at_mut(num_ids);
-    sort_by_rank(routes, cursors, old_places, new_places);
-    let old = |place: usize| old_places[place] as usize;
-    parallel::fill_indices(&mut buckets.ids, 24, |place| routes[old(place)].local_id as i64);
+    let (old_indices, new_indices) = order.elements_mut().split_at_mut(num_ids);
+    sort_by_rank(routes, cursors, old_indices, new_indices);
+    let old = |index: usize| old_indices[index] as usize;
+    parallel::fill_indices(&mut buckets.ids, 24, |index| routes[old(index)].local_id as i64);
     if let Some(positions) = &mut buckets.positions {
-        let start = |old_place: usize| offsets[routes[old_place].bag as usize];
-        parallel::fill_indices(positions, 24, |place| old(place) as i64 - start(old(place)));
+        let start = |old_index: usize| offsets[routes[old_index].bag as usize];
+        parallel::fill_indices(positions, 24, |index| old(index) as i64 - start(old(index)));
     }
-    if let Some(target) = &mut buckets.new_places {
-        parallel::fill_indices(target, 12, |place| new_places[place].into());
+    if let Some(target) = &mut buckets.new_indices {
+        parallel::fill_indices(target, 12, |index| new_indices[index].into());
     }
     if let Some((source, target)) = batch.weights.zip(buckets.weights.as_mut()) {
         match source.dtype().size() {
@@ -128,16 +131,16 @@ pub fn bucketize(batch: &Batch, sharding: &Sharding, buckets: &mut Buckets) -> R
     Ok(())
 }
 
-fn route(batch: &Batch, sharding: &Sharding, routes: &mut [Route]) -> Result<()> {
+fn route(batch: &BucketizeInputs, sharding: &Sharding, routes: &mut [Route]) -> Result<()> {
     let mask = u64::MAX >> (64 - 8 * batch.ids.dtype().size());
-    let (rules, ids) = (rules_of(sharding, mask)?, batch.ids.indices()?);
+    let (features, ids) = (sharding_by_feature(sharding, mask)?, batch.ids.indices()?);
     let offsets = batch.offsets.elements::<i64>();
     let first_bags: Vec<usize> = match &batch.first_bags {
         Some(first_bags) => list::of(cast_slice(first_bags.elements::<i64>()).iter().copied())?,
-        None => list::collect((0..=rules.len()).map(|feature| feature * batch.batch_size))?,
+        None => list::collect((0..=features.len()).map(|feature| feature * batch.batch_size))?,
     };
     let (num_bags, what) = (offsets.len() - 1, "the sum of batch_size_per_feature");
-    check::count("lengths", num_bags, first_bags[rules.len()], what)?;
+    check::count("lengths", num_bags, first_bags[features.len()], what)?;
 
     let task_len = parallel::task_len(ids.len(), 64);
     parallel::for_each(routes.chunks_mut(task_len).enumerate(), |(task, routes)| {
@@ -151,14 +154,14 @@ fn route(batch: &Batch, sharding: &Sharding, routes: &mut [Route]) -> Result<()>
             while first_bags[feature + 1] <= bag {
                 feature += 1;
             }
-            let (rank, local_id) = rules[feature].route(ids[position] as u64 & mask);
+            let (rank, local_id) = features[feature].route(ids[position] as u64 & mask);
             *route = Route { local_id, rank: rank as u32, bag: bag as u32 };
         }
     });
     Ok(())
 }
 
-/// Gives the length of each bag on each rank, and where each rank's ids begin.
+/// Counts the length of each bag on each rank, and finds where each rank's ids begin.
 fn count<T: Wide + From<i32> + Into<i64>>(routes: &[Route], lengths: &mut [T], starts: &mut [i32]) {
     let num_bags = lengths.len() / starts.len();
     for route in routes {
@@ -175,12 +178,12 @@ fn count<T: Wide + From<i32> + Into<i64>>(routes: &[Route], lengths: &mut [T], s
 fn sort_by_rank(
     routes: &[Route],
     cursors: &mut [i32],
-    old_places: &mut [i32],
-    new_places: &mut [i32],
+    old_indices: &mut [i32],
+    new_indices: &mut [i32],
 ) {
-    for (old_place, (route, new_place)) in routes.iter().zip(new_places).enumerate() {
-        *new_place = cursors[route.rank as usize];
-        old_places[*new_place as usize] = old_place as i32;
+    for (old_index, (route, new_index)) in routes.iter().zip(new_indices).enumerate() {
+        *new_index = cursors[route.rank as usize];
+        old_indices[*new_index as usize] = old_index as i32;
         cursors[route.rank as usize] += 1;
     }
 }
@@ -188,8 +191,8 @@ fn sort_by_rank(
 fn reorder<T: Pod + Send + Sync>(
     source: &Tensor,
     target: &mut Tensor,
-    old_place: impl Fn(usize) -> usize + Sync,
+    old_index: impl Fn(usize) -> usize + Sync,
 ) {
     let source: &[T] = cast_slice(source.bytes());
-    parallel::fill(cast_slice_mut(target.bytes_mut()), 16, |place| source[old_place(place)]);
+    parallel::fill(cast_slice_mut(target.bytes_mut()), 16, |index| source[old_index(index)]);
 }

@@ -1,57 +1,19 @@
-//! The twins of the structs in `csrc/sparse/bucketize.cu`.
+//! Launches the kernels of `csrc/sparse/bucketize.cu`.
 
-use super::{Batch, Buckets, Sharding};
+use super::{BucketizeInputs, BucketizeOutputs, Sharding};
 use crate::common::divisor::Divisor;
 use crate::common::sort::Sort;
-use crate::cuda::{self, Indices, MutableIndices, Status, Stream};
+use crate::cuda::{self, Indices, MutableIndices};
 use crate::error::Result;
 use crate::torch::{DType, Device, Tensor};
 
-#[repr(C)]
-struct RouteArgs {
-    ids: Indices,
-    offsets: Indices,
-    first_bags: Indices,
-    batch_size: Divisor,
-    block_sizes: Indices,
-    num_blocks: Indices,
-    bounds: *const u8,
-    keeps_ids: *const u8,
-    lengths: MutableIndices,
-    ranks: *mut u8,
-    local_ids: MutableIndices,
-    positions: MutableIndices,
-    num_ranks: u32,
-    keeps_all_ids: bool,
-}
-
-#[repr(C)]
-struct Reordered {
-    source: *const u8,
-    target: *mut u8,
-    element_bytes: usize,
-}
-
-#[repr(C)]
-struct ReorderArgs {
-    order: *const u8,
-    count: usize,
-    tensors: [Reordered; 3],
-    new_places: MutableIndices,
-}
-
-const _: () = assert!(size_of::<RouteArgs>() == 304 && size_of::<ReorderArgs>() == 120);
-
-unsafe extern "C" {
-    fn serrate_route_ids(args: &RouteArgs, stream: Stream) -> Status;
-    fn serrate_reorder_ids(args: &ReorderArgs, stream: Stream) -> Status;
-}
+cuda::declarations!("sparse/bucketize.cu");
 
 pub fn bucketize(
     gpu: i32,
-    batch: &Batch,
+    batch: &BucketizeInputs,
     sharding: &Sharding,
-    buckets: &mut Buckets,
+    buckets: &mut BucketizeOutputs,
 ) -> Result<()> {
     cuda::zero(gpu, &mut buckets.lengths)?;
     if batch.ids.is_empty() {
@@ -69,7 +31,7 @@ pub fn bucketize(
         batch_size: batch.batch_size.into(),
         block_sizes: Indices::of(sharding.block_sizes),
         num_blocks: Indices::optional(sharding.num_blocks),
-        bounds: cuda::optional_input(bounds.as_ref()),
+        bounds: cuda::optional_input(bounds.as_ref()).cast(),
         keeps_ids: cuda::optional_input(sharding.keeps_ids),
         lengths: MutableIndices::of(&mut buckets.lengths),
         ranks: ranks.as_mut_ptr(),
@@ -90,12 +52,12 @@ pub fn bucketize(
     let args = ReorderArgs {
         order: order.as_ptr(),
         count: order.numel(),
-        tensors: pairs.map(|(source, target)| Reordered {
+        tensors: pairs.map(|(source, target)| ReorderedTensor {
             source: cuda::optional_input(source),
             target: cuda::optional_output(target),
             element_bytes: source.map_or(0, |source| source.dtype().size()),
         }),
-        new_places: MutableIndices::optional(buckets.new_places.as_mut()),
+        new_indices: MutableIndices::optional(buckets.new_indices.as_mut()),
     };
     // SAFETY: `order` is a permutation of the ids' positions, and every tensor is contiguous.
     unsafe { cuda::launch(gpu, serrate_reorder_ids, &args) }

@@ -3,7 +3,7 @@
 mod cpu;
 mod cuda;
 
-use super::offsets::List;
+use super::offsets::Lengths;
 use crate::common::check::{self, Item};
 use crate::error::{Result, ensure};
 use crate::torch::{DType, Device, Op, Tensor, op};
@@ -17,46 +17,46 @@ pub const BUCKETIZE: Op = op!(
     bucketize,
 );
 
-/// How each feature's rows are shared out.
+/// Says how each feature's rows are divided among the ranks.
 struct Sharding<'a> {
     num_ranks: usize,
     block_sizes: &'a Tensor,
     num_blocks: Option<&'a Tensor>,
-    /// Empty, or the first row of each rank and the end of the last, for each feature.
+    /// For each feature, the first row of each rank and the last rank's end. The list may be empty.
     bounds: &'a [Tensor],
-    /// Contiguous.
+    /// A contiguous flag for each feature, which says whether its ids stay unchanged.
     keeps_ids: Option<&'a Tensor>,
     keeps_all_ids: bool,
 }
 
-struct Batch<'a> {
+struct BucketizeInputs<'a> {
     ids: &'a Tensor,
-    /// Contiguous.
+    /// The weights are contiguous.
     weights: Option<&'a Tensor>,
     offsets: Tensor,
-    /// Of each feature, if their batch sizes differ.
+    /// Each feature's first bag and the last one's end, for a variable batch.
     first_bags: Option<Tensor>,
     batch_size: usize,
 }
 
-struct Buckets {
+struct BucketizeOutputs {
     lengths: Tensor,
     ids: Tensor,
     weights: Option<Tensor>,
-    /// In the old bag.
+    /// Each new id's position in its old bag.
     positions: Option<Tensor>,
-    /// In the old order.
-    new_places: Option<Tensor>,
+    /// Each old id's index in the new order.
+    new_indices: Option<Tensor>,
 }
 
-type Outputs = (Tensor, Tensor, Option<Tensor>, Option<Tensor>, Option<Tensor>);
+type Bucketized = (Tensor, Tensor, Option<Tensor>, Option<Tensor>, Option<Tensor>);
 
 #[expect(clippy::too_many_arguments, reason = "they are FBGEMM's")]
 pub fn bucketize(
     lengths: &Tensor,
     ids: &Tensor,
     wants_positions: bool,
-    wants_new_places: bool,
+    wants_new_indices: bool,
     block_sizes: &Tensor,
     num_ranks: i64,
     weights: Option<&Tensor>,
@@ -66,7 +66,7 @@ pub fn bucketize(
     keeps_all_ids: bool,
     num_blocks: Option<&Tensor>,
     keeps_ids: Option<&Tensor>,
-) -> Result<Outputs> {
+) -> Result<Bucketized> {
     let device = lengths.device();
     let lengths = &*check::flat_indices("lengths", lengths, device)?;
     let block_sizes = &*check::flat_indices("block_sizes", block_sizes, device)?;
@@ -84,22 +84,23 @@ pub fn bucketize(
     };
     sharding.check(device)?;
     let weights = weights.map(Tensor::contiguous).transpose()?;
-    let batch = Batch::new(lengths, ids, weights.as_deref(), batch_sizes, block_sizes.numel())?;
+    let batch =
+        BucketizeInputs::new(lengths, ids, weights.as_deref(), batch_sizes, block_sizes.numel())?;
 
     let like = |tensor: &Tensor| Tensor::empty(ids.sizes(), tensor.dtype(), device);
     let num_lengths = lengths.numel() * sharding.num_ranks;
-    let mut buckets = Buckets {
+    let mut buckets = BucketizeOutputs {
         lengths: Tensor::empty(&[num_lengths], lengths.dtype(), device)?,
         ids: like(ids)?,
         weights: batch.weights.map(like).transpose()?,
         positions: wants_positions.then(|| like(ids)).transpose()?,
-        new_places: wants_new_places.then(|| like(ids)).transpose()?,
+        new_indices: wants_new_indices.then(|| like(ids)).transpose()?,
     };
     match device {
         Device::Cpu => cpu::bucketize(&batch, &sharding, &mut buckets)?,
         Device::Cuda(gpu) => cuda::bucketize(gpu, &batch, &sharding, &mut buckets)?,
     }
-    Ok((buckets.lengths, buckets.ids, buckets.weights, buckets.positions, buckets.new_places))
+    Ok((buckets.lengths, buckets.ids, buckets.weights, buckets.positions, buckets.new_indices))
 }
 
 const ONE_PER_FEATURE: &str = "as many as block_sizes";
@@ -129,7 +130,7 @@ impl Sharding<'_> {
     }
 }
 
-impl<'a> Batch<'a> {
+impl<'a> BucketizeInputs<'a> {
     fn new(
         lengths: &Tensor,
         ids: &'a Tensor,
@@ -158,8 +159,8 @@ impl<'a> Batch<'a> {
                  got {num_bags}"
             ),
         }
-        let (offsets, first_bags) = List::new("lengths", lengths, ids.numel())
-            .offsets_with(batch_sizes.map(|sizes| List::new(name, sizes, num_bags)))?;
+        let (offsets, first_bags) = Lengths::new("lengths", lengths, ids.numel())
+            .offsets_with(batch_sizes.map(|sizes| Lengths::new(name, sizes, num_bags)))?;
         let batch_size = num_bags.checked_div(num_features).unwrap_or(0);
         Ok(Self { ids, weights, offsets, first_bags, batch_size })
     }

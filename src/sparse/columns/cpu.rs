@@ -1,8 +1,8 @@
-//! Checks the bands, and has threads fill whole rows of each target.
+//! Checks the bands, and divides the rows of each target among the threads.
 
 use std::iter;
 
-use super::{Bands, ROW_LEN};
+use super::{BAND_FIELDS, Bands};
 use crate::common::check::{self, Item};
 use crate::common::list;
 use crate::common::number::{BLOCK_LEN, Wide, blocks, with_wide};
@@ -13,15 +13,15 @@ use crate::torch::{DType, MaybeCopied, Tensor, parallel};
 const PREFETCHED_BYTES: usize = 256;
 
 #[derive(Clone, Copy)]
-struct Place {
+struct BandStart {
     matrix: usize,
     column: usize,
 }
 
 #[derive(Clone, Copy)]
 struct Band {
-    source: Place,
-    target: Place,
+    source: BandStart,
+    target: BandStart,
     width: usize,
 }
 
@@ -38,8 +38,8 @@ pub fn apply(
         let [source, target, source_column, target_column, width] = fields;
         let mut ends = [(source, source_column), (target, target_column)];
         ends.rotate_left(is_reversed.into());
-        let source = place(number, ends[0], width, &source_widths)?;
-        let target = place(number, ends[1], width, &target_widths)?;
+        let source = band_start(number, ends[0], width, &source_widths)?;
+        let target = band_start(number, ends[1], width, &target_widths)?;
         if width > 0 {
             by_target[target.matrix].push(Band { source, target, width: width as usize });
         }
@@ -55,7 +55,7 @@ pub fn apply(
 /// The two matrices, the two columns and the width of each band.
 fn fields_of(bands: Bands) -> Result<Vec<[i64; 5]>> {
     match bands {
-        Bands::Listed(rows) => Ok((rows.indices()?.chunks(ROW_LEN))
+        Bands::Listed(rows) => Ok((rows.indices()?.chunks(BAND_FIELDS))
             .map(|row| std::array::from_fn(|field| row[field]))
             .collect()),
         Bands::Permuted { offsets, permute, permuted_offsets } => {
@@ -71,7 +71,12 @@ fn fields_of(bands: Bands) -> Result<Vec<[i64; 5]>> {
     }
 }
 
-fn place(band: usize, (matrix, column): (i64, i64), width: i64, widths: &[usize]) -> Result<Place> {
+fn band_start(
+    band: usize,
+    (matrix, column): (i64, i64),
+    width: i64,
+    widths: &[usize],
+) -> Result<BandStart> {
     let matrix = check::below(format_args!("the tensor of feature {band}"), matrix, widths.len())?;
     let (end, available) = (column.saturating_add(width), widths[matrix]);
     ensure!(
@@ -79,7 +84,7 @@ fn place(band: usize, (matrix, column): (i64, i64), width: i64, widths: &[usize]
         "feature {band} must lie within the {available} columns of its tensor, \
          got {column} to {end}"
     );
-    Ok(Place { matrix, column: column as usize })
+    Ok(BandStart { matrix, column: column as usize })
 }
 
 fn fill<W: Wide>(target: &mut Tensor, bands: &[Band], sources: &[MaybeCopied]) -> Result<()> {
@@ -101,7 +106,7 @@ fn fill<W: Wide>(target: &mut Tensor, bands: &[Band], sources: &[MaybeCopied]) -
                 let (source, stride) = sources[band.source.matrix];
                 let terms = &source[number * stride + band.source.column * size..];
                 let sums = &mut row[band.target.column * size..][..band.width * size];
-                // The hardware cannot foresee a jump from one narrow band to another.
+                // The hardware prefetcher cannot foresee a jump from one narrow band to another.
                 let next_row = terms.get(stride..).unwrap_or_default();
                 prefetch_front(next_row, sums.len().min(PREFETCHED_BYTES));
                 match overlaps {
@@ -114,7 +119,7 @@ fn fill<W: Wide>(target: &mut Tensor, bands: &[Band], sources: &[MaybeCopied]) -
     Ok(())
 }
 
-/// Whether an earlier band has some of each one's columns.
+/// Says for each band whether it overlaps an earlier one.
 fn overlaps_of(bands: &[Band], width: usize) -> Result<Vec<bool>> {
     let mut is_taken = list::of(iter::repeat_n(false, width))?;
     let take = |band: &Band| {

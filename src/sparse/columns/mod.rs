@@ -1,4 +1,5 @@
-//! Moves bands of columns between matrices, as `csrc/sparse/columns.cu` describes it.
+//! Moves bands, which are ranges of columns, between matrices. `csrc/sparse/columns.cu` describes
+//! the kernel.
 //!
 //! The transpose of an op, which is its gradient, moves the same bands the other way.
 
@@ -7,17 +8,18 @@ mod cuda;
 
 use std::slice;
 
-use super::regroup::ROW_LEN;
+pub use self::cuda::BAND_FIELDS;
 use crate::common::check::{self, Item};
 use crate::error::{Result, ensure, invalid};
 use crate::torch::{DType, Device, MaybeCopied, Op, Tensor, op};
 
-/// A block of threads keeps a bit for each in 32 KiB of shared memory.
+/// A GPU block keeps one bit for each band in 32 KiB of shared memory.
 const MAX_BANDS: usize = 1 << 18;
 
 #[derive(Clone, Copy)]
 enum Bands<'a> {
-    /// Rows as `kt_regroup_arguments` makes them, one stride apart.
+    /// A row for each band, as `kt_regroup_arguments` makes them. The elements lie one stride
+    /// apart.
     Listed(&'a Tensor),
     /// Band `j` of the one target is band `permute[j]` of the one source.
     Permuted { offsets: &'a Tensor, permute: &'a Tensor, permuted_offsets: &'a Tensor },
@@ -74,7 +76,7 @@ fn permute_multi_for_python(
     permute_multi(sources, [rows, in_shapes, out_shapes], widths, is_reversed)
 }
 
-/// The tables of widths are only counted, because the tensors have their own.
+/// Only the lengths of `in_shapes` and `out_shapes` are checked. The widths come from the tensors.
 pub fn permute_multi(
     sources: &[Tensor],
     [rows, in_shapes, out_shapes]: [&Tensor; 3],
@@ -93,7 +95,10 @@ pub fn permute_multi(
         check::count(name, shapes.numel(), count, "one for each tensor")?;
     }
     let sizes = rows.sizes();
-    ensure!(matches!(sizes, [_, ROW_LEN]), "permutes must have {ROW_LEN} columns, got {sizes:?}");
+    ensure!(
+        matches!(sizes, [_, BAND_FIELDS]),
+        "permutes must have {BAND_FIELDS} columns, got {sizes:?}"
+    );
     let rows = check::flat_indices("permutes", rows, first.device())?;
     Bands::Listed(&rows).apply(sources, &check::shape("out_lengths", widths)?, is_reversed)
 }
@@ -101,7 +106,7 @@ pub fn permute_multi(
 impl Bands<'_> {
     fn count(self) -> usize {
         match self {
-            Self::Listed(rows) => rows.numel() / ROW_LEN,
+            Self::Listed(rows) => rows.numel() / BAND_FIELDS,
             Self::Permuted { permute, .. } => permute.numel(),
         }
     }

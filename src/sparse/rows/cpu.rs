@@ -1,21 +1,21 @@
-//! One lookup after the other, whose target's rows the threads share out.
+//! Runs one select after the other, and divides the rows of each target among the threads.
 
-use super::Lookup;
+use super::RowSelect;
 use crate::common::check;
 use crate::common::number::{BLOCK_LEN, Wide, blocks, with_wide};
 use crate::common::sort::Sort;
 use crate::error::Result;
 use crate::torch::{DType, Tensor, parallel};
 
-/// The rows of a lookup's source.
-struct Source<'a> {
+/// The rows that a select reads.
+struct SourceMatrix<'a> {
     bytes: &'a [u8],
     start: usize,
     stride: usize,
     dtype: DType,
 }
 
-impl Source<'_> {
+impl SourceMatrix<'_> {
     fn starting_at(&self, row: usize) -> &[u8] {
         &self.bytes[(self.start + row * self.stride) * self.dtype.size()..]
     }
@@ -23,23 +23,23 @@ impl Source<'_> {
 
 pub fn run(
     name: &str,
-    lookups: &[Lookup],
+    selects: &[RowSelect],
     sources: &[&Tensor],
     targets: &mut [Tensor],
     is_transposed: bool,
 ) -> Result<()> {
-    for (number, lookup) in lookups.iter().enumerate() {
-        let picks = lookup.picks.indices()?;
+    for (number, select) in selects.iter().enumerate() {
+        let picks = select.picks.indices()?;
         for &pick in &*picks {
-            check::below(format_args!("{name} of input {number}"), pick, lookup.num_rows)?;
+            check::below(format_args!("{name} of input {number}"), pick, select.num_rows)?;
         }
-        let (place, target) = (lookup.source, &mut targets[lookup.target.tensor]);
-        let (bytes, dtype) = (sources[place.tensor].bytes(), target.dtype());
-        let source = Source { bytes, start: place.start, stride: place.stride, dtype };
+        let (location, target) = (select.source, &mut targets[select.target.tensor]);
+        let (bytes, dtype) = (sources[location.tensor].bytes(), target.dtype());
+        let source = SourceMatrix { bytes, start: location.start, stride: location.stride, dtype };
         if is_transposed {
-            with_wide!(dtype, add_up(lookup, &source, target))?;
+            with_wide!(dtype, add_up(select, &source, target))?;
         } else {
-            fill_rows(lookup, picks.len(), target, |first, rows| {
+            fill_rows(select, picks.len(), target, |first, rows| {
                 for (row, &pick) in rows.zip(&picks[first..]) {
                     row.copy_from_slice(&source.starting_at(pick as usize)[..row.len()]);
                 }
@@ -49,30 +49,30 @@ pub fn run(
     Ok(())
 }
 
-/// Has threads fill some of the target's rows each, given the number of the first.
+/// Calls `fill` on several threads, with some of the target's rows and the index of the first.
 fn fill_rows(
-    lookup: &Lookup,
+    select: &RowSelect,
     num_rows: usize,
     target: &mut Tensor,
     fill: impl Fn(usize, &mut dyn Iterator<Item = &mut [u8]>) + Sync,
 ) {
     let size = target.dtype().size();
-    let (row_bytes, stride) = (lookup.width * size, lookup.target.stride * size);
+    let (row_bytes, stride) = (select.width * size, select.target.stride * size);
     if num_rows == 0 || row_bytes == 0 {
         return;
     }
     let span = (num_rows - 1) * stride + row_bytes;
-    let bytes = &mut target.bytes_mut()[lookup.target.start * size..][..span];
+    let bytes = &mut target.bytes_mut()[select.target.start * size..][..span];
     let task_rows = parallel::task_len(num_rows, row_bytes);
     parallel::for_each(bytes.chunks_mut(task_rows * stride).enumerate(), |(task, rows)| {
         fill(task * task_rows, &mut rows.chunks_mut(stride).map(|row| &mut row[..row_bytes]));
     });
 }
 
-fn add_up<W: Wide>(lookup: &Lookup, source: &Source, target: &mut Tensor) -> Result<()> {
-    let (keys, entries) = Sort::up_to(lookup.picks, lookup.num_rows as u64).with_positions()?;
+fn add_up<W: Wide>(select: &RowSelect, source: &SourceMatrix, target: &mut Tensor) -> Result<()> {
+    let (keys, entries) = Sort::up_to(select.picks, select.num_rows as u64).with_positions()?;
     let (keys, entries, dtype) = (keys.elements::<i32>(), entries.elements::<i32>(), source.dtype);
-    fill_rows(lookup, lookup.num_rows, target, |first, rows| {
+    fill_rows(select, select.num_rows, target, |first, rows| {
         let [mut sums, mut buffer] = [[W::zeroed(); BLOCK_LEN]; 2];
         let mut begin = keys.partition_point(|&key| (key as usize) < first);
         for (number, row) in (first..).zip(rows) {

@@ -1,4 +1,4 @@
-//! Picks rows from many matrices at once, as `csrc/sparse/rows.cu` describes it.
+//! Picks rows from many matrices at once. `csrc/sparse/rows.cu` describes the kernels.
 //!
 //! The transpose of an op, which is its gradient, adds the picked rows back up.
 
@@ -9,21 +9,22 @@ use crate::common::check::{self, Item};
 use crate::error::{Result, ensure, invalid};
 use crate::torch::{DType, Device, Op, Tensor, op};
 
-/// Where a matrix is among some tensors, in elements.
+/// The tensor that holds a matrix, and the matrix's start and row stride in elements.
 #[derive(Clone, Copy)]
-struct Place {
+struct MatrixLocation {
     tensor: usize,
     start: usize,
     stride: usize,
 }
 
-struct Lookup<'a> {
+/// The `index_select` of one matrix with `num_rows` rows, or its transpose.
+struct RowSelect<'a> {
     picks: &'a Tensor,
     num_rows: usize,
     width: usize,
-    /// The picked rows, or for the transpose the matrix.
-    target: Place,
-    source: Place,
+    /// The target is the picked rows and the source is the matrix. The transpose swaps them.
+    target: MatrixLocation,
+    source: MatrixLocation,
 }
 
 pub const GROUP_SELECT: Op = op!(
@@ -32,7 +33,7 @@ pub const GROUP_SELECT: Op = op!(
     select_in_group,
 );
 
-/// Only the transpose needs to be told the rows of each matrix.
+/// Only the transpose reads `num_rows`, which has the height of each matrix.
 pub fn select_in_group(
     sources: &[Tensor],
     picks: &[Tensor],
@@ -47,7 +48,7 @@ pub fn select_in_group(
         check::same_length(("input_group", sources.len()), ("num_rows", num_rows.len()))?;
     }
 
-    let (mut lookups, mut dense, mut targets) = (Vec::new(), Vec::new(), Vec::new());
+    let (mut selects, mut dense, mut targets) = (Vec::new(), Vec::new(), Vec::new());
     for (tensor, (source, picks)) in sources.iter().zip(picks).enumerate() {
         let name = Item("input_group", tensor);
         check::indices(Item("indices_group", tensor), picks, first.device())?;
@@ -61,12 +62,12 @@ pub fn select_in_group(
         targets.push(Tensor::empty(&sizes, first.dtype(), first.device())?);
         dense.push(source.with_dense_rows()?);
         let width = sizes[1..].iter().product();
-        let place = |stride| Place { tensor, start: 0, stride };
-        let (target, source) = (place(width), place(dense[tensor].strides()[0]));
-        lookups.push(Lookup { picks, num_rows: rows, width, target, source });
+        let location = |stride| MatrixLocation { tensor, start: 0, stride };
+        let (target, source) = (location(width), location(dense[tensor].strides()[0]));
+        selects.push(RowSelect { picks, num_rows: rows, width, target, source });
     }
     let dense: Vec<&Tensor> = dense.iter().map(|source| &**source).collect();
-    run("indices_group", &lookups, &dense, targets, is_transposed)
+    run("indices_group", &selects, &dense, targets, is_transposed)
 }
 
 pub const BATCH_SELECT: Op = op!(
@@ -76,8 +77,8 @@ pub const BATCH_SELECT: Op = op!(
     select_in_batch,
 );
 
-/// The matrices are in one flat tensor, and so are the picked rows: matrix after matrix, or side by
-/// side.
+/// The matrices lie one after the other in one flat tensor. The picked rows are in another, either
+/// matrix after matrix or side by side.
 pub fn select_in_batch(
     sources: &[Tensor],
     picks: &[Tensor],
@@ -114,38 +115,38 @@ pub fn select_in_batch(
         first_pick += count;
     }
     let (total_width, mut starts) = (total(widths.clone()), [0_usize; 2]);
-    let lookup = |index: usize| {
+    let select = |index: usize| {
         let (picks, num_rows, width) = (&*parts[index], rows[index], widths[index]);
         let (stride, len) = match is_side_by_side {
             true => (total_width, width),
             false => (width, counts[index] * width),
         };
-        let place = |start, stride| Place { tensor: 0, start, stride };
-        let mut places = [place(starts[0], width), place(starts[1], stride)];
-        places.rotate_left(is_transposed.into());
+        let location = |start, stride| MatrixLocation { tensor: 0, start, stride };
+        let mut locations = [location(starts[0], width), location(starts[1], stride)];
+        locations.rotate_left(is_transposed.into());
         starts = [starts[0] + num_rows * width, starts[1].saturating_add(len)];
-        Lookup { picks, num_rows, width, source: places[0], target: places[1] }
+        RowSelect { picks, num_rows, width, source: locations[0], target: locations[1] }
     };
-    let lookups: Vec<_> = (0..counts.len()).map(lookup).collect();
-    run("indices", &lookups, &[&*source.contiguous()?], vec![target], is_transposed)
+    let selects: Vec<_> = (0..counts.len()).map(select).collect();
+    run("indices", &selects, &[&*source.contiguous()?], vec![target], is_transposed)
 }
 
 fn total(sizes: impl IntoIterator<Item = usize>) -> usize {
     sizes.into_iter().fold(0, usize::saturating_add)
 }
 
-/// `name` is that of the picks. The lookups cover all of the targets.
+/// `name` is the argument that the picks come from. The selects must cover all of the targets.
 fn run(
     name: &str,
-    lookups: &[Lookup],
+    selects: &[RowSelect],
     sources: &[&Tensor],
     mut targets: Vec<Tensor>,
     is_transposed: bool,
 ) -> Result<Vec<Tensor>> {
     if is_transposed {
         check::dtype("the gradient", sources[0], DType::NUMBERS)?;
-        let num_rows = total(lookups.iter().map(|lookup| lookup.num_rows));
-        let num_picks = total(lookups.iter().map(|lookup| lookup.picks.numel()));
+        let num_rows = total(selects.iter().map(|select| select.num_rows));
+        let num_picks = total(selects.iter().map(|select| select.picks.numel()));
         ensure!(
             num_rows.max(num_picks) < i32::MAX as usize,
             "the gradient needs fewer than 2^31 rows and indices, got {num_rows} and {num_picks}"
@@ -153,8 +154,8 @@ fn run(
     }
     match sources[0].device() {
         _ if targets.iter().all(Tensor::is_empty) => {}
-        Device::Cpu => cpu::run(name, lookups, sources, &mut targets, is_transposed)?,
-        Device::Cuda(gpu) => cuda::run(gpu, lookups, sources, &mut targets, is_transposed)?,
+        Device::Cpu => cpu::run(name, selects, sources, &mut targets, is_transposed)?,
+        Device::Cuda(gpu) => cuda::run(gpu, selects, sources, &mut targets, is_transposed)?,
     }
     Ok(targets)
 }

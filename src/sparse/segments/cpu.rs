@@ -1,35 +1,36 @@
-//! Checks the moves, and has threads make them a run of rows at a time.
+//! Checks the moves, and copies them on several threads, a contiguous run of rows at a time.
 
 use std::borrow::Cow;
 
 use bytemuck::cast_slice_mut;
 
-use super::Features;
-use super::moves::{Moves, Rows, Starts};
+use super::FeaturePermutation;
+use super::moves::{SegmentMoves, SegmentStarts, SourceRows};
 use crate::common::check::{self, Item};
 use crate::common::number::Wide;
 use crate::error::{Result, ensure};
 use crate::torch::{DType, Tensor, parallel};
 
-pub fn measure(
-    features: Features,
-    longest: usize,
+/// Sums each feature's lengths into `totals`, and permutes the lengths.
+pub fn feature_lengths(
+    features: FeaturePermutation,
+    max_length: usize,
     totals: &mut Tensor,
     permuted: &mut Tensor,
 ) -> Result<()> {
-    let Features { num_features, batch_size, .. } = features;
+    let FeaturePermutation { num_features, batch_size, .. } = features;
     let (lengths, permute) = (features.lengths.indices()?, features.permute.indices()?);
     let of_feature = |feature: usize| &lengths[feature * batch_size..][..batch_size];
     for (feature, total) in totals.elements_mut::<i64>().iter_mut().enumerate() {
         *total = 0;
         for (bag, &length) in (feature * batch_size..).zip(of_feature(feature)) {
-            *total += check::below(Item("lengths", bag), length, longest + 1)? as i64;
+            *total += check::below(Item("lengths", bag), length, max_length + 1)? as i64;
         }
     }
     let dtype = permuted.dtype();
     let rows = permuted.bytes_mut().chunks_mut((batch_size * dtype.size()).max(1));
-    for (place, (row, &feature)) in rows.zip(&*permute).enumerate() {
-        let feature = check::below(Item("permute", place), feature, num_features)?;
+    for (index, (row, &feature)) in rows.zip(&*permute).enumerate() {
+        let feature = check::below(Item("permute", index), feature, num_features)?;
         i64::narrow(of_feature(feature), dtype, row);
     }
     Ok(())
@@ -37,24 +38,24 @@ pub fn measure(
 
 struct HostStarts<'a> {
     offsets: Cow<'a, [i64]>,
-    omitted: usize,
+    num_omitted: usize,
 }
 
 impl<'a> HostStarts<'a> {
-    fn of(starts: Starts<'a>) -> Result<Self> {
-        Ok(Self { offsets: starts.offsets.indices()?, omitted: starts.omitted })
+    fn of(starts: SegmentStarts<'a>) -> Result<Self> {
+        Ok(Self { offsets: starts.offsets.indices()?, num_omitted: starts.num_omitted })
     }
 
     fn count(&self) -> usize {
-        self.offsets.len() + self.omitted - 1
+        self.offsets.len() + self.num_omitted - 1
     }
 
     fn at(&self, segment: usize) -> i64 {
-        segment.checked_sub(self.omitted).map_or(0, |place| self.offsets[place])
+        segment.checked_sub(self.num_omitted).map_or(0, |index| self.offsets[index])
     }
 
     fn num_started_by(&self, row: usize) -> usize {
-        self.offsets.partition_point(|&start| start <= row as i64) + self.omitted
+        self.offsets.partition_point(|&start| start <= row as i64) + self.num_omitted
     }
 }
 
@@ -65,18 +66,18 @@ struct HostMoves<'a> {
 }
 
 impl<'a> HostMoves<'a> {
-    fn of(moves: &Moves<'a>) -> Result<Self> {
+    fn of(moves: &SegmentMoves<'a>) -> Result<Self> {
         let (source, output) = (HostStarts::of(moves.source)?, HostStarts::of(moves.output)?);
         Ok(Self { picks: moves.picks.indices()?, source, output })
     }
 
-    /// From a segment's rows in the output to those in the source.
+    /// The wrapping distance from a segment's rows in the output to its rows in the source.
     fn shift_of(&self, segment: usize) -> usize {
         self.source.at(self.picks[segment] as usize).wrapping_sub(self.output.at(segment)) as usize
     }
 
-    /// Has threads fill each run of rows from the row of the source at which it begins.
-    /// `run_len` says how many of the picks that it is given, from the first on, make one run.
+    /// Calls `fill` on several threads, with each run of output rows and its first row in the
+    /// source. `run_len` says how many of the leading picks that it is given form one run.
     fn fill(
         &self,
         output: &mut Tensor,
@@ -90,7 +91,7 @@ impl<'a> HostMoves<'a> {
         parallel::for_each(output.chunks_mut(task_rows * row_bytes).enumerate(), |(task, rows)| {
             let first = task * task_rows;
             let end = first + rows.len() / row_bytes;
-            // Counted from `first`.
+            // The result counts from the task's first row.
             let start_of = |segment| (self.output.at(segment) as usize).clamp(first, end) - first;
             let mut segment = self.output.num_started_by(first).saturating_sub(1);
             let end_segment = self.output.num_started_by(end - 1).min(self.picks.len());
@@ -110,7 +111,7 @@ impl<'a> HostMoves<'a> {
 
 /// Both lists of offsets are known to ascend.
 pub fn check(
-    moves: &Moves,
+    moves: &SegmentMoves,
     (size_name, size): (&str, usize),
     num_source_rows: Option<usize>,
 ) -> Result<()> {
@@ -143,15 +144,15 @@ pub fn check(
     Ok(())
 }
 
-/// Of offsets that we have summed.
-fn fits(starts: Starts, num_rows: Option<usize>) -> bool {
+/// Whether offsets that we summed end within `num_rows`.
+fn fits(starts: SegmentStarts, num_rows: Option<usize>) -> bool {
     let total = starts.offsets.elements::<i64>().last();
     total.zip(num_rows).is_some_and(|(&total, num_rows)| total as usize <= num_rows)
 }
 
-pub fn copy(moves: &Moves, source: &Rows, output: &mut Tensor) -> Result<()> {
+pub fn copy(moves: &SegmentMoves, source: &SourceRows, output: &mut Tensor) -> Result<()> {
     let (bytes, row_bytes) = (source.tensor.bytes(), source.row_bytes());
-    // Segments keep their lengths, so neighbours move as one, as the bags of a feature do.
+    // Segments keep their lengths, so consecutive ones, such as a feature's bags, are one copy.
     let num_neighbours = |picks: &[i64]| {
         picks.iter().zip(picks[0]..).take_while(|&(&pick, next)| pick == next).count()
     };
@@ -161,7 +162,7 @@ pub fn copy(moves: &Moves, source: &Rows, output: &mut Tensor) -> Result<()> {
     Ok(())
 }
 
-pub fn origins(moves: &Moves, output: &mut Tensor) -> Result<()> {
+pub fn origins(moves: &SegmentMoves, output: &mut Tensor) -> Result<()> {
     fn count<W: Wide>(mut next: W, step: W, run: &mut [u8]) {
         for origin in cast_slice_mut(run) {
             (*origin, next) = (next, next.plus(step));

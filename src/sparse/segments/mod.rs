@@ -1,5 +1,5 @@
-//! Ops that put segments of a list of values one after the other. They differ only in how the
-//! segments are named, which each turns into [`Moves`].
+//! Ops that concatenate picked segments of a list of values. They differ only in how their
+//! arguments identify the segments, and each turns those arguments into [`SegmentMoves`].
 
 mod cpu;
 mod cuda;
@@ -8,23 +8,23 @@ mod ops;
 
 pub use ops::*;
 
-use self::moves::{Moves, Rows};
-use super::offsets::{List, Picking};
+use self::moves::{SegmentMoves, SourceRows};
+use super::offsets::{LengthPicks, Lengths};
 use crate::common::check;
 use crate::error::{Result, ensure, invalid};
 use crate::torch::{DType, Device, Tensor};
 
-/// The lengths, the values and the weights. Then, for the gradient: which segments were picked, as
-/// int32, and the offsets of the output and, unless the caller has them, of the source.
+/// The moved lengths, values and weights, followed by what the gradient needs: the picked segments
+/// as int32, the output's offsets, and the source's offsets unless the caller has them.
 type Moved = (Tensor, Tensor, Option<Tensor>, Tensor, Tensor, Option<Tensor>);
 
-/// What moves.
+/// The values and the weights, which move together.
 struct Payload<'a> {
-    values: Rows<'a>,
-    weights: Option<Rows<'a>>,
+    values: SourceRows<'a>,
+    weights: Option<SourceRows<'a>>,
 }
 
-struct Selection {
+struct PickedSegments {
     segments: Tensor,
     source_offsets: Tensor,
     output_offsets: Tensor,
@@ -36,27 +36,28 @@ impl<'a> Payload<'a> {
         let weights = weights.map(|weights| {
             check::device("weights", weights, values.device())?;
             match *weights.sizes() {
-                [len] if len == count => Rows::of_elements(weights),
-                [len, _] if len == count => Rows::of_matrix(weights),
+                [len] if len == count => SourceRows::of_elements(weights),
+                [len, _] if len == count => SourceRows::of_matrix(weights),
                 ref sizes => Err(invalid!(
                     "weights must have an entry or a row for each of the {count} values, \
                      got shape {sizes:?}"
                 )),
             }
         });
-        Ok(Self { values: Rows::of_elements(values)?, weights: weights.transpose()? })
+        Ok(Self { values: SourceRows::of_elements(values)?, weights: weights.transpose()? })
     }
 
+    /// Computes the offsets of the source and of the output, in one scan.
     fn select(
         &self,
         name: &str,
         lengths: &Tensor,
         picks: &Tensor,
         picked_lengths: Option<&mut Tensor>,
-    ) -> Result<Selection> {
+    ) -> Result<PickedSegments> {
         let mut segments = Tensor::empty(picks.sizes(), DType::I32, picks.device())?;
-        let source = List::new(name, lengths, self.values.count);
-        let output = source.picked(Picking {
+        let source = Lengths::new(name, lengths, self.values.count);
+        let output = source.picked(LengthPicks {
             name: "permute",
             picks,
             batch_size: lengths.numel(),
@@ -64,20 +65,29 @@ impl<'a> Payload<'a> {
             lengths: picked_lengths,
         });
         let (source_offsets, output_offsets) = source.offsets_with(Some(output))?;
-        Ok(Selection { segments, source_offsets, output_offsets: output_offsets.expect("a list") })
+        Ok(PickedSegments {
+            segments,
+            source_offsets,
+            output_offsets: output_offsets.expect("a list"),
+        })
     }
 
-    fn permute(&self, lengths: Tensor, selection: Selection, total: Option<i64>) -> Result<Moved> {
-        let Selection { segments, source_offsets, output_offsets } = selection;
-        let moves = Moves::new("permute", &segments, &source_offsets, &output_offsets);
-        let moves = Moves { is_from_lengths: true, ..moves };
+    fn permute(
+        &self,
+        lengths: Tensor,
+        selection: PickedSegments,
+        total: Option<i64>,
+    ) -> Result<Moved> {
+        let PickedSegments { segments, source_offsets, output_offsets } = selection;
+        let moves = SegmentMoves::new("permute", &segments, &source_offsets, &output_offsets);
+        let moves = SegmentMoves { is_from_lengths: true, ..moves };
         let (values, weights) = self.moved(&moves, "permuted_lengths_sum", total)?;
         Ok((lengths, values, weights, segments, output_offsets, Some(source_offsets)))
     }
 
     fn moved(
         &self,
-        moves: &Moves,
+        moves: &SegmentMoves,
         total_name: &str,
         total: Option<i64>,
     ) -> Result<(Tensor, Option<Tensor>)> {
@@ -87,18 +97,18 @@ impl<'a> Payload<'a> {
     }
 }
 
-/// All the bags of a feature move together, so its values are one segment.
+/// A permutation of whole features. A feature's bags move together, so its values are one segment.
 #[derive(Clone, Copy)]
-struct Features<'a> {
+struct FeaturePermutation<'a> {
     lengths: &'a Tensor,
     permute: &'a Tensor,
     num_features: usize,
     batch_size: usize,
 }
 
-impl Features<'_> {
+impl FeaturePermutation<'_> {
     fn permute(self, payload: &Payload, sizes: &[usize], total: Option<i64>) -> Result<Moved> {
-        let (device, longest) = (payload.values.tensor.device(), payload.values.count);
+        let (device, max_length) = (payload.values.tensor.device(), payload.values.count);
         check::indices("permute", self.permute, device)?;
         let lengths = &*check::flat_indices("lengths", self.lengths, device)?;
         check::countable("lengths", lengths)?;
@@ -110,11 +120,13 @@ impl Features<'_> {
         );
         let mut permuted = Tensor::empty(sizes, lengths.dtype(), device)?;
         let mut totals = Tensor::empty(&[self.num_features], DType::I64, device)?;
-        let features = Features { lengths, ..self };
+        let features = FeaturePermutation { lengths, ..self };
         match device {
             _ if totals.is_empty() && permuted.is_empty() => {}
-            Device::Cpu => cpu::measure(features, longest, &mut totals, &mut permuted)?,
-            Device::Cuda(gpu) => cuda::measure(gpu, features, longest, &mut totals, &mut permuted)?,
+            Device::Cpu => cpu::feature_lengths(features, max_length, &mut totals, &mut permuted)?,
+            Device::Cuda(gpu) => {
+                cuda::feature_lengths(gpu, features, max_length, &mut totals, &mut permuted)?
+            }
         }
         let selection = payload.select("the sum of lengths", &totals, self.permute, None)?;
         payload.permute(permuted, selection, total)

@@ -1,45 +1,45 @@
-//! Which segment of a source goes where in an output.
+//! Says which segment of a source goes where in an output.
 
 use super::{cpu, cuda};
 use crate::common::check;
 use crate::error::Result;
 use crate::torch::{Device, MaybeCopied, Tensor};
 
-pub struct Moves<'a> {
-    /// Of the argument that the picks come from.
+pub struct SegmentMoves<'a> {
+    /// The argument that the picks come from, which errors name.
     pub name: &'a str,
-    /// For each segment of the output, that of the source.
+    /// The source segment of each output segment.
     pub picks: &'a Tensor,
-    pub source: Starts<'a>,
-    pub output: Starts<'a>,
-    /// Whether we have summed both lists. The CPU's scan refuses bad lengths and picks, so only
-    /// the totals are then left to check.
+    pub source: SegmentStarts<'a>,
+    pub output: SegmentStarts<'a>,
+    /// Whether we summed both lists of offsets from lengths. The CPU's scan has then refused bad
+    /// lengths and picks, so only the totals are left to check.
     pub is_from_lengths: bool,
 }
 
-/// Where segments begin, and the last one ends.
+/// The row at which each segment begins, followed by the last segment's end.
 #[derive(Clone, Copy)]
-pub struct Starts<'a> {
+pub struct SegmentStarts<'a> {
     pub offsets: &'a Tensor,
-    /// 1 if the offsets lack their leading zero.
-    pub omitted: usize,
+    /// This is 1 if the offsets lack their leading zero, and otherwise 0.
+    pub num_omitted: usize,
 }
 
-impl<'a> Starts<'a> {
+impl<'a> SegmentStarts<'a> {
     pub fn of_ends(offsets: &'a Tensor) -> Self {
-        Self { offsets, omitted: 1 }
+        Self { offsets, num_omitted: 1 }
     }
 }
 
-/// What segments are made of.
-pub struct Rows<'a> {
-    /// Contiguous.
+/// The rows that segments consist of: the elements of a tensor, or the rows of a matrix.
+pub struct SourceRows<'a> {
+    /// The tensor is contiguous.
     pub tensor: MaybeCopied<'a>,
     pub count: usize,
     width: Option<usize>,
 }
 
-impl<'a> Rows<'a> {
+impl<'a> SourceRows<'a> {
     pub fn of_elements(tensor: &'a Tensor) -> Result<Self> {
         Ok(Self { tensor: tensor.contiguous()?, count: tensor.numel(), width: None })
     }
@@ -54,9 +54,10 @@ impl<'a> Rows<'a> {
     }
 }
 
-impl<'a> Moves<'a> {
+impl<'a> SegmentMoves<'a> {
     pub fn new(name: &'a str, picks: &'a Tensor, source: &'a Tensor, output: &'a Tensor) -> Self {
-        let [source, output] = [source, output].map(|offsets| Starts { offsets, omitted: 0 });
+        let [source, output] =
+            [source, output].map(|offsets| SegmentStarts { offsets, num_omitted: 0 });
         Self { name, picks, source, output, is_from_lengths: false }
     }
 
@@ -64,8 +65,9 @@ impl<'a> Moves<'a> {
         self.picks.is_empty() || self.source.offsets.is_empty()
     }
 
-    /// The argument `name` if it was given. Otherwise a GPU is waited for. On the CPU this also
-    /// checks the moves, which everything else relies on.
+    /// Returns the output's number of rows. That is `given`, the argument `name`, or else the last
+    /// output offset, which means waiting for a GPU. On the CPU this also checks the moves, and the
+    /// other methods rely on that.
     pub fn output_size(
         &self,
         name: &str,
@@ -84,8 +86,8 @@ impl<'a> Moves<'a> {
         Ok(size)
     }
 
-    /// Rows that are in no segment are zero.
-    pub fn apply(&self, source: &Rows, size: usize) -> Result<Tensor> {
+    /// Copies the segments into `size` rows. Rows that are in no segment are zero.
+    pub fn apply(&self, source: &SourceRows, size: usize) -> Result<Tensor> {
         let sizes = &[size, source.width.unwrap_or(1)][..1 + usize::from(source.width.is_some())];
         let mut output = Tensor::empty(sizes, source.tensor.dtype(), source.tensor.device())?;
         match output.device() {
@@ -97,7 +99,7 @@ impl<'a> Moves<'a> {
         Ok(output)
     }
 
-    /// For each row of the output, that of the source, in the dtype of the picks.
+    /// Returns the source row of each output row, in the dtype of the picks.
     pub fn origins(&self, size: usize) -> Result<Tensor> {
         let mut origins = Tensor::empty(&[size], self.picks.dtype(), self.picks.device())?;
         match origins.device() {

@@ -1,10 +1,10 @@
 //! FBGEMM's schemas, and the checks of their arguments.
 
-use super::moves::{Moves, Rows, Starts};
-use super::{Features, Moved, Payload};
+use super::moves::{SegmentMoves, SegmentStarts, SourceRows};
+use super::{FeaturePermutation, Moved, Payload};
 use crate::common::check;
 use crate::error::{Result, ensure, invalid};
-use crate::sparse::offsets::{List, Picking};
+use crate::sparse::offsets::{LengthPicks, Lengths};
 use crate::torch::{DType, Op, Tensor, op};
 
 pub const PERMUTE_1D: Op = op!(
@@ -45,7 +45,7 @@ pub fn permute_features(
     let &[num_features, batch_size] = lengths.sizes() else {
         return Err(invalid!("lengths must be 2-D, got shape {:?}", lengths.sizes()));
     };
-    let features = Features { lengths, permute, num_features, batch_size };
+    let features = FeaturePermutation { lengths, permute, num_features, batch_size };
     features.permute(&Payload::new(values, weights)?, &[permute.numel(), batch_size], total)
 }
 
@@ -65,7 +65,7 @@ pub fn permute_flat_features(
     total: Option<i64>,
 ) -> Result<Moved> {
     let (num_features, batch_size) = keys_of(lengths, "stride", stride)?;
-    let features = Features { lengths, permute, num_features, batch_size };
+    let features = FeaturePermutation { lengths, permute, num_features, batch_size };
     let sizes = [permute.numel().saturating_mul(batch_size)];
     features.permute(&Payload::new(values, weights)?, &sizes, total)
 }
@@ -98,15 +98,16 @@ pub fn select_by_key(
     let sizes = [num_keys.saturating_mul(picks.numel())];
     let mut picked_lengths = Tensor::empty(&sizes, lengths.dtype(), device)?;
     let mut segments = Tensor::empty(&sizes, DType::I32, device)?;
-    let picking = Picking {
+    let picking = LengthPicks {
         name: "indices",
         picks,
         batch_size,
         segments: &mut segments,
         lengths: Some(&mut picked_lengths),
     };
-    let output_offsets = List::new("lengths", lengths, values.numel()).picked(picking).offsets()?;
-    let moves = Moves::new("indices", &segments, offsets, &output_offsets);
+    let output_offsets =
+        Lengths::new("lengths", lengths, values.numel()).picked(picking).offsets()?;
+    let moves = SegmentMoves::new("indices", &segments, offsets, &output_offsets);
     let (values, weights) = payload.moved(&moves, "selected_lengths_sum", total)?;
     Ok((picked_lengths, values, weights, segments, output_offsets, None))
 }
@@ -132,9 +133,9 @@ pub fn select_by_offsets(
     check::count("output_offsets", output_ends.numel(), picks.numel(), "as many as indices")?;
     check::offsets("input_offsets", source_ends, Some((values.sizes()[0], "values")))?;
     check::offsets("output_offsets", output_ends, None)?;
-    let [source, output] = [source_ends, output_ends].map(Starts::of_ends);
-    let moves = Moves { name: "indices", picks, source, output, is_from_lengths: false };
-    let rows = Rows::of_matrix(values)?;
+    let [source, output] = [source_ends, output_ends].map(SegmentStarts::of_ends);
+    let moves = SegmentMoves { name: "indices", picks, source, output, is_from_lengths: false };
+    let rows = SourceRows::of_matrix(values)?;
     moves.apply(&rows, moves.output_size("num_dense_output_rows", total, Some(rows.count))?)
 }
 
@@ -144,7 +145,7 @@ pub const EXPAND: Op = op!(
     expand,
 );
 
-/// From a permutation of segments to that of their elements.
+/// Expands a permutation of segments into one of their elements.
 pub fn expand(permute: &Tensor, source: &Tensor, output: &Tensor, size: i64) -> Result<Tensor> {
     let device = permute.device();
     check::indices("permute", permute, device)?;
@@ -153,11 +154,11 @@ pub fn expand(permute: &Tensor, source: &Tensor, output: &Tensor, size: i64) -> 
         check::count(name, offsets.numel(), permute.numel() + 1, "one more than permute")?;
         check::offsets(name, offsets, None)?;
     }
-    let moves = Moves::new("permute", permute, source, output);
+    let moves = SegmentMoves::new("permute", permute, source, output);
     moves.origins(moves.output_size("output_size", Some(size), None)?)
 }
 
-/// How many keys the lengths have, and how many each has.
+/// Returns the number of keys, and the number of lengths that each has.
 fn keys_of(lengths: &Tensor, name: &str, batch_size: i64) -> Result<(usize, usize)> {
     let (count, batch_size) = (lengths.numel(), check::size(name, batch_size)?);
     ensure!(

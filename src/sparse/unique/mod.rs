@@ -1,13 +1,13 @@
-//! Each table's distinct ids, as a batch of the same shape.
+//! Finds each table's distinct ids, and returns them as a batch of the same shape.
 //!
-//! Ids are sorted by their value and then, stably, by their table. One sort on ids that are numbered
+//! Ids are sorted by their value and then, stably, by their table. A single sort on ids numbered
 //! through all tables would take as many passes, and would confuse an id that is out of range with
 //! one of the next table.
 
 mod cpu;
 mod cuda;
 
-use super::offsets::List;
+use super::offsets::Lengths;
 use crate::common::check;
 use crate::common::sort::Sort;
 use crate::error::{Result, ensure};
@@ -19,41 +19,42 @@ pub const UNIQUE: Op = op!(
     unique,
 );
 
-struct Batch<'a> {
-    /// Of each feature, which is added to its ids.
+struct UniqueInputs<'a> {
+    /// Each feature's first row, which is added to its ids.
     first_ids: &'a Tensor,
-    /// Of each table, and the last one's end.
+    /// Each table's first feature, followed by the last table's end.
     first_features: &'a Tensor,
     offsets: &'a Tensor,
     ids: &'a Tensor,
     batch_size: usize,
 }
 
-/// For each id.
-struct Keys {
-    /// Which count from the table's first id.
+/// What the two sorts order, with one element for each id.
+struct SortKeys {
+    /// The id's row, counted from the first row of its table.
     values: Tensor,
-    /// The table in the upper half, and the position in the lower.
+    /// The id's position and table, as a `SortEntry` in an int64.
     entries: Tensor,
 }
 
-struct Distinct {
+struct UniqueOutputs {
     lengths: Tensor,
     offsets: Tensor,
     ids: Tensor,
     inverse: Tensor,
 }
 
-/// Waits for a GPU twice: for how many bits to sort, and for the size of the result.
+/// Waits for a GPU twice: for the number of bits to sort, and for the size of the result.
 pub fn unique(
     first_ids: &Tensor,
     first_features: &Tensor,
     offsets: &Tensor,
     ids: &Tensor,
 ) -> Result<(Tensor, Tensor, Tensor, Tensor)> {
-    let (batch, device) = (Batch::new(first_ids, first_features, offsets, ids)?, ids.device());
+    let (batch, device) =
+        (UniqueInputs::new(first_ids, first_features, offsets, ids)?, ids.device());
     let per_id = |dtype| Tensor::empty(ids.sizes(), dtype, device);
-    let mut keys = Keys { values: per_id(DType::I64)?, entries: per_id(DType::I64)? };
+    let mut keys = SortKeys { values: per_id(DType::I64)?, entries: per_id(DType::I64)? };
     let used_bits = match device {
         Device::Cpu => cpu::keys(&batch, &mut keys)?,
         Device::Cuda(gpu) => cuda::keys(gpu, &batch, &mut keys)?,
@@ -64,13 +65,14 @@ pub fn unique(
     let table_bits = 32..32 + num_bits(first_features.numel() as u64 - 1);
     keys.entries = Sort::new(&by_value, table_bits).keys()?;
 
+    // A head is the first of a run of equal ids, so there is one for each distinct id.
     let mut is_head = per_id(DType::I32)?;
     match device {
         Device::Cpu => cpu::heads(&keys, &mut is_head),
         Device::Cuda(gpu) => cuda::heads(gpu, &keys, &mut is_head)?,
     }
-    let heads_before = List::new("heads", &is_head, 1).offsets()?;
-    let mut distinct = Distinct {
+    let heads_before = Lengths::new("heads", &is_head, 1).offsets()?;
+    let mut distinct = UniqueOutputs {
         lengths: Tensor::empty(&[offsets.numel() - 1], offsets.dtype(), device)?,
         offsets: Tensor::empty(offsets.sizes(), offsets.dtype(), device)?,
         inverse: per_id(DType::I64)?,
@@ -84,7 +86,7 @@ pub fn unique(
     Ok((distinct.lengths, distinct.offsets, distinct.ids, distinct.inverse))
 }
 
-impl<'a> Batch<'a> {
+impl<'a> UniqueInputs<'a> {
     fn new(
         first_ids: &'a Tensor,
         first_features: &'a Tensor,

@@ -1,4 +1,4 @@
-// A column's string masks, and a hash table over them that tells most other strings from them.
+// A column's string masks, and a hash table that quickly rules out most strings that match none.
 #pragma once
 
 #include "features/sorted.cuh"
@@ -6,10 +6,12 @@
 
 namespace serrate::features {
 
-struct StringMasks {
+struct StringMasks {  // [rust]
   Strings strings;
   Text mask_text;
-  Sorted masks;  // int64 offsets into that, and one more for the end; by length, then by bytes
+  // Each mask's int64 offset into `mask_text`, followed by the last mask's end. The masks are
+  // sorted by length, and then by their bytes.
+  SortedList masks;
 
   __device__ StringMasks of_column(uint32_t column) const {
     return {strings, mask_text, masks.of_column(column)};
@@ -20,9 +22,7 @@ struct StringMasks {
   }
 };
 
-static_assert(sizeof(StringMasks) == 64);
-
-// Negative, zero or positive, for strings of one length. Reads N words at a time.
+// Compares two strings of equal length as `memcmp` does, N words at a time.
 template <int N>
 __device__ int compare_bytes(const String& left, const String& right) {
 #pragma unroll 1
@@ -42,28 +42,29 @@ __device__ int compare_bytes(const String& left, const String& right) {
   return 0;
 }
 
-// In the order of the masks.
+// Compares two strings in the order in which the masks are sorted.
 __device__ inline int64_t compare(const String& left, const String& right) {
   if (left.length != right.length) return left.length - right.length;
   return left.length <= kWordBytes ? compare_bytes<1>(left, right) : compare_bytes<3>(left, right);
 }
 
-// In shared memory. Its atomics take a minimum, a maximum or a union, so their order is no matter.
-struct Sieve {
+// The hash table, which lives in shared memory. Its atomics take a minimum, a maximum or a union,
+// so their order does not matter.
+struct MaskFilter {
   static constexpr int kSlotBits = 10;
   static constexpr uint32_t kSlots = 1 << kSlotBits;
   static constexpr uint32_t kAnySlot = kSlots;
 
   uint32_t length_bits;
-  // The masks of a slot are among those from its first to its end.
+  // The masks that hash to a slot have indices in firsts[slot]..ends[slot].
   uint32_t firsts[kSlots + 1];
   uint32_t ends[kSlots + 1];
-  // The key of one of them that is shorter than a word, and so told by it from any other string.
+  // The key of one mask in the slot that is shorter than a word. Such a key identifies its string.
   unsigned long long short_keys[kSlots];
 
   __device__ static uint32_t length_bit(uint32_t length) { return 1u << length % 32; }
 
-  // A string's last bytes, at most eight, at the top, plus its length.
+  // A key has a string's last bytes, at most eight, in its high end, plus the string's length.
   __device__ static uint64_t key_of(uint64_t last_word, uint32_t length) {
     const int num_bits = 8 * min(length, uint32_t{kWordBytes});
     const auto top = [](int count) { return __funnelshift_rc(0, ~0u, count); };
@@ -76,22 +77,22 @@ struct Sieve {
     return (uint32_t(key) * 0x9e3779b1 + uint32_t(key >> 32) * 0x85ebca6b) >> (32 - kSlotBits);
   }
 
-  // Called by the whole block.
+  // The whole block calls this.
   __device__ void build(const StringMasks& column) {
     const uint32_t num_masks = column.masks.size;
-    const bool is_clogged = num_masks > 2 * kSlots;
+    const bool is_overfull = num_masks > 2 * kSlots;
 #pragma unroll
     for (uint32_t slot = 0; slot < kSlots; slot += kTileThreads) {
-      firsts[slot + threadIdx.x] = is_clogged ? 0 : num_masks;
-      ends[slot + threadIdx.x] = is_clogged ? num_masks : 0;
+      firsts[slot + threadIdx.x] = is_overfull ? 0 : num_masks;
+      ends[slot + threadIdx.x] = is_overfull ? num_masks : 0;
       short_keys[slot + threadIdx.x] = ~0ull;
     }
     if (threadIdx.x == 0) {
-      length_bits = is_clogged ? ~0u : 0;
+      length_bits = is_overfull ? ~0u : 0;
       firsts[kAnySlot] = 0, ends[kAnySlot] = num_masks;
     }
     __syncthreads();
-    if (is_clogged) return;
+    if (is_overfull) return;
 #pragma unroll 1
     for (uint32_t index = threadIdx.x; index < num_masks; index += kTileThreads) {
       const String mask = column.mask(index);
@@ -105,6 +106,7 @@ struct Sieve {
     __syncthreads();
   }
 
+  // Whether the string equals one of the slot's masks.
   __device__ bool holds(const String& string, uint32_t slot, const StringMasks& column) const {
     for (uint32_t low = firsts[slot], high = ends[slot]; low < high;) {
       const uint32_t middle = (low + high) / 2;
