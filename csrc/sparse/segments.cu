@@ -49,6 +49,7 @@ struct CopySegmentsArgs {  // [rust]
   int64_t num_vectors;
   Divisor vectors_per_row;
   uint32_t vector_bytes;
+  bool is_small;  // A small output gets a thread for each vector.
 };
 
 struct OriginsArgs {  // [rust]
@@ -160,12 +161,11 @@ __global__ __launch_bounds__(kTileThreads) void origins_kernel(const OriginsArgs
 extern "C" cudaError_t serrate_copy_segments(const CopySegmentsArgs& args, cudaStream_t stream) {
   return with_width<kMaxAccessBytes>(args.vector_bytes, [&](auto bytes) {
     using Vec = Word<bytes>;
-    // An output that cannot fill the GPU takes as long as one thread does.
-    const bool is_small = args.num_vectors <= 1 << 18;
-    const int per_thread = is_small ? 1 : kVectorsPerThread<Vec>;
-    return launch(is_small ? copy_kernel<Vec, 1> : copy_kernel<Vec, kVectorsPerThread<Vec>>,
-                  {ceil_div(args.num_vectors, kTileThreads * per_thread), kTileThreads}, stream,
-                  args);
+    const int per_thread = args.is_small ? 1 : kVectorsPerThread<Vec>;
+    const auto kernel =
+        args.is_small ? copy_kernel<Vec, 1> : copy_kernel<Vec, kVectorsPerThread<Vec>>;
+    const Grid grid = {ceil_div(args.num_vectors, kTileThreads * per_thread), kTileThreads};
+    return launch(kernel, grid, stream, args);
   });
 }
 

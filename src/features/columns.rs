@@ -1,10 +1,9 @@
 //! The input of every feature op: a list of tensors with one column each, or one packed tensor.
 
 use crate::common::check::{self, Item};
-use crate::common::layout::{Dim, collapse};
-use crate::common::list;
 use crate::error::{Result, ensure};
-use crate::torch::{DType, Device, MaybeCopied, Tensor};
+use crate::list;
+use crate::torch::{DType, Device, Dim, MaybeCopied, Tensor, collapse};
 
 /// A block's index has 31 bits, and each packed column takes at least one block.
 const MAX_PACKED_COLUMNS: usize = 1 << 30;

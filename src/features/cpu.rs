@@ -1,10 +1,9 @@
 //! Divides columns of any sizes among the CPU's threads.
 
 use super::columns::{ColumnStarts, InputColumns, Packing};
-use crate::common::layout::Dim;
-use crate::common::list;
 use crate::error::{Result, ensure};
-use crate::torch::{DType, Element, Tensor, parallel};
+use crate::list;
+use crate::torch::{DType, Dim, Element, Tensor, parallel};
 
 /// A rough count of the bytes that are read and written for one item.
 pub const ITEM_BYTES: usize = 16;

@@ -9,9 +9,9 @@ use super::ids::IdOperands;
 use super::multi_hash::HashParameter;
 use super::sorted::{ListOffsets, SortedLists};
 use super::strings::StringColumns;
-use crate::common::list;
 use crate::cuda::{self, Indices, Number, Status, Stream};
 use crate::error::Result;
+use crate::list;
 use crate::torch::{DType, MaybeCopied, Tensor};
 
 cuda::declarations!("features/bucketize.cu");

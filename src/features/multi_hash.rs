@@ -9,9 +9,9 @@ use super::cpu::{self, HostColumn};
 use super::cuda;
 use crate::common::check::{self, Item};
 use crate::common::divisor::Divisor;
-use crate::common::list;
 use crate::cuda::upload;
 use crate::error::{Result, ensure};
+use crate::list;
 use crate::torch::{DType, Device, MaybeCopied, Op, Tensor, op};
 
 const NAMES: [&str; 3] = ["muls", "primes", "bucket_nums"];

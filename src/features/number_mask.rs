@@ -6,8 +6,8 @@ use super::columns::{InputColumns, check_vectors};
 use super::cuda::{self, MAX_COMPARED_MASKS};
 use super::sorted::{SortedLists, upper_bound};
 use crate::common::check;
-use crate::common::list;
 use crate::error::Result;
+use crate::list;
 use crate::torch::{DType, Device, Element, Op, Tensor, op};
 
 const DTYPES: &[DType] = &[DType::F32, DType::F64, DType::I32, DType::I64];

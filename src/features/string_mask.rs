@@ -5,9 +5,9 @@ use super::cuda;
 use super::sorted::SortedLists;
 use super::strings::StringColumns;
 use crate::common::check;
-use crate::common::list;
 use crate::common::offsets::clamped;
 use crate::error::Result;
+use crate::list;
 use crate::torch::{DType, Device, Op, Str, Tensor, op};
 
 pub const MASK: Op =

@@ -3,10 +3,9 @@
 use super::columns::{ColumnStarts, InputColumns};
 use super::cpu::HostColumn;
 use crate::common::check::{self, Item};
-use crate::common::layout::Dim;
 use crate::common::offsets::clamped;
 use crate::error::{Result, ensure};
-use crate::torch::{DType, MaybeCopied, Tensor};
+use crate::torch::{DType, Dim, MaybeCopied, Tensor};
 
 /// Upstream also accepts offsets of 8 and 16 bits, which we convert to int32.
 const OFFSET_DTYPES: &[DType] = &[DType::I64, DType::I32, DType::I16, DType::I8, DType::U8];

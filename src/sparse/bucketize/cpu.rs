@@ -4,9 +4,9 @@ use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
 
 use super::{BucketizeInputs, BucketizeOutputs, Sharding};
 use crate::common::check::{self, Item};
-use crate::common::list;
 use crate::common::number::Wide;
 use crate::error::{Result, ensure};
+use crate::list;
 use crate::torch::{DType, Device, Tensor, parallel};
 
 #[repr(C)]

@@ -4,10 +4,10 @@ use std::iter;
 
 use super::{BAND_FIELDS, Bands};
 use crate::common::check::{self, Item};
-use crate::common::list;
 use crate::common::number::{BLOCK_LEN, Wide, blocks, with_wide};
 use crate::common::prefetch::prefetch_front;
 use crate::error::{Result, ensure};
+use crate::list;
 use crate::torch::{DType, MaybeCopied, Tensor, parallel};
 
 const PREFETCHED_BYTES: usize = 256;

@@ -4,12 +4,15 @@ use super::FeaturePermutation;
 use super::moves::{SegmentMoves, SegmentStarts, SourceRows};
 use crate::common::divisor::Divisor;
 use crate::common::layout::access_bytes;
-use crate::cuda::{self, Indices, MutableIndices};
+use crate::cuda::{self, Facts, Indices, MutableIndices};
 use crate::error::Result;
 use crate::torch::Tensor;
 
 cuda::declarations!("sparse/features.cu");
 cuda::declarations!("sparse/segments.cu");
+
+/// Up to this many vectors cannot fill an H100, so copying them takes as long as one thread does.
+const MAX_SMALL_OUTPUT: usize = 1 << 18;
 
 impl MovesArgs {
     fn of(moves: &SegmentMoves) -> Self {
@@ -50,14 +53,16 @@ pub fn copy(
 ) -> Result<()> {
     let vector_bytes = access_bytes([source.tensor.as_ptr().addr(), source.row_bytes()]);
     let vectors_per_row = source.row_bytes() / vector_bytes;
+    let num_vectors = output.sizes()[0] * vectors_per_row;
     let args = CopySegmentsArgs {
         moves: MovesArgs::of(moves),
         source: source.tensor.as_ptr(),
         num_source_rows: source.count,
-        num_vectors: output.sizes()[0] * vectors_per_row,
+        num_vectors,
         output: output.as_mut_ptr(),
         vectors_per_row: vectors_per_row.into(),
         vector_bytes: vector_bytes as u32,
+        is_small: num_vectors <= Facts::of(gpu).scale(MAX_SMALL_OUTPUT),
     };
     // SAFETY: all tensors are on `gpu`, and the output's rows are like the source's.
     unsafe { cuda::launch(gpu, serrate_copy_segments, &args) }
