@@ -4,7 +4,8 @@
 /// its own for the instruction that converts to FP8.
 const IN_USE: &str = include_str!("architectures.txt");
 
-/// In ascending order, those of a `list` like "8.0;9.0", or else all in use that are `supported`.
+/// Returns the architectures of a `list` like "8.0;9.0", in ascending order. Without a list, it
+/// returns all in use that are `supported`.
 pub fn choose(list: Option<&str>, supported: &[u32]) -> Result<Vec<u32>, String> {
     let mut numbers = parse(list.unwrap_or(IN_USE))?;
     if list.is_none() {
@@ -36,7 +37,7 @@ fn parse(list: &str) -> Result<Vec<u32>, String> {
         .ok_or_else(|| format!("set TORCH_CUDA_ARCH_LIST to a list like \"8.0;9.0\", not {list:?}"))
 }
 
-/// Machine code for every architecture, and PTX of the newest for the GPUs that come after it.
+/// Asks for machine code for every architecture, and for PTX of the newest, which later GPUs run.
 pub fn gencode_flags(architectures: &[u32]) -> Vec<String> {
     let flag = |number, kind| format!("-gencode=arch=compute_{number},code={kind}_{number}");
     let machine_code = architectures.iter().map(|number| flag(number, "sm"));

@@ -37,7 +37,7 @@ def faults(wheel: Path, architectures: list[int]) -> Iterator[str]:
     if re.search(r"\((RPATH|RUNPATH)\)", dynamic):
         yield "it searches a folder of this machine for libraries"
 
-    # Each source file adds one of each.
+    # Each source file adds one cubin for each architecture, and one PTX.
     found = Counter(re.findall(r"sm_\d+\.(?:cubin|ptx)", code))
     num_sources = max(found.values(), default=1)
     for kind in (*(f"sm_{n}.cubin" for n in architectures), f"sm_{max(architectures)}.ptx"):

@@ -1,4 +1,5 @@
-//! Compiles `csrc/` and links it, with the static CUDA runtime, into the crate.
+//! Generates the Rust declarations of `csrc/`, compiles it, and links it into the crate with the
+//! static CUDA runtime.
 
 mod architectures;
 mod declarations;
@@ -21,7 +22,7 @@ const NVCC_FLAGS: &[&str] = &[
     "--expt-relaxed-constexpr",
     "--compiler-options=-fPIC,-fvisibility=hidden",
     "--fatbin-options=-compress-all",
-    // Keeps our copy of CUB apart from PyTorch's.
+    // This keeps our copy of CUB apart from PyTorch's.
     "-DTHRUST_CUB_WRAPPED_NAMESPACE=serrate",
 ];
 
@@ -40,7 +41,7 @@ fn main() -> Result<()> {
     host.cpp(true).std("c++17");
     let mut flags: Vec<String> = NVCC_FLAGS.iter().map(ToString::to_string).collect();
     if toolkit.version.0 >= 13 {
-        // A quarter smaller. Some drivers that run CUDA 12 cannot unpack it.
+        // This makes the code a quarter smaller, but some drivers for CUDA 12 cannot unpack it.
         flags.push("--compress-mode=size".into());
     }
     flags.extend(architectures::gencode_flags(&gpus));
@@ -50,7 +51,7 @@ fn main() -> Result<()> {
     let kernels = compile_kernels(&units, &toolkit, host.get_compiler().path(), &flags, &cache)?;
     host.file("csrc/torch/bridge.cpp").objects(kernels).compile("serrate_kernels");
 
-    // Copied because pip deletes its build environment, while cargo remembers this search path.
+    // It is copied because pip deletes its build environment, while cargo remembers this search path.
     fs::write(out_dir.join("libcudart_static.a"), fs::read(toolkit.static_runtime()?)?)?;
     for library in ["static=cudart_static", "dl", "rt", "pthread"] {
         println!("cargo::rustc-link-lib={library}");
@@ -127,7 +128,7 @@ fn compile_kernels(
     Ok(objects)
 }
 
-/// Follows each `#include "..."`, which must be a path from `csrc/`.
+/// Hashes a file and its headers. It follows each `#include "..."`, which must be a path from `csrc/`.
 fn hash_with_headers(path: &Path, hasher: &mut DefaultHasher) -> Result<()> {
     let text =
         fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;

@@ -10,8 +10,8 @@ jobs=${JOBS:-4}
 export OMP_NUM_THREADS=1 PYTHONUNBUFFERED=1
 
 sanitize() {
-    local tool=$1 share=$2 options=(--error-exitcode 1 --kernel-name kns=serrate)
-    local log=$logs/$tool-${share##*/}.log
+    local tool=$1 shard=$2 options=(--error-exitcode 1 --kernel-name kns=serrate)
+    local log=$logs/$tool-${shard##*/}.log
     # For backtraces on the host it would keep Python's frames alive, and all that they hold.
     options+=(--show-backtrace device)
     # With PyTorch's memory cache, or without padding, an overrun into a neighbour would go unseen.
@@ -19,9 +19,9 @@ sanitize() {
         export PYTORCH_NO_CUDA_MEMORY_CACHING=1
         options+=(--padding 4096)
     fi
-    # Verbose, so that a report stands beside its test, and an interrupted run shows what is left.
+    # With --verbose, a report stands beside its test, and an interrupted run shows what is left.
     if compute-sanitizer --tool "$tool" "${options[@]}" \
-        "$python" -m pytest --verbose --durations 5 "@$share" &> "$log"; then
+        "$python" -m pytest --verbose --durations 5 "@$shard" &> "$log"; then
         echo "$log: $(grep --only-matching -E '[0-9]+ (passed|skipped).* in [0-9.]+s' "$log")"
     else
         grep --invert-match ' PASSED ' "$log"
@@ -35,13 +35,13 @@ listing=$("$python" -m pytest --collect-only --quiet -m 'cuda and not unsanitize
     echo "$listing" >&2
     exit 1
 }
-shares=$(mktemp --directory)
-trap 'rm -r "$shares"' EXIT
-# Dealt out test by test: the slow ones are neighbours, and would keep one job busy alone.
-sed '/^$/,$d' <<< "$listing" | split --number "r/$jobs" --elide-empty-files -d - "$shares/"
+shards=$(mktemp --directory)
+trap 'rm -r "$shards"' EXIT
+# Tests are assigned round-robin: the slow ones are neighbours, and would keep one job busy alone.
+sed '/^$/,$d' <<< "$listing" | split --number "r/$jobs" --elide-empty-files -d - "$shards/"
 
 mkdir -p "$logs"
 for tool in ${TOOLS:-memcheck racecheck synccheck}; do
     rm -f "$logs/$tool"-*.log
-    for share in "$shares"/*; do printf '%s\0' "$tool" "$share"; done
+    for shard in "$shards"/*; do printf '%s\0' "$tool" "$shard"; done
 done | xargs --null --max-procs "$jobs" --max-args 2 bash -c 'sanitize "$@"' sanitize

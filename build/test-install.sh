@@ -13,7 +13,7 @@ unset PYTHONPATH PYO3_PYTHON
 
 "$python" -m venv env
 env/bin/pip install --no-deps --no-cache-dir "$package"
-# Only now, so that the build has had no torch. Our own packages come first on the path.
+# torch is added only now, so that the build had none. Our own packages come first on the path.
 site='import sysconfig; print(sysconfig.get_path("purelib"))'
 "$python" -c "$site" > "$(env/bin/python -c "$site")/torch.pth"
 env/bin/python -m serrate

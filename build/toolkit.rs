@@ -14,7 +14,7 @@ pub struct Toolkit {
 }
 
 impl Toolkit {
-    /// The toolkit that `CUDA_HOME` names, or else the one that pip installed.
+    /// Finds the toolkit that `CUDA_HOME` names, or else the one that pip installed.
     pub fn find() -> Result<Self> {
         const HINT: &str = "unset CUDA_HOME to build with the compiler that pip installs";
         let root = match setting("CUDA_HOME") {
@@ -38,7 +38,7 @@ impl Toolkit {
         Command::new(self.root.join("bin/nvcc"))
     }
 
-    /// Those that it can compile for, such as 90 for sm_90.
+    /// The architectures that it can compile for, such as 90 for sm_90.
     pub fn architectures(&self) -> Result<Vec<u32>> {
         let names = stdout_of(self.nvcc().arg("--list-gpu-code")).context("nvcc lists no GPUs")?;
         Ok(names.lines().filter_map(|name| name.strip_prefix("sm_")?.parse().ok()).collect())

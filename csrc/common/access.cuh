@@ -9,7 +9,7 @@
 
 namespace serrate {
 
-// The widest load or store of one GPU thread.
+// The bytes in the widest load or store of one GPU thread.
 constexpr int kMaxAccessBytes = 16;  // [rust]
 
 template <class T, int N>
@@ -17,7 +17,7 @@ struct alignas(sizeof(T) * N) Vector {
   T at[N];
 };
 
-// The built-in type of that size.
+// The built-in type that has this many bytes.
 template <int Bytes>
 using Word = std::conditional_t<
     Bytes == 1, uint8_t,
@@ -33,7 +33,7 @@ __device__ To bit_cast(const From& from) {
   return to;
 }
 
-// For memory that no thread of the kernel writes.
+// Loads through the read-only cache, so no thread of the kernel may write this memory.
 template <class T>
 __device__ T load(const void* address) {
   return bit_cast<T>(__ldg(static_cast<const Word<sizeof(T)>*>(address)));
@@ -46,7 +46,7 @@ __device__ T load_or_zeros(bool is_wanted, const void* address) {
   return bit_cast<T>(is_wanted ? load<Bits>(address) : Bits{});
 }
 
-// Byte by byte. A memcpy would not do: the compiler merges it with an aligned access nearby.
+// Loads byte by byte. A memcpy would not do: the compiler merges it with an aligned access nearby.
 template <class T>
 __device__ T load_unaligned(const uint8_t* address) {
   uint8_t bytes[sizeof(T)];
@@ -55,19 +55,19 @@ __device__ T load_unaligned(const uint8_t* address) {
   return bit_cast<T>(bytes);
 }
 
-// For memory that is read once: its cache lines are the first to go.
+// Loads memory that is read once, whose cache lines are then the first to be evicted.
 template <class T>
 __device__ T load_streaming(const void* address) {
   return bit_cast<T>(__ldcs(static_cast<const Word<sizeof(T)>*>(address)));
 }
 
-// For output, which should not push data that will be read again out of the cache.
+// Stores output without evicting data that will be read again.
 template <class T>
 __device__ void store_streaming(void* address, T value) {
   __stcs(static_cast<Word<sizeof(T)>*>(address), bit_cast<Word<sizeof(T)>>(value));
 }
 
-// Has every load above it issued before anything below it. Left alone, ptxas often splits a batch
+// Issues every load above it before anything below it. Left alone, ptxas often splits a batch
 // of loads and waits for the first half. It moves nothing past this one instruction, which only
 // bumps a profiler's counter.
 __device__ inline void finish_issuing_loads() { asm volatile("pmevent 0;"); }

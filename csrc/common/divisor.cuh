@@ -31,12 +31,13 @@ struct Divisor {        // [rust: private, Debug, Default]
     return corrected<uint64_t>(dividend, __umul64hi(dividend, reciprocal));
   }
 
-  // For a value below 2^32.
+  // The divisor must be below 2^32.
   __device__ Division<uint32_t> divide_narrow(uint32_t dividend) const {
     return corrected<uint32_t>(dividend, __umulhi(dividend, reciprocal >> 32));
   }
 
-  // For a value up to 2^31, so that 32 bits hold the remainder even before it is corrected.
+  // The divisor must be at most 2^31, so that 32 bits hold the remainder even before it is
+  // corrected.
   __device__ uint32_t narrow_remainder(uint64_t dividend) const {
     return corrected<uint32_t>(dividend, __umul64hi(dividend, reciprocal)).remainder;
   }

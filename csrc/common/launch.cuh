@@ -1,5 +1,5 @@
-// What every launcher needs. A launcher takes one struct of arguments and a stream, queues its
-// kernels and returns their status. It neither allocates nor waits.
+// The helpers that every launcher needs. A launcher takes one struct of arguments and a stream,
+// queues its kernels and returns their status. It neither allocates nor waits.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -41,7 +41,7 @@ template <class... Parameters>
 cudaError_t launch(void (*kernel)(Parameters...), const Grid& grid, cudaStream_t stream,
                    const Parameters&... arguments) {
   if (grid.num_blocks > INT32_MAX) return cudaErrorInvalidConfiguration;
-  // What <<<>>> does, less its copies of the arguments and 0.2 us.
+  // This does what <<<>>> does, but saves 0.2 us by not copying the arguments.
   void* addresses[] = {const_cast<Parameters*>(&arguments)...};
   cudaLaunchKernel(reinterpret_cast<const void*>(kernel), dim3(grid.num_blocks),
                    dim3(grid.threads_per_block), addresses, grid.shared_bytes, stream);

@@ -15,7 +15,8 @@ enum class Number : uint8_t { kFloat64, kFloat32, kFloat16, kBFloat16, kInt32, k
 template <class T>
 using BuiltIn = std::conditional_t<sizeof(T) == 2, float, T>;
 
-// What sums and products of T are computed in. Unsigned integers wrap, as PyTorch's signed ones do.
+// The type that sums and products of T are computed in. Unsigned integers wrap, as PyTorch's signed
+// ones do.
 template <class T>
 using Wide = std::conditional_t<std::is_integral_v<T>,
                                 std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>, BuiltIn<T>>;
@@ -77,10 +78,10 @@ __host__ __device__ auto with_number(Number dtype, Function&& function) {
   }
 }
 
-// How many elements of which dtype a thread takes at a time.
+// The dtype and the number of the elements that a thread loads at a time.
 struct VectorType {  // [rust: private]
   Number dtype;
-  uint8_t width;  // a power of two, for at most 16 bytes
+  uint8_t width;  // A power of two, for at most 16 bytes.
 };
 
 // Calls `function` with a value of the dtype, and the width as a compile-time constant.

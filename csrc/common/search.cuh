@@ -10,6 +10,7 @@
 
 namespace serrate {
 
+// Whether a segment is one that the offsets have, and not one of the two around them.
 __device__ inline bool is_real(int64_t segment, const Indices& offsets) {
   return segment >= 0 && segment < offsets.size - 1;
 }
@@ -36,7 +37,7 @@ struct SegmentRange {
   }
 };
 
-// Searches 32 ways at a time. The whole warp calls this.
+// Finds an item's segment, probing 32 offsets at a time. The whole warp calls this.
 __device__ inline int64_t find_as_warp(int64_t item, const Indices& offsets) {
   const int lane = threadIdx.x % kWarpSize;
   int64_t low = -1;

@@ -4,10 +4,11 @@
 // its number of passes, and by tiles that wait for each other: on an H100 it takes 44 us for 10,000
 // keys. This one takes up to 10 bits in a pass, not 8, and no tile waits. A pass has three kernels,
 // in which a block owns a tile of keys, or a few digits:
-//   count    counts[tile][digit] = how many of the tile's keys have that digit. The fewest tiles
-//            skip this: each scatter block then counts them all.
-//   scan     sums each digit's counts over the earlier tiles, and over all. Few tiles skip this.
-//   scatter  sorts the tile by digit in shared memory, and moves each run of keys to its place.
+//   count    counts[tile][digit] = how many of the tile's keys have that digit. With very few tiles
+//            this is skipped, and each scatter block counts them all.
+//   scan     sums each digit's counts over the earlier tiles, and over all.
+//            With few tiles this is skipped too.
+//   scatter  sorts the tile by digit in shared memory, and moves each run of keys to the output.
 
 #include <algorithm>
 #include <cub/block/block_scan.cuh>
@@ -19,13 +20,13 @@
 namespace serrate {
 
 struct SortArgs {      // [rust]
-  Indices keys;        // fewer than 2^32
-  const void* values;  // contiguous, or null for the keys' positions
+  Indices keys;        // There are fewer than 2^32.
+  const void* values;  // They are contiguous. Null stands for the keys' positions.
   void* sorted_keys;
-  void* sorted_values;  // or null
+  void* sorted_values;  // Null sorts the keys alone.
   int32_t begin_bit;    // [rust: u32]
   int32_t end_bit;      // [rust: u32]
-  bool has_wide_keys;   // in `sorted_keys`: 64 bits, and not 32, to which int64 keys are clamped
+  bool has_wide_keys;   // Whether `sorted_keys` are int64. If not, keys are clamped to int32.
   bool has_wide_values;
   bool is_short;  // A short list gets smaller tiles, so that it still fills the GPU.
   bool fits_l2;
@@ -33,7 +34,7 @@ struct SortArgs {      // [rust]
 
 namespace {
 
-// Chosen on an H100.
+// These were chosen on an H100.
 constexpr int kThreads = 256;
 constexpr int kManyKeysPerThread = 16;
 constexpr int kFewKeysPerThread = 4;
@@ -48,7 +49,7 @@ constexpr int kMaxDigits = 1 << kMaxDigitBits;
 constexpr int kDigitsPerThread = 4;
 static_assert(kThreads * kDigitsPerThread >= kMaxDigits);
 
-// Of a thread's digits.
+// A count for each of a thread's digits.
 using Counts = Vector<uint32_t, kDigitsPerThread>;
 
 struct Plus {
@@ -69,9 +70,9 @@ struct Pass {
   const void* values;
   Key* sorted_keys;
   void* sorted_values;
-  Counts* counts;  // [num_tiles + 1, num_groups], with the totals last
+  Counts* counts;  // `[num_tiles + 1, num_groups]`, with the totals last.
   uint32_t num_tiles;
-  uint32_t num_groups;  // of kDigitsPerThread digits
+  uint32_t num_groups;  // A group has kDigitsPerThread digits.
   uint32_t shift;
   uint32_t mask;
 
@@ -95,7 +96,7 @@ struct Pass {
   __device__ int tile_size() const { return min(keys.size - tile_start(), int64_t{kTileSize}); }
 
   // A warp has consecutive keys, 32 at a time.
-  __device__ static int place_of(int item) {
+  __device__ static int index_of(int item) {
     return (threadIdx.x / kWarpSize * KeysPerThread + item) * kWarpSize + threadIdx.x % kWarpSize;
   }
 
@@ -106,17 +107,17 @@ struct Pass {
         keys.is_int64 == (sizeof(Key) == 8)) {
       const Key* tile = reinterpret_cast<const Key*>(keys.data) + tile_start();
 #pragma unroll
-      for (int i = 0; i < KeysPerThread; ++i) items[i] = __ldg(tile + place_of(i));
+      for (int i = 0; i < KeysPerThread; ++i) items[i] = __ldg(tile + index_of(i));
       return;
     }
     int64_t wide[KeysPerThread];
 #pragma unroll
     for (int i = 0; i < KeysPerThread; ++i) {
-      wide[i] = keys[tile_start() + min(place_of(i), size - 1)];
+      wide[i] = keys[tile_start() + min(index_of(i), size - 1)];
     }
 #pragma unroll
     for (int i = 0; i < KeysPerThread; ++i) {
-      items[i] = place_of(i) < size ? clamped(wide[i]) : kLargest;
+      items[i] = index_of(i) < size ? clamped(wide[i]) : kLargest;
     }
   }
 };
@@ -132,7 +133,7 @@ __global__ __launch_bounds__(kThreads) void count_kernel(
 #pragma unroll
   for (int i = 0; i < KeysPerThread; ++i) {
     uint32_t* count = reinterpret_cast<uint32_t*>(counts) + pass.digit_of(keys[i]);
-    if (pass.place_of(i) < pass.tile_size()) atomicAdd(count, 1);
+    if (pass.index_of(i) < pass.tile_size()) atomicAdd(count, 1);
   }
   __syncthreads();
   if (threadIdx.x < pass.num_groups) pass.counts_at(blockIdx.x, threadIdx.x) = counts[threadIdx.x];
@@ -177,12 +178,14 @@ __device__ uint32_t lanes_with(uint32_t digit, uint32_t mask) {
   return lanes;
 }
 
-// Where each key of a tile goes. The whole block calls these, in this order.
+// Finds where each key of a tile goes. The whole block calls `rank_in_warps`, and then
+// `offset_digits`.
 struct Ranking {
   using WarpCounts = Vector<uint16_t, kDigitsPerThread>;
   using Scan = cub::BlockScan<uint64_t, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
 
-  // First how many keys with each digit a warp has, and then where in the sorted tile they begin.
+  // This first counts each warp's keys with each digit, and then says where in the sorted tile they
+  // begin.
   WarpCounts of_warps[kWarps][kMaxDigits / kDigitsPerThread];
   Scan::TempStorage scan;
 
@@ -210,9 +213,9 @@ struct Ranking {
     __syncthreads();
   }
 
-  // Returns, for each of this thread's digits, how far its keys move from their places in the
+  // Returns, for each of this thread's digits, how far its keys move from their positions in the
   // sorted tile. `before` and `totals` count them in the earlier tiles, and in all.
-  __device__ Counts place_digits(bool has_digits, const Counts& before, const Counts& totals) {
+  __device__ Counts offset_digits(bool has_digits, const Counts& before, const Counts& totals) {
     // Four counts of 16 bits add up as one number of 64.
     uint64_t in_warps[kWarps], in_tile = 0;
 #pragma unroll
@@ -220,7 +223,7 @@ struct Ranking {
       in_warps[warp] = has_digits ? bit_cast<uint64_t>(of_warps[warp][threadIdx.x]) : 0;
       in_tile += in_warps[warp];
     }
-    // And one scan serves the tile, in the low half, and the whole input, in the high half.
+    // One scan serves the tile, in the low half, and the whole input, in the high half.
     uint64_t starts[kDigitsPerThread];
 #pragma unroll
     for (int i = 0; i < kDigitsPerThread; ++i) {
@@ -301,7 +304,7 @@ __global__ __launch_bounds__(kThreads, sizeof(Key) + sizeof(Value) > 8 ? 2 : 3) 
 
   uint32_t ranks[KeysPerThread];
   shared.ranking.rank_in_warps(pass, keys, ranks);
-  moves[threadIdx.x] = shared.ranking.place_digits(has_digits, before, totals);
+  moves[threadIdx.x] = shared.ranking.offset_digits(has_digits, before, totals);
   __syncthreads();
 #pragma unroll
   for (int i = 0; i < KeysPerThread; ++i) {
@@ -311,13 +314,13 @@ __global__ __launch_bounds__(kThreads, sizeof(Key) + sizeof(Value) > 8 ? 2 : 3) 
 #pragma unroll
   for (int i = 0; i < KeysPerThread; ++i) shared.keys[ranks[i]] = keys[i];
 
-  // These are in flight while the keys move.
+  // These loads are in flight while the keys move.
   const int size = pass.tile_size();
   Value values[KeysPerThread];
 #pragma unroll
   for (int i = 0; i < KeysPerThread; ++i) {
-    const int64_t position = pass.tile_start() + pass.place_of(i);
-    const bool is_given = pass.values && pass.place_of(i) < size;
+    const int64_t position = pass.tile_start() + pass.index_of(i);
+    const bool is_given = pass.values && pass.index_of(i) < size;
     values[i] = is_given ? __ldg(static_cast<const Value*>(pass.values) + position) : position;
   }
   __syncthreads();
@@ -363,7 +366,7 @@ cudaError_t sort_in_tiles(const WithScratch<SortArgs>& call, cudaStream_t stream
   Pass<Key, KeysPerThread> pass = {args.keys, args.values};
   pass.num_tiles = ceil_div(size, pass.kTileSize);
 
-  // The scratch is the counts, and then a spare place for the keys and one for the values.
+  // The scratch is the counts, and then spare buffers for the keys and for the values.
   const size_t counts_bytes = (pass.num_tiles + size_t{1}) * sizeof(uint32_t) << max_bits;
   const size_t num_spare = num_passes > 1 ? size_t{pass.num_tiles} * pass.kTileSize : 0;
   if (!call.scratch) {

@@ -13,7 +13,7 @@ constexpr int kMaxTables = 3;  // [rust]
 // Where the tables go. They lie back to back in the source.
 struct UploadTargets {  // [rust: Default]
   int64_t* tables[kMaxTables];
-  int64_t sizes[kMaxTables];  // in words
+  int64_t sizes[kMaxTables];  // The sizes are in words.
 
   __device__ void set(int64_t position, int64_t word) const {
 #pragma unroll
@@ -23,14 +23,15 @@ struct UploadTargets {  // [rust: Default]
   }
 };
 
-struct UploadArgs {  // [rust]
-  const int64_t* source;
+struct UploadArgs {       // [rust]
+  const int64_t* source;  // This points to host memory.
   int64_t size;
   UploadTargets targets;
 };
 
 namespace {
 
+// The words that one launch carries.
 template <int Capacity>
 struct Parcel {
   UploadTargets targets;
@@ -60,7 +61,8 @@ cudaError_t upload_in_parcels(const UploadArgs& args, cudaStream_t stream) {
 
 }  // namespace
 
-// A launch copies the whole parcel, used or not. The limit for parameters is just below 32 KiB.
+// A launch copies the whole parcel, used or not, so a small table gets a small one. The limit for
+// parameters is just below 32 KiB.
 extern "C" cudaError_t serrate_upload(const UploadArgs& args, cudaStream_t stream) {
   constexpr int kSmall = 256, kMedium = 1024, kLarge = 4000;
   if (args.size <= kSmall) return upload_in_parcels<kSmall>(args, stream);

@@ -17,8 +17,10 @@
 
 namespace serrate::fp8 {
 
-// Rows in groups, as in a slice of the heads of `[tokens, heads, width]`.
-struct Rows {
+constexpr int kRowWidth = 128;  // [rust]
+
+// Evenly spaced groups of rows, as in a slice of the heads of `[tokens, heads, width]`.
+struct GroupedRows {  // [rust]
   const __nv_bfloat16* data;
   Divisor rows_per_group;
   int64_t group_stride;
@@ -30,22 +32,19 @@ struct Rows {
   }
 };
 
-struct FusedCatArgs {
-  Rows pe;
-  Rows nope;
-  uint8_t* output;  // [num_rows, 128], aligned to 8 bytes
-  float* scales;    // [num_rows]
+struct FusedCatArgs {  // [rust]
+  GroupedRows pe;
+  GroupedRows nope;
+  uint8_t* output;  // `[num_rows, 128]`, aligned to 8 bytes.
+  float* scales;    // One for each row.
   int64_t num_rows;
   int32_t pe_width;
-  int32_t access_width;  // in elements; divides pe_width, the strides and both addresses
+  int32_t access_width;  // The elements of one load. It divides pe_width, strides and addresses.
   bool power_of_two_scale;
 };
 
-static_assert(sizeof(FusedCatArgs) == 120);
-
 namespace {
 
-constexpr int kRowWidth = 128;
 constexpr int kChunkWidth = 8;
 constexpr int kLanesPerRow = 8;
 constexpr int kChunksPerLane = kRowWidth / kChunkWidth / kLanesPerRow;
@@ -61,14 +60,14 @@ __device__ int first_column(int chunk, int lane) {
 template <int AccessWidth>
 __device__ Chunk load_chunk(const __nv_bfloat16* pe, const __nv_bfloat16* nope, int pe_width,
                             int first_column) {
-  using Piece = Word<AccessWidth * sizeof(__nv_bfloat16)>;
-  Vector<Piece, kChunkWidth / AccessWidth> pieces;
+  using Access = Word<AccessWidth * sizeof(__nv_bfloat16)>;
+  Vector<Access, kChunkWidth / AccessWidth> accesses;
 #pragma unroll
   for (int i = 0; i < kChunkWidth / AccessWidth; ++i) {
     const int column = first_column + i * AccessWidth;
-    pieces.at[i] = load<Piece>(column < pe_width ? pe + column : nope + (column - pe_width));
+    accesses.at[i] = load<Access>(column < pe_width ? pe + column : nope + (column - pe_width));
   }
-  return bit_cast<Chunk>(pieces);
+  return bit_cast<Chunk>(accesses);
 }
 
 // The largest magnitude in the row, ignoring NaN.
@@ -93,7 +92,7 @@ __device__ float scale_for(float maximum, bool power_of_two) {
   return __uint_as_float((__float_as_uint(scale) + 0x007fffff) & 0x7f800000);
 }
 
-// Ties are common, and an exact reciprocal would round some the other way than TensorRT-LLM.
+// Ties are common, and an exact reciprocal would round some differently from TensorRT-LLM.
 __device__ float approximate_reciprocal(float value) {
   float reciprocal;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(value));

@@ -1,4 +1,4 @@
-// `combine.cuh` for tensors of one dtype, a packet at a time.
+// Implements `combine.cuh` for tensors of one dtype, a packet at a time.
 
 #include "jagged/combine.cuh"
 
@@ -15,8 +15,8 @@ __device__ __nv_bfloat162 apply(bool multiply, __nv_bfloat162 left, __nv_bfloat1
   return multiply ? __hmul2_rn(left, right) : __hadd2_rn(left, right);
 }
 
-// 16-bit floats go in pairs. Taken singly, each load would be unpacked, and so waited for, before
-// the next one is issued.
+// 16-bit floats are processed in pairs. Taken singly, each load would be unpacked, and so waited
+// for, before the next one is issued.
 template <class T>
 using Lanes =
     std::conditional_t<sizeof(T) != 2, T,
@@ -44,7 +44,7 @@ __device__ void apply(const CombineArgs& args, Packets<Unit>& left, const Packet
 }
 
 template <class Unit>
-__device__ Packets<Unit> load_operand(const Tile& tile, const Operand& operand) {
+__device__ Packets<Unit> load_operand(const Tile& tile, const CombineOperand& operand) {
   if (operand.is_packed) return Packets<Unit>::loaded(tile, operand.data);
   return Packets<Unit>::of_units(
       tile, [&](uint32_t unit) { return operand.load<Unit>(tile.first_unit + unit); });
@@ -58,7 +58,7 @@ __global__ __launch_bounds__(
                       ? 8
                       : 10) void combine_kernel(const Tiling tiling,
                                                 const __grid_constant__ CombineArgs args) {
-  const Gather &first = args.gathers[0], &second = args.gathers[1];
+  const GatherArgs &first = args.gathers[0], &second = args.gathers[1];
   const Tile tile(tiling);
   // The operand needs no locating, so its loads are in flight while the block locates.
   Packets<Unit> operand, seconds;
@@ -87,7 +87,7 @@ extern "C" cudaError_t serrate_combine(const CombineArgs& args, cudaStream_t str
     const auto kernel = !args.operand.data       ? combine_kernel<Unit, false, true>
                         : args.gathers[1].source ? combine_kernel<Unit, true, true>
                                                  : combine_kernel<Unit, true, false>;
-    const Tiling tiling(args.gathers[0].extent, Packets<Unit>::kUnitsPerTile);
+    const Tiling tiling(args.gathers[0].shape, Packets<Unit>::kUnitsPerTile);
     return launch_gather(kernel, tiling, args.num_tables, stream, args);
   });
 }

@@ -11,13 +11,13 @@
 
 namespace serrate::jagged {
 
-// Any strides that come down to three dims, broadcast ones included.
-struct Operand {
+// A tensor of the output's shape, whose strides collapse to three dims. It may be broadcast.
+struct CombineOperand {  // [rust: Default]
   const char* data;
   InOrder rows;
   Divisor units_per_row;
-  int64_t unit_stride;  // in bytes
-  bool is_packed;       // contiguous, and aligned to a packet
+  int64_t unit_stride;  // The stride in bytes.
+  bool is_packed;       // Whether it is contiguous, and aligned to a packet.
 
   template <class Unit>
   __device__ Unit load(int64_t unit) const {
@@ -26,19 +26,18 @@ struct Operand {
   }
 };
 
-struct CombineArgs {
-  Gather gathers[2];  // with one output, extent and unit. A missing or empty one has no source
-  Operand operand;
-  uint8_t num_tables;   // 1 also for two sources with the same strides, which share their origins
-  uint8_t mixed_width;  // for mixed dtypes, the elements in a unit: 1, or 4 in float32
+struct CombineArgs {  // [rust]
+  // Both have the same output, shape and unit. A missing or empty gather has no source.
+  GatherArgs gathers[2];
+  CombineOperand operand;
+  uint8_t num_tables;   // Two sources with the same strides need only one table of origins.
+  uint8_t mixed_width;  // For mixed dtypes, the elements in a unit: 1, or 4 in float32.
   bool multiply;
-  Number precision;  // what the inputs are converted to, and each result is rounded to
+  Number precision;  // The dtype that the inputs are converted to, and each result is rounded to.
   Number source_dtype;
   Number operand_dtype;
   Number output_dtype;
 };
-
-static_assert(sizeof(CombineArgs) == 1200);
 
 template <class T>
 __device__ T apply(bool multiply, T left, T right) {

@@ -1,5 +1,5 @@
-// `combine.cuh` for one gather and an operand, of any dtypes. A unit is N elements, whatever their
-// size, and a thread converts each as it arrives.
+// Implements `combine.cuh` for one gather and an operand, of any dtypes. A unit is N elements,
+// whatever their size, and a thread converts each as it arrives.
 
 #include "jagged/combine.cuh"
 
@@ -9,7 +9,8 @@ namespace {
 template <int N>
 constexpr int kMixedPerThread = N == 1 ? 8 : 4;
 
-// Calls `function` with a vector of N of the dtype, which the host has checked to fit one access.
+// Calls `function` with a vector of N elements of the dtype, which the host has checked to fit one
+// access.
 template <int N, class Function>
 __device__ void with_unit(Number dtype, Function function) {
   with_number(dtype, [&](auto element) {
@@ -17,7 +18,7 @@ __device__ void with_unit(Number dtype, Function function) {
   });
 }
 
-// A thread's share of a tile, converted to T.
+// The units of a tile that one thread owns, converted to T.
 template <class T, int N>
 struct Converted {
   static constexpr int kCount = kMixedPerThread<N>;
@@ -64,14 +65,14 @@ struct Converted {
 template <class T, int N>
 __global__ __launch_bounds__(kTileThreads) void mixed_kernel(
     const Tiling tiling, const __grid_constant__ CombineArgs args) {
-  using Share = Converted<T, N>;
-  const Gather& gather = args.gathers[0];
-  const Operand& operand = args.operand;
+  using Values = Converted<T, N>;
+  const GatherArgs& gather = args.gathers[0];
+  const CombineOperand& operand = args.operand;
   const Tile tile(tiling);
   const Origins origins = {tile, gather.unit_stride};
   gather.locator.locate(origins);
 
-  Share result = Share::from(args.source_dtype, tile, [&](auto word, uint32_t unit) {
+  Values result = Values::from(args.source_dtype, tile, [&](auto word, uint32_t unit) {
     return origins.load(gather.source, unit, gather.padding_as<decltype(word)>());
   });
   const auto load_packed = [&](auto word, uint32_t unit) {
@@ -80,10 +81,10 @@ __global__ __launch_bounds__(kTileThreads) void mixed_kernel(
   const auto load_strided = [&](auto word, uint32_t unit) {
     return operand.load<decltype(word)>(tile.first_unit + unit);
   };
-  const Share right = operand.is_packed ? Share::from(args.operand_dtype, tile, load_packed)
-                                        : Share::from(args.operand_dtype, tile, load_strided);
+  const Values right = operand.is_packed ? Values::from(args.operand_dtype, tile, load_packed)
+                                         : Values::from(args.operand_dtype, tile, load_strided);
 #pragma unroll
-  for (int i = 0; i < Share::kCount; ++i) {
+  for (int i = 0; i < Values::kCount; ++i) {
 #pragma unroll
     for (int k = 0; k < N; ++k)
       result.at[i][k] = apply(args.multiply, result.at[i][k], right.at[i][k]);
@@ -93,7 +94,7 @@ __global__ __launch_bounds__(kTileThreads) void mixed_kernel(
 
 template <class T, int N>
 cudaError_t launch_mixed(const CombineArgs& args, cudaStream_t stream) {
-  const Tiling tiling(args.gathers[0].extent, kTileThreads * kMixedPerThread<N>);
+  const Tiling tiling(args.gathers[0].shape, kTileThreads * kMixedPerThread<N>);
   return launch_gather(mixed_kernel<T, N>, tiling, 1, stream, args);
 }
 

@@ -1,4 +1,4 @@
-// A gather and nothing else: padding, unpadding and selecting segments, for any dtype.
+// A plain gather, which pads, unpads or selects segments of any dtype.
 //
 // Memory limits the speed, except for a jagged output with rows of a few bytes, where finding each
 // row's segment does.
@@ -9,8 +9,8 @@ namespace serrate::jagged {
 namespace {
 
 template <class Unit>
-__global__ __launch_bounds__(kTileThreads) void copy_kernel(const Tiling tiling,
-                                                            const __grid_constant__ Gather gather) {
+__global__ __launch_bounds__(kTileThreads) void copy_kernel(
+    const Tiling tiling, const __grid_constant__ GatherArgs gather) {
   const Tile tile(tiling);
   const Origins origins = {tile, gather.unit_stride};
   gather.locator.locate(origins);
@@ -19,10 +19,10 @@ __global__ __launch_bounds__(kTileThreads) void copy_kernel(const Tiling tiling,
 
 }  // namespace
 
-extern "C" cudaError_t serrate_copy(const Gather& gather, cudaStream_t stream) {
+extern "C" cudaError_t serrate_copy(const GatherArgs& gather, cudaStream_t stream) {
   return with_width<kMaxAccessBytes>(gather.unit_bytes, [&](auto bytes) {
     using Unit = Word<bytes>;
-    const Tiling tiling(gather.extent, Packets<Unit>::kUnitsPerTile);
+    const Tiling tiling(gather.shape, Packets<Unit>::kUnitsPerTile);
     return launch_gather(copy_kernel<Unit>, tiling, 1, stream, gather);
   });
 }

@@ -5,8 +5,8 @@
 //   exclusive  [2, 0, 3] -> [0, 2, 2]      shift 1
 //   complete   [2, 0, 3] -> [0, 2, 2, 5]   shift 1, one more output
 //
-// Lengths of a batch are short, and launches are what they cost. So a block scans a whole row, in
-// one launch and with no scratch. Long rows go to CUB's device-wide scan, one after the other.
+// A batch has few lengths, and launches are most of the cost. So a block scans a whole row, in one
+// launch and with no scratch. Long rows go to CUB's device-wide scan, one after the other.
 
 #include <thrust/iterator/counting_iterator.h>
 #include <thrust/iterator/transform_iterator.h>
@@ -20,23 +20,21 @@
 
 namespace serrate::jagged {
 
-struct CumsumArgs {
+struct CumsumArgs {  // [rust]
   const void* input;
-  int64_t row_stride;     // in elements
-  int64_t column_stride;  // in elements
-  void* output;           // [num_rows, width], contiguous
+  int64_t row_stride;  // Both strides are in elements.
+  int64_t column_stride;
+  void* output;  // A contiguous `[num_rows, width]`.
   int64_t num_rows;
   int64_t width;
   int64_t shift;
   bool is_int64;
 };
 
-static_assert(sizeof(CumsumArgs) == 64);
-
 namespace {
 
 constexpr int kThreads = 512;
-constexpr int kItemsPerThread = 9;  // odd, so that the transpose has no bank conflicts
+constexpr int kItemsPerThread = 9;  // It is odd, so that the transpose has no bank conflicts.
 constexpr int kItemsPerTile = kThreads * kItemsPerThread;
 
 template <class T>
@@ -90,7 +88,7 @@ __global__ __launch_bounds__(kThreads) void block_scan_kernel(const CumsumArgs a
 template <class T>
 cudaError_t device_scan(const WithScratch<CumsumArgs>& call, cudaStream_t stream) {
   const CumsumArgs& cumsum = call.args;
-#if CUB_VERSION < 200800  // counts items with an int
+#if CUB_VERSION < 200800  // Older versions count items with an int.
   if (cumsum.width > INT32_MAX) return cudaErrorNotSupported;
 #endif
   for (int64_t row = 0; row < cumsum.num_rows; ++row) {

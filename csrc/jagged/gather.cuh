@@ -1,5 +1,6 @@
-// The read behind every change of layout: each unit of the output is a unit of the source, or
-// padding. A block owns a tile of the output, and asks a Locator where its pieces come from.
+// A *gather* is the read behind every change of layout: each unit of the output is a unit of the
+// source, or padding. A block owns a tile of the output, and asks a locator where its spans come
+// from.
 //
 // A thread owns *packets*, which are 16 aligned bytes of the output. It fetches a packet in units
 // as wide as the source's rows are aligned to, and stores it at once, even where it spans several
@@ -11,14 +12,14 @@
 
 namespace serrate::jagged {
 
-struct Gather {
+struct GatherArgs {  // [rust]
   const char* source;
-  char* output;  // aligned to a packet
-  Extent extent;
-  int64_t unit_stride;  // bytes from one unit of a piece to the next, in the source
-  uint32_t padding[4];  // the padding element, repeated
-  Locator locator;
-  uint32_t unit_bytes;  // divides the address of every unit in the source
+  char* output;  // It is aligned to a packet.
+  OutputShape shape;
+  int64_t unit_stride;  // The bytes from one unit of a span to the next, in the source.
+  uint32_t padding[4];  // [rust: [u8; 16]] The padding element, repeated.
+  AnyLocator locator;
+  uint32_t unit_bytes;  // It divides the address of every unit in the source.
 
   template <class Unit>
   __device__ Unit padding_as() const {
@@ -28,12 +29,10 @@ struct Gather {
   }
 };
 
-static_assert(sizeof(Gather) == 560);
-
-// One thread's share of a tile.
+// The packets of a tile that one thread owns.
 template <class Unit>
 struct Packets {
-  // On an H100, two hide a search up to 5% worse, and four pad 1% slower.
+  // On an H100, two packets hide a search up to 5% worse, and four pad 1% slower.
   static constexpr int kCount = 3;
   static constexpr int kUnitsEach = kMaxAccessBytes / sizeof(Unit);
   static constexpr int kUnitsPerTile = kTileThreads * kCount * kUnitsEach;
@@ -42,7 +41,7 @@ struct Packets {
 
   Packet at[kCount];
 
-  // From a function of the tile's unit.
+  // Calls `load_unit` with the index of each unit in the tile.
   template <class LoadUnit>
   __device__ static Packets of_units(const Tile& tile, LoadUnit load_unit) {
     Packets packets;
@@ -58,13 +57,13 @@ struct Packets {
     return packets;
   }
 
-  __device__ static Packets gathered(const Origins& origins, const Gather& gather) {
+  __device__ static Packets gathered(const Origins& origins, const GatherArgs& gather) {
     const auto padding = gather.padding_as<Unit>();
     return of_units(origins.tile,
                     [&](uint32_t unit) { return origins.load(gather.source, unit, padding); });
   }
 
-  // From an array that is laid out like the output.
+  // Loads from an array that is laid out like the output.
   __device__ static Packets loaded(const Tile& tile, const char* array) {
     const Unit* units = reinterpret_cast<const Unit*>(array) + tile.first_unit;
     if (kUnitsEach > 1 && tile.num_units % kUnitsEach != 0) {

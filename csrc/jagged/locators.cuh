@@ -1,4 +1,4 @@
-// Where in its source each piece of a gather's output comes from.
+// A *locator* finds where in the source each span of a gather's output comes from.
 //
 // With offsets [0, 2, 2, 6] and a max length of 3, the rows 0..5 of jagged values sit at
 //
@@ -6,7 +6,7 @@
 //   . . .
 //   2 3 4     in the dense tensor, and row 5 is dropped.
 //
-// A locator is the one place in a gather that must distrust offsets: whatever they hold, it yields
+// A locator is the only code in a gather that must distrust offsets: whatever they hold, it yields
 // units inside the source, or padding.
 #pragma once
 
@@ -14,7 +14,7 @@
 
 namespace serrate::jagged {
 
-// Where a piece comes from: the byte offset at which it begins in the source, and how many of its
+// Where a span comes from: the byte offset at which it begins in the source, and how many of its
 // units are there. The rest of it is padding.
 struct Origin {
   static constexpr int kOffsetBits = 48;
@@ -31,22 +31,21 @@ struct Origin {
 // A tile's table of origins.
 struct Origins {
   const Tile& tile;
-  int64_t unit_stride;  // bytes from one unit of a piece to the next, in the source
+  int64_t unit_stride;  // The bytes from one unit of a span to the next, in the source.
 
-  // Fills the table from a function of a piece of the output, which gives an offset and a number
-  // of units.
+  // Fills the table. `describe` maps a span of the output to its SourceSpan.
   template <class Describe>
-  __device__ void look_up_pieces(Describe describe) const {
-    for (uint32_t piece = threadIdx.x; piece < tile.num_pieces; piece += kTileThreads) {
-      const auto [offset, num_units] = describe(tile.first_piece + piece);
-      const int64_t skipped = piece == 0 ? tile.skipped : 0;
+  __device__ void look_up_spans(Describe describe) const {
+    for (uint32_t span = threadIdx.x; span < tile.num_spans; span += kTileThreads) {
+      const auto [offset, num_units] = describe(tile.first_span + span);
+      const int64_t skipped = span == 0 ? tile.skipped : 0;
       const int64_t num_left = clamp(num_units - skipped, tile.period);
-      of(piece) = num_left ? Origin::of(offset + skipped * unit_stride, num_left) : Origin{};
+      of(span) = num_left ? Origin::of(offset + skipped * unit_stride, num_left) : Origin{};
     }
     __syncthreads();
   }
 
-  // Completes a table that was filled with whole rows.
+  // After a table was filled with whole rows, moves the first origin to where the tile begins.
   __device__ void skip_into_first_row() const {
     if (tile.skipped == 0) return;
     if (threadIdx.x == 0 && of(0).num_units()) of(0).bits += tile.skipped * unit_stride;
@@ -56,8 +55,8 @@ struct Origins {
   // Reads a unit of the tile from `source`, or returns `padding`.
   template <class Unit>
   __device__ Unit load(const char* source, uint32_t unit, Unit padding) const {
-    const auto [piece, column] = tile.piece_and_column(unit);
-    const Origin origin = of(piece);
+    const auto [span, column] = tile.span_and_column(unit);
+    const Origin origin = of(span);
     const char* address = source + origin.offset() + column * unit_stride;
     if (column >= origin.num_units()) return padding;
     // Streaming leaves the L1 cache to the offsets, but a narrow unit's line is needed again.
@@ -65,7 +64,7 @@ struct Origins {
                                            : serrate::load<Unit>(address);
   }
 
-  __device__ Origin& of(uint32_t piece) const { return tile.entry<Origin>(piece); }
+  __device__ Origin& of(uint32_t span) const { return tile.entry<Origin>(span); }
 };
 
 // Evenly spaced rows of the source, and then padding.
@@ -79,40 +78,41 @@ struct RowRun {
   }
 };
 
-struct Piece {
+// A byte offset in the source, and the number of units there.
+struct SourceSpan {
   int64_t offset;
   int64_t num_units;
 };
 
+struct FromJaggedLevel {  // [rust: Default]
+  Indices offsets;
+  Divisor spans_per_segment;
+  int64_t num_children;  // The segments of the next level, or the rows of `values`.
+};
+
 // Walks down the levels, from a dense position to the row of `values` that sits there.
 //
-// Where the units of consecutive rows are evenly spaced, a piece is a whole segment of the last
+// Where the units of consecutive rows are evenly spaced, a span is a whole segment of the last
 // level. Then a narrow row costs no more to locate than a wide one.
-struct FromJagged {
-  struct Level {
-    Indices offsets;
-    Divisor pieces_per_segment;
-    int64_t num_children;  // segments of the next level, or rows of `values`
-  };
-
-  Level levels[kMaxLevels];
+struct FromJagged {  // [rust]
+  FromJaggedLevel levels[kMaxLevels];
   int64_t num_levels;
-  int64_t row_stride;  // of `values`, in bytes
-  int64_t rows_per_piece;
+  int64_t row_stride;  // The bytes between two rows of `values`.
+  int64_t rows_per_span;
   int64_t units_per_row;
 
-  __device__ Piece describe(int64_t piece) const {
-    auto [item, rest] = levels[0].pieces_per_segment.divide(piece);
+  __device__ SourceSpan describe(int64_t span) const {
+    auto [item, rest] = levels[0].spans_per_segment.divide(span);
     for (int depth = 0;; ++depth) {
       const bool is_last = depth + 1 == num_levels;
       Division<uint64_t> position = {rest, 0};
-      if (!is_last) position = levels[depth + 1].pieces_per_segment.divide(rest);
-      const Level& level = levels[depth];
+      if (!is_last) position = levels[depth + 1].spans_per_segment.divide(rest);
+      const FromJaggedLevel& level = levels[depth];
       const uint64_t end = clamp(level.offsets[item + 1], level.num_children);
       item = level.offsets[item] + position.quotient;
       if (item >= end) return {};
       if (is_last) {
-        const int64_t row = item, num_rows = min(static_cast<int64_t>(end - item), rows_per_piece);
+        const int64_t row = item, num_rows = min(static_cast<int64_t>(end - item), rows_per_span);
         return {row * row_stride, num_rows * units_per_row};
       }
       rest = position.remainder;
@@ -120,30 +120,30 @@ struct FromJagged {
   }
 
   __device__ void locate(const Origins& origins) const {
-    origins.look_up_pieces([this](int64_t piece) { return describe(piece); });
+    origins.look_up_spans([this](int64_t span) { return describe(span); });
   }
 };
 
-// Searches up the levels, from a row of `values` to its dense position.
-struct FromDense {
-  struct Level {
-    Indices offsets;
-    uint64_t max_length;
-    int64_t stride;  // of this level's dim in `dense`, in bytes
-  };
+struct FromDenseLevel {  // [rust: Default]
+  Indices offsets;
+  uint64_t max_length;
+  int64_t stride;  // The stride of this level's dim in `dense`, in bytes.
+};
 
-  Level levels[kMaxLevels];
+// Searches up the levels, from a row of `values` to its dense position.
+struct FromDense {  // [rust]
+  FromDenseLevel levels[kMaxLevels];
   int64_t num_levels;
-  int64_t batch_stride;  // in bytes
+  int64_t batch_stride;  // The stride in bytes.
 
   static constexpr int64_t kDropped = -1;
 
-  // Where in `dense` a segment of the last level begins.
+  // The byte offset in `dense` at which a segment of the last level begins, or kDropped.
   __device__ int64_t offset_of(int64_t item, const SegmentRange* ranges) const {
     if (!is_real(item, levels[num_levels - 1].offsets)) return kDropped;
     int64_t offset = 0;
     for (int depth = num_levels - 2; depth >= 0; --depth) {
-      const Level& level = levels[depth];
+      const FromDenseLevel& level = levels[depth];
       const int64_t segment = ranges[depth].find(item, level.offsets);
       if (!is_real(segment, level.offsets)) return kDropped;
       const uint64_t position = static_cast<uint64_t>(item) - level.offsets[segment];
@@ -158,7 +158,7 @@ struct FromDense {
     const Tile& tile = origins.tile;
     const auto offsets_at = [&](int depth) -> const Indices& { return levels[depth].offsets; };
     const SegmentRange* ranges = ranges_of(tile, num_levels, offsets_at);
-    const Level& last = levels[num_levels - 1];
+    const FromDenseLevel& last = levels[num_levels - 1];
     look_up_rows(
         tile, last.offsets, ranges[num_levels - 1], [&](int64_t segment, uint64_t position) {
           const int64_t offset = offset_of(segment, ranges);
@@ -170,12 +170,12 @@ struct FromDense {
 };
 
 // Segment i of the output is segment `indices[i]` of the source.
-struct FromSelection {
+struct FromSelection {  // [rust]
   Indices output_offsets;
   Indices indices;
   Indices source_offsets;
   uint64_t num_source_rows;
-  int64_t row_stride;  // in bytes
+  int64_t row_stride;  // The stride in bytes.
 
   __device__ void locate(const Origins& origins) const {
     look_up_rows(origins.tile, output_offsets, [&](int64_t segment, uint64_t position) {
@@ -190,10 +190,10 @@ struct FromSelection {
 };
 
 // The source has the output's shape, and its rows are in evenly spaced groups.
-struct InOrder {
+struct InOrder {  // [rust: Default]
   Divisor rows_per_group;
-  int64_t group_stride;  // in bytes
-  int64_t row_stride;    // in bytes
+  int64_t group_stride;  // The stride in bytes.
+  int64_t row_stride;    // The stride in bytes.
 
   __device__ int64_t offset_of(int64_t row) const {
     const auto [group, row_in_group] = rows_per_group.divide(row);
@@ -201,37 +201,38 @@ struct InOrder {
   }
 
   __device__ void locate(const Origins& origins) const {
-    origins.look_up_pieces([this](int64_t row) { return Piece{offset_of(row), INT64_MAX}; });
+    origins.look_up_spans([this](int64_t row) { return SourceSpan{offset_of(row), INT64_MAX}; });
   }
 };
 
-// Chosen at run time. A block asks once, so a kernel for each kind would be no faster.
-struct Locator {
-  enum class Kind : uint64_t { kFromJagged, kFromDense, kFromSelection, kInOrder } kind;
-  union {
-    FromJagged from_jagged;
-    FromDense from_dense;
-    FromSelection from_selection;
-    InOrder in_order;
-  };
+// [rust]
+enum class LocatorKind : uint64_t { kFromJagged, kFromDense, kFromSelection, kInOrder };
+
+union LocatorUnion {  // [rust]
+  FromJagged from_jagged;
+  FromDense from_dense;
+  FromSelection from_selection;
+  InOrder in_order;
+};
+
+// A locator that is chosen at run time. A block asks once, so a kernel for each kind would be no
+// faster.
+struct AnyLocator {  // [rust]
+  LocatorKind kind;
+  LocatorUnion chosen;
 
   // The whole block calls this, and can then read the origins.
   __device__ void locate(const Origins& origins) const {
-    if (kind == Kind::kFromJagged) {
-      from_jagged.locate(origins);
-    } else if (kind == Kind::kFromDense) {
-      from_dense.locate(origins);
-    } else if (kind == Kind::kFromSelection) {
-      from_selection.locate(origins);
+    if (kind == LocatorKind::kFromJagged) {
+      chosen.from_jagged.locate(origins);
+    } else if (kind == LocatorKind::kFromDense) {
+      chosen.from_dense.locate(origins);
+    } else if (kind == LocatorKind::kFromSelection) {
+      chosen.from_selection.locate(origins);
     } else {
-      in_order.locate(origins);
+      chosen.in_order.locate(origins);
     }
   }
 };
-
-static_assert(sizeof(FromJagged) == 480);
-static_assert(sizeof(FromDense) == 400);
-static_assert(sizeof(FromSelection) == 112);
-static_assert(sizeof(Locator) == 488);
 
 }  // namespace serrate::jagged

@@ -1,11 +1,11 @@
 // The forward pass of `matmul.cuh`: a weighted sum of each segment's rows.
 //
-// A *team* of threads adds up one stretch of rows, for one tile of columns. Its lanes lie side by
-// side across the tile, and behind each other down the rows. Rust sizes the team to the mean
-// segment, from one thread to the whole block.
+// A *team* of threads adds up one *stretch* of consecutive rows, for one tile of columns. Its lanes
+// lie side by side across the tile, and behind each other down the rows. Rust sizes the team to the
+// mean segment, from one thread to the whole block.
 //
-// No team gets more than one *window* of rows, so a long segment is shared. Windows lie on a fixed
-// grid over `values`, and there is a team for each segment and one for each window:
+// No team gets more than one *window* of rows, so a long segment has many teams. Windows lie on a
+// fixed grid over `values`, and there is a team for each segment and one for each window:
 //
 //   windows    |       0       |       1       |       2       |
 //   segments   |a a a|b b b b b b b b b b b b b b b|c c c c c|
@@ -19,30 +19,25 @@
 
 namespace serrate::jagged {
 
-struct WeightedSumArgs {
-  Matmul matmul;
+struct WeightedSumArgs {  // [rust]
+  MatmulArgs matmul;
   Divisor num_column_tiles;
-  int64_t num_windows;  // 0 if no segment can be longer than one
+  int64_t num_windows;  // This is 0 if no segment can be longer than a window.
   // Two rows of Wide sums per window: for the long segment that runs into it, and for the one that
   // begins in it.
   void* partial_sums;
-  // If not 0, heads have this many elements and no alignment. Their units are then 16 bytes all the
-  // same, less for the last of a head, and the columns of `values` are elements.
+  // If this is not 0, heads have this many elements and no alignment. A unit is then still 16
+  // bytes, or less at the end of a head, and the columns of `values` are elements.
   uint32_t ragged_head_width;
-  uint8_t log2_column_lanes;  // at most a warp
-  uint8_t log2_team_size;     // at most a block
+  uint8_t log2_column_lanes;  // These lanes are at most a warp.
+  uint8_t log2_team_size;     // A team is at most a block.
   uint8_t log2_window_rows;
 
   __device__ int64_t window_rows() const { return int64_t{1} << log2_window_rows; }
   __device__ int64_t window_of(int64_t row) const { return row >> log2_window_rows; }
 };
 
-static_assert(sizeof(WeightedSumArgs) == 216);
-
 namespace {
-
-constexpr int kThreads = 128;
-constexpr int kRowsInFlight = 4;
 
 // The columns that one thread sums.
 template <class T, int N, bool kIsRagged>
@@ -52,7 +47,7 @@ struct Unit {
   using Total = Sums<T, N>;
 
   uint32_t head;
-  uint32_t column;  // of `values`
+  uint32_t column;  // The first column in `values`.
   uint32_t size = N;
 
   __device__ Unit(const WeightedSumArgs& args, uint32_t index) : column(index) {
@@ -78,7 +73,7 @@ struct Unit {
   }
 
   __device__ void store(const WeightedSumArgs& args, int64_t segment, const Total& total) const {
-    const Matmul& matmul = args.matmul;
+    const MatmulArgs& matmul = args.matmul;
     const Elements elements = total.rounded();
     if constexpr (kIsRagged) {
       const int64_t first = segment * matmul.num_heads.value * args.ragged_head_width + column;
@@ -97,12 +92,12 @@ struct Stretch {
 
   int64_t segment;
   int64_t first_position;
-  Matmul::Rows rows;
-  int64_t partial_row;  // or kWhole, if it is all of its segment
+  RowRange rows;
+  int64_t partial_row;  // Its row of partial sums, or kWhole if it is all of its segment.
 };
 
 __device__ Stretch stretch_of_segment(const WeightedSumArgs& args, int64_t segment) {
-  const Matmul::Rows rows = args.matmul.rows_of(segment);
+  const RowRange rows = args.matmul.rows_of(segment);
   if (rows.count <= args.window_rows()) return {segment, 0, rows, Stretch::kWhole};
   const int64_t window = args.window_of(rows.first);
   const int64_t count = (window + 1) * args.window_rows() - rows.first;
@@ -116,16 +111,16 @@ __device__ Stretch stretch_of_window(const WeightedSumArgs& args, int64_t window
   const int64_t segment = SegmentRange::all(offsets).find(first, offsets);
   const Stretch nothing = {0, 0, {}, 2 * window};
   if (!is_real(segment, offsets)) return nothing;
-  const Matmul::Rows rows = args.matmul.rows_of(segment);
+  const RowRange rows = args.matmul.rows_of(segment);
   const int64_t position = first - rows.first;
   if (rows.count <= args.window_rows() || position <= 0) return nothing;
   return {segment, position, {first, clamp(rows.count - position, args.window_rows())}, 2 * window};
 }
 
-// One thread's share of a stretch: one unit of every `step`th row from `lane` on.
+// Adds one thread's part of a stretch: one unit of every `step`-th row from `lane` on.
 template <class Unit>
-__device__ auto add_rows(const Matmul& matmul, const Stretch& stretch, const Unit& unit, int lane,
-                         int step) {
+__device__ auto add_rows(const MatmulArgs& matmul, const Stretch& stretch, const Unit& unit,
+                         int lane, int step) {
   using T = typename Unit::Element;
   const char* weight = matmul.weights.at(stretch.segment * matmul.num_heads.value + unit.head,
                                          stretch.first_position + lane);
@@ -157,7 +152,7 @@ __device__ void add_across_team(Vector<W, N>& sums, int column_lanes, int team_s
   }
   if (team_size <= kWarpSize) return;
 
-  __shared__ W of_thread[N][kThreads];
+  __shared__ W of_thread[N][kMatmulThreads];
 #pragma unroll
   for (int i = 0; i < N; ++i) of_thread[i][threadIdx.x] = sums.at[i];
   __syncthreads();
@@ -169,9 +164,9 @@ __device__ void add_across_team(Vector<W, N>& sums, int column_lanes, int team_s
 }
 
 template <class Unit>
-__global__ __launch_bounds__(kThreads) void weighted_sum_kernel(
+__global__ __launch_bounds__(kMatmulThreads) void weighted_sum_kernel(
     const __grid_constant__ WeightedSumArgs args) {
-  const Matmul& matmul = args.matmul;
+  const MatmulArgs& matmul = args.matmul;
   const int column_lanes = 1 << args.log2_column_lanes, team_size = 1 << args.log2_team_size;
   const int row_lane = (threadIdx.x & (team_size - 1)) >> args.log2_column_lanes;
   const auto [task, tile] = args.num_column_tiles.divide(thread_in_grid() >> args.log2_team_size);
@@ -195,13 +190,13 @@ __global__ __launch_bounds__(kThreads) void weighted_sum_kernel(
 
 // A thread owns one unit of the output, and has nothing to do unless its segment is long.
 template <class Unit>
-__global__ __launch_bounds__(kThreads) void add_partial_sums_kernel(
+__global__ __launch_bounds__(kMatmulThreads) void add_partial_sums_kernel(
     const __grid_constant__ WeightedSumArgs args) {
-  const Matmul& matmul = args.matmul;
+  const MatmulArgs& matmul = args.matmul;
   const auto [sums_row, in_head] = matmul.units_per_head.divide(thread_in_grid());
   const auto [segment, head] = matmul.num_heads.divide(sums_row);
   if (segment >= matmul.num_segments()) return;
-  const Matmul::Rows rows = matmul.rows_of(segment);
+  const RowRange rows = matmul.rows_of(segment);
   if (rows.count <= args.window_rows()) return;
 
   const uint32_t index = head * matmul.units_per_head.value + in_head;
@@ -220,17 +215,17 @@ template <class Unit>
 cudaError_t launch_weighted_sum(const WeightedSumArgs& args, cudaStream_t stream) {
   const int64_t num_segments = args.matmul.num_segments();
   const int64_t num_teams = (num_segments + args.num_windows) * args.num_column_tiles.value;
-  const Grid teams = Grid::of_threads(num_teams << args.log2_team_size, kThreads);
+  const Grid teams = Grid::of_threads(num_teams << args.log2_team_size, kMatmulThreads);
   const cudaError_t status = launch(weighted_sum_kernel<Unit>, teams, stream, args);
   if (status != cudaSuccess || args.num_windows == 0) return status;
-  const Grid units = Grid::of_threads(num_segments * args.matmul.units_per_row, kThreads);
+  const Grid units = Grid::of_threads(num_segments * args.matmul.units_per_row, kMatmulThreads);
   return launch(add_partial_sums_kernel<Unit>, units, stream, args);
 }
 
 }  // namespace
 
 extern "C" cudaError_t serrate_weighted_sum(const WeightedSumArgs& args, cudaStream_t stream) {
-  return with_vector(args.matmul.type, [&](auto element, auto width) {
+  return with_vector(args.matmul.vector_type, [&](auto element, auto width) {
     using T = decltype(element);
     constexpr int kWidth = decltype(width)::value, kWidest = kMaxAccessBytes / sizeof(T);
     return args.ragged_head_width ? launch_weighted_sum<Unit<T, kWidest, true>>(args, stream)

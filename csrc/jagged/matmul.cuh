@@ -1,7 +1,6 @@
 // The three tensors of the vector-matrix product, for B segments and H heads of width D:
 //
-//   sums[b * H + h, d] = the sum over l of weights[b * H + h, l] * values[offsets[b] + l, h * D +
-//   d]
+//   sums[b*H + h, d] = the sum over l of weights[b*H + h, l] * values[offsets[b] + l, h*D + d]
 //
 // where l runs over the segment's first `max_length` rows. The forward pass computes `sums`, and
 // each gradient one of the other two. A unit is as many elements of one head as the alignment
@@ -16,35 +15,37 @@
 
 namespace serrate::jagged {
 
-struct Matmul {
-  // The one that is being computed has no data.
-  Matrix weights;  // its columns are elements
-  Matrix values;
-  Matrix sums;
+constexpr int kMatmulThreads = 128;  // [rust]
+// The rows that a thread loads before it uses the first.
+constexpr int kRowsInFlight = 4;  // [rust]
+
+struct RowRange {
+  int64_t first;
+  int64_t count;
+};
+
+struct MatmulArgs {  // [rust]
+  // Of these three, the one that is being computed has no data, and is written to `output`.
+  StridedMatrix weights;  // Its columns are elements, not units.
+  StridedMatrix values;
+  StridedMatrix sums;
   void* output;
 
   Indices offsets;
-  int64_t num_rows;  // of `values`
+  int64_t num_rows;  // The rows of `values`.
   Divisor max_length;
   Divisor num_heads;
   Divisor units_per_head;
   uint32_t units_per_row;
-  VectorType type;
-
-  struct Rows {
-    int64_t first;
-    int64_t count;
-  };
+  VectorType vector_type;
 
   __host__ __device__ int64_t num_segments() const { return offsets.size - 1; }
 
   // The rows of `values` that take part, whatever the offsets hold.
-  __device__ Rows rows_of(int64_t segment) const {
+  __device__ RowRange rows_of(int64_t segment) const {
     const int64_t start = clamp(offsets[segment], num_rows);
     return {start, clamp(clamp(offsets[segment + 1], num_rows) - start, max_length.value)};
   }
 };
-
-static_assert(sizeof(Matmul) == 176);
 
 }  // namespace serrate::jagged

@@ -1,35 +1,35 @@
-// The two gradients of `matmul.cuh`. Both are divided by their output, and write all of it, with
-// zeros where there is no row or no weight. Moving `values` limits their speed.
+// The two gradients of `matmul.cuh`. Both divide their output among the threads and write all of
+// it, with zeros where there is no row or no weight. Moving `values` limits their speed.
 
-#include "jagged/by_place.cuh"
+#include "jagged/by_position.cuh"
 #include "jagged/matmul.cuh"
 
 namespace serrate::jagged {
 
-struct DotProductArgs {
-  Matmul matmul;
-  Divisor stretches_per_row;  // of the weights
-  int32_t stretch_length;
+struct DotProductArgs {  // [rust]
+  MatmulArgs matmul;
+  Divisor stretches_per_row;  // The stretches in a row of the weights.
+  int32_t stretch_length;     // [rust: u32]
   uint8_t log2_column_lanes;
-  uint8_t log2_team_size;  // at most a warp
+  uint8_t log2_team_size;  // A team is at most a warp.
 };
 
-static_assert(sizeof(DotProductArgs) == 200);
+struct OuterProductArgs {  // [rust]
+  MatmulArgs matmul;
+  JaggedOutput output;
+};
 
 namespace {
-
-constexpr int kThreads = 128;
-constexpr int kRowsInFlight = 4;
 
 // weights[b * H + h, l] = the dot product of sums[b * H + h] and head h of row l of segment b.
 //
 // A team of up to a warp owns a stretch of one row of weights. Its lanes lie side by side across
 // the head, and behind each other down the segment.
 template <class T, int N>
-__global__ __launch_bounds__(kThreads) void dot_products_kernel(
+__global__ __launch_bounds__(kMatmulThreads) void dot_products_kernel(
     const __grid_constant__ DotProductArgs args) {
   using Unit = Vector<T, N>;
-  const Matmul& matmul = args.matmul;
+  const MatmulArgs& matmul = args.matmul;
   const int column_lanes = 1 << args.log2_column_lanes, team_size = 1 << args.log2_team_size;
   const int row_lanes = team_size >> args.log2_column_lanes, member = threadIdx.x & (team_size - 1);
   const int column_lane = member & (column_lanes - 1), row_lane = member >> args.log2_column_lanes;
@@ -38,7 +38,7 @@ __global__ __launch_bounds__(kThreads) void dot_products_kernel(
   const auto [task, head] = matmul.num_heads.divide(thread_in_grid() >> args.log2_team_size);
   const auto [segment, stretch] = args.stretches_per_row.divide(task);
   const bool has_work = segment < matmul.num_segments();
-  const Matmul::Rows rows = has_work ? matmul.rows_of(segment) : Matmul::Rows{};
+  const RowRange rows = has_work ? matmul.rows_of(segment) : RowRange{};
   const int64_t sums_row = segment * matmul.num_heads.value + head;
   const int stretch_length = args.stretch_length;
   const int64_t first = stretch * stretch_length;
@@ -86,7 +86,7 @@ struct OuterProduct {
   using Unit = Vector<T, N>;
   static constexpr int kUnitsPerThread = 8;
 
-  // Of head 0. Null for a row without weights.
+  // A row's weight and sums for head 0. The weight is null for a row that has none.
   struct Row {
     const char* weight;
     const char* sums;
@@ -107,7 +107,7 @@ struct OuterProduct {
     T weight;
   };
 
-  Matmul matmul;
+  MatmulArgs matmul;
 
   __device__ Run describe(int64_t segment, uint64_t position) const {
     if (!is_real(segment, matmul.offsets)) return {};
@@ -137,20 +137,19 @@ struct OuterProduct {
 }  // namespace
 
 extern "C" cudaError_t serrate_dot_products(const DotProductArgs& args, cudaStream_t stream) {
-  const Matmul& matmul = args.matmul;
+  const MatmulArgs& matmul = args.matmul;
   const int64_t num_teams =
       matmul.num_segments() * matmul.num_heads.value * args.stretches_per_row.value;
-  const Grid grid = Grid::of_threads(num_teams << args.log2_team_size, kThreads);
-  return with_vector(matmul.type, [&](auto element, auto width) {
+  const Grid grid = Grid::of_threads(num_teams << args.log2_team_size, kMatmulThreads);
+  return with_vector(matmul.vector_type, [&](auto element, auto width) {
     return launch(dot_products_kernel<decltype(element), width>, grid, stream, args);
   });
 }
 
-extern "C" cudaError_t serrate_outer_products(const Matmul& matmul, cudaStream_t stream) {
-  const Extent extent = {matmul.num_rows * matmul.units_per_row, Divisor::of(matmul.units_per_row)};
-  return with_vector(matmul.type, [&](auto element, auto width) {
-    return launch_by_place({matmul.output, extent, matmul.offsets},
-                           OuterProduct<decltype(element), width>{matmul}, stream);
+extern "C" cudaError_t serrate_outer_products(const OuterProductArgs& args, cudaStream_t stream) {
+  return with_vector(args.matmul.vector_type, [&](auto element, auto width) {
+    const OuterProduct<decltype(element), width> rule = {args.matmul};
+    return launch_by_position(args.output, rule, stream);
   });
 }
 

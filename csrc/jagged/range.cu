@@ -1,10 +1,11 @@
-// Each element's position in its segment: starts [1, 3, 3] and a size of 6 give [0, 0, 1, 0, 1, 2].
+// Writes each element's position in its segment: starts [1, 3, 3] and a size of 6 give
+// [0, 0, 1, 0, 1, 2].
 //
 // There is nothing to read but the starts, so a search before the first store would be most of the
 // time. Instead a warp takes a *group* of consecutive segments, holds their starts in its lanes,
-// and writes their elements. Of a group with more elements than a *window*, it writes only those
-// up to the next multiple of that. A further warp for each window looks for such a group, and in
-// an even batch gives up at once.
+// and writes their elements. If a group has more elements than a *window*, its warp stops at the
+// next multiple of the window. An extra warp for each window looks for such a group, and in an even
+// batch gives up at once.
 
 #include <algorithm>
 
@@ -13,38 +14,36 @@
 
 namespace serrate::jagged {
 
-struct RangeArgs {
-  Indices starts;  // one or more
-  void* output;    // in their dtype
+struct RangeArgs {  // [rust]
+  Indices starts;   // There is at least one.
+  void* output;     // It has the dtype of `starts`.
   int64_t size;
+  int32_t group_size;  // A power of two, up to a warp.
 };
-
-static_assert(sizeof(RangeArgs) == 48);
 
 namespace {
 
 constexpr int kThreads = 128;
 constexpr int64_t kWindow = 2048;
-constexpr int kItemsAtOnce = 4;  // per lane, to overlap their shuffles
+constexpr int kItemsAtOnce = 4;  // A lane overlaps the shuffles of this many items.
 
 struct Groups {
   RangeArgs args;
   int64_t count;
-  int32_t group_size;  // a power of two, up to a warp
 
   // The first group also has the elements before the first start.
   __device__ int64_t begin(int64_t group) const {
-    const int64_t start = clamp(args.starts[min(group, count - 1) * group_size], args.size);
+    const int64_t start = clamp(args.starts[min(group, count - 1) * args.group_size], args.size);
     return group == 0 ? 0 : group < count ? start : args.size;
   }
 
-  // Lanes past the group's end repeat its last start. No branch, so that the loads overlap.
+  // Lanes past the group's end repeat its last start. There is no branch, so the loads overlap.
   __device__ int64_t start_in_lane(int64_t group) const {
-    const int member = min(static_cast<int>(threadIdx.x % kWarpSize), group_size - 1);
-    return args.starts[min(group * group_size + member, args.starts.size - 1)];
+    const int member = min(static_cast<int>(threadIdx.x % kWarpSize), args.group_size - 1);
+    return args.starts[min(group * args.group_size + member, args.starts.size - 1)];
   }
 
-  // The group that holds `item`, or -1 as soon as that cannot be a long one.
+  // The group that holds `item`, or -1 as soon as it is clear that the group is not long.
   __device__ int64_t find_long(int64_t item) const {
     int64_t low = 0, low_begin = 0;
     for (int64_t left = count;;) {
@@ -71,7 +70,8 @@ struct Groups {
 template <class T>
 __device__ void write_positions(const Groups& groups, int64_t start, int64_t begin, int64_t end) {
   const int own_first = start < begin ? 0 : min(start - begin, kWindow);
-  const T own_position = static_cast<uint64_t>(begin) - start;  // of item 0, were it in this lane's
+  // The position that item 0 would have in this lane's segment.
+  const T own_position = static_cast<uint64_t>(begin) - start;
   const int first_item = __shfl_sync(kWholeWarp, own_first, 0);
   T* output = static_cast<T*>(groups.args.output) + begin;
   const int count = end - begin, lane = threadIdx.x % kWarpSize;
@@ -79,7 +79,7 @@ __device__ void write_positions(const Groups& groups, int64_t start, int64_t beg
   for (int first = 0; first < count; first += kItemsAtOnce * kWarpSize) {
     const auto item = [&](int i) { return first + i * kWarpSize + lane; };
     int owners[kItemsAtOnce] = {};
-    for (int step = groups.group_size / 2; step > 0; step /= 2) {
+    for (int step = groups.args.group_size / 2; step > 0; step /= 2) {
 #pragma unroll
       for (int i = 0; i < kItemsAtOnce; ++i) {
         if (__shfl_sync(kWholeWarp, own_first, owners[i] + step) <= item(i)) owners[i] += step;
@@ -120,12 +120,7 @@ __global__ __launch_bounds__(kThreads) void range_kernel(const __grid_constant__
 }  // namespace
 
 extern "C" cudaError_t serrate_offsets_range(const RangeArgs& args, cudaStream_t stream) {
-  const int64_t mean_length = args.size / args.starts.size;
-  // Chosen on an H100. A small output gets smaller groups, so that more warps share it.
-  const int64_t mean_group = std::clamp<int64_t>(args.size / 4096, 128, 384);
-  int32_t group_size = kWarpSize;
-  while (group_size > 1 && group_size * mean_length > mean_group) group_size /= 2;
-  const Groups groups = {args, ceil_div(args.starts.size, group_size), group_size};
+  const Groups groups = {args, ceil_div(args.starts.size, args.group_size)};
   const int64_t num_warps = groups.count + (args.size - 1) / kWindow;
   const auto kernel = args.starts.is_int64 ? range_kernel<uint64_t> : range_kernel<uint32_t>;
   return launch(kernel, Grid::of_threads(num_warps * kWarpSize, kThreads), stream, groups);

@@ -7,14 +7,15 @@
 
 namespace serrate::jagged {
 
-constexpr int kMaxLevels = 8;
+// The most levels of offsets that a jagged tensor may have.
+constexpr int kMaxLevels = 8;  // [rust]
 
 // How many of a tile's rows from `position` on may lie before `limit`.
 __device__ inline uint32_t rows_before(uint64_t limit, uint64_t position) {
   return position < limit ? min(limit - position, uint64_t{UINT32_MAX}) : 0;
 }
 
-// The whole warp calls this.
+// Returns the value that another lane holds. The whole warp calls this.
 template <class T>
 __device__ T of_lane(const T& value, int lane) {
   struct Words {
@@ -26,7 +27,7 @@ __device__ T of_lane(const T& value, int lane) {
   return bit_cast<T>(words);
 }
 
-// For each level, the segments that hold a tile's rows. The whole block calls this.
+// Finds, for each level, the segments that hold a tile's rows. The whole block calls this.
 //
 // A search from scratch would cost every row some twenty dependent loads. So two warps search for
 // the first and the last row, and all other searches stay between their results.
@@ -34,7 +35,7 @@ template <class OffsetsAt>
 __device__ const SegmentRange* ranges_of(const Tile& tile, int num_levels, OffsetsAt offsets_at) {
   __shared__ SegmentRange ranges[kMaxLevels];
   if (const int warp = threadIdx.x / kWarpSize; warp < 2) {
-    int64_t item = tile.first_piece + warp * (tile.num_pieces - 1);
+    int64_t item = tile.first_span + warp * (tile.num_spans - 1);
     for (int depth = num_levels - 1; depth >= 0; --depth) {
       item = find_as_warp(item, offsets_at(depth));
       if (threadIdx.x % kWarpSize == 0) (warp ? ranges[depth].last : ranges[depth].first) = item;
@@ -44,7 +45,7 @@ __device__ const SegmentRange* ranges_of(const Tile& tile, int num_levels, Offse
   return ranges;
 }
 
-// Writes each lane's run into the table: a short one by that lane, and a long one by all.
+// Writes each lane's run into the table: a short run by that lane, and a long one by the warp.
 template <class Run>
 __device__ void fill_as_warp(const Tile& tile, uint32_t first_row, uint32_t num_rows,
                              const Run& run) {
@@ -65,13 +66,13 @@ __device__ void fill_as_warp(const Tile& tile, uint32_t first_row, uint32_t num_
   }
 }
 
-// With many rows, a search for each would limit the speed, and threads had better take a segment
-// each. That needs segments that are not mostly empty, and that do not overlap. The whole block
-// calls this.
+// Whether each thread should take a segment and not a row, because a search for each of many rows
+// would limit the speed. That needs segments that are not mostly empty, and that do not overlap.
+// The whole block calls this.
 __device__ inline bool suits_segments(const Tile& tile, const Indices& offsets,
                                       const SegmentRange& range) {
   const uint64_t last = range.last - range.first;
-  if (tile.num_pieces <= kTileThreads || last >= 4 * tile.num_pieces) return false;
+  if (tile.num_spans <= kTileThreads || last >= 4 * tile.num_spans) return false;
   bool overlaps = false;
 #pragma unroll 4
   for (uint32_t i = threadIdx.x + 1; i < static_cast<uint32_t>(last); i += kTileThreads) {
@@ -84,8 +85,8 @@ template <class RunFrom>
 __device__ void fill_by_segment(const Tile& tile, const Indices& offsets, const SegmentRange& range,
                                 RunFrom run_from) {
   const auto start_of = [&](uint32_t i) -> uint32_t {
-    const int64_t offset = max(offsets[range.first + i], tile.first_piece);
-    return min(offset - tile.first_piece, int64_t{tile.num_pieces});
+    const int64_t offset = max(offsets[range.first + i], tile.first_span);
+    return min(offset - tile.first_span, int64_t{tile.num_spans});
   };
   // Neighbours go to different warps, so that all share the work of a few long segments.
   constexpr int kWarps = kTileThreads / kWarpSize;
@@ -96,38 +97,39 @@ __device__ void fill_by_segment(const Tile& tile, const Indices& offsets, const 
     decltype(run_from(0, 0)) run = {};
     if (i <= last) {
       first_row = i == 0 ? 0 : start_of(i);
-      num_rows = (i == last ? tile.num_pieces : start_of(i + 1)) - first_row;
+      num_rows = (i == last ? tile.num_spans : start_of(i + 1)) - first_row;
       run = run_from(range.first + i, first_row);
     }
     fill_as_warp(tile, first_row, num_rows, run);
   }
 }
 
-// Looks the rows of a tile up, into its table. The whole block calls this, and can then read that.
+// Looks up the rows of a tile into its table. The whole block calls this, and can then read the
+// table.
 //
-// `describe(segment, position)` returns a Run: what the rows from that place to the end of the
-// segment have in common. `run[i]` is the entry for the i-th of them. Under bad offsets the
-// position may be any value at all.
+// `describe(segment, position)` returns a *run*, which describes the rows from that position to the
+// end of the segment. `run[i]` is the entry for the i-th of them. Under bad offsets the position
+// may be any value at all.
 template <class Describe>
 __device__ void look_up_rows(const Tile& tile, const Indices& offsets, const SegmentRange& range,
                              Describe describe) {
   const auto run_from = [&](int64_t segment, uint32_t row) {
     const uint64_t start = offsets[max(segment, int64_t{0})];
-    return describe(segment, tile.first_piece + row - start);
+    return describe(segment, tile.first_span + row - start);
   };
 
   if (suits_segments(tile, offsets, range)) {
     fill_by_segment(tile, offsets, range, run_from);
   } else {
-    for (uint32_t row = threadIdx.x; row < tile.num_pieces; row += kTileThreads) {
-      const int64_t segment = range.find(tile.first_piece + row, offsets);
+    for (uint32_t row = threadIdx.x; row < tile.num_spans; row += kTileThreads) {
+      const int64_t segment = range.find(tile.first_span + row, offsets);
       tile.entry<decltype(describe(0, 0)[0])>(row) = run_from(segment, row)[0];
     }
   }
   __syncthreads();
 }
 
-// The same for offsets of one level.
+// Looks up the rows of a tile that has only one level of offsets.
 template <class Describe>
 __device__ void look_up_rows(const Tile& tile, const Indices& offsets, Describe describe) {
   const auto offsets_at = [&](int) -> const Indices& { return offsets; };

@@ -1,4 +1,4 @@
-// What selecting segments needs besides a gather: their lengths before it, and its gradient.
+// Measures the selected segments before a gather copies them, and computes that copy's gradient.
 //
 // The gradient adds up, for each row of `values`, the rows of the output that were copies of it.
 // The selections are sorted by segment first, so one thread adds each sum in the order of
@@ -6,34 +6,31 @@
 // selected thousands of times and their threads are all that is left running.
 
 #include "common/number.cuh"
-#include "jagged/by_place.cuh"
+#include "jagged/by_position.cuh"
 #include "jagged/matrix.cuh"
 
 namespace serrate::jagged {
 
-struct MeasureArgs {
+struct MeasureArgs {  // [rust]
   Indices lengths;
   Indices indices;
-  void* selected_lengths;  // lengths[indices], in that dtype, and 0 for an index out of range
-  int64_t* source_counts;  // `lengths`, none negative
-  int64_t* output_counts;  // `selected_lengths`, none negative
-  uint32_t* segments;      // `indices`, with lengths.size for one out of range
+  void* selected_lengths;  // `lengths[indices]` in their dtype, or 0 for an index out of range.
+  int64_t* source_counts;  // `lengths`, with 0 for a negative one.
+  int64_t* output_counts;  // `selected_lengths`, with 0 for a negative one.
+  uint32_t* segments;      // `indices`, with lengths.size for one out of range.
 };
 
-struct IndexAddArgs {
+struct IndexAddArgs {  // [rust]
   JaggedOutput output;
-  Matrix grad;
+  StridedMatrix grad;
   uint64_t num_grad_rows;
   // The selections, sorted by segment: which one each selects, and its first row in `grad`.
   const uint32_t* segments;
   const int64_t* first_rows;
   int64_t num_selections;
-  int64_t* bounds;  // scratch, for where each segment's selections begin, and the last one's end
-  VectorType type;
+  int64_t* bounds;  // Scratch for the offsets of each segment's selections.
+  VectorType vector_type;
 };
-
-static_assert(sizeof(MeasureArgs) == 96);
-static_assert(sizeof(IndexAddArgs) == 136);
 
 namespace {
 
@@ -75,7 +72,8 @@ struct SumOfCopies {
   static constexpr int kUnitsPerThread = 4;
   static constexpr int kCopiesInFlight = 4;
 
-  // Most rows are selected once, so the first copy is looked up ahead of time. It is its own run.
+  // Most rows are selected once, so the first copy is looked up ahead of time. A Row also serves
+  // as the run that begins with it.
   struct Row {
     uint64_t first_copy;
     uint64_t position;
@@ -132,8 +130,8 @@ extern "C" cudaError_t serrate_measure_selection(const MeasureArgs& args, cudaSt
 extern "C" cudaError_t serrate_index_add(const IndexAddArgs& args, cudaStream_t stream) {
   const Grid grid = Grid::of_threads(args.output.offsets.size, kThreads);
   if (const cudaError_t failure = launch(bounds_kernel, grid, stream, args)) return failure;
-  return with_vector(args.type, [&](auto element, auto width) {
-    return launch_by_place(args.output, SumOfCopies<decltype(element), width>{args}, stream);
+  return with_vector(args.vector_type, [&](auto element, auto width) {
+    return launch_by_position(args.output, SumOfCopies<decltype(element), width>{args}, stream);
   });
 }
 

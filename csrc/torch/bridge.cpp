@@ -1,4 +1,4 @@
-// The things that PyTorch's C ABI asks of a kernel and only C++ can do.
+// The three things that PyTorch's C ABI asks of a kernel and only C++ can do.
 
 #include <cstddef>
 #include <cstdint>

@@ -5,7 +5,7 @@ use std::fmt::{self, Display};
 use crate::error::{Error, Result, ensure, invalid};
 use crate::torch::{DType, Device, MaybeCopied, Tensor};
 
-/// The name of a list argument's item, as in `offsets[1]`. Costs nothing until it is shown.
+/// The name of a list argument's item, as in `offsets[1]`. It costs nothing until it is shown.
 #[derive(Clone, Copy)]
 pub struct Item<'a>(pub &'a str, pub usize);
 
@@ -37,7 +37,7 @@ pub fn rank(name: impl Display, tensor: &Tensor, expected: usize) -> Result<()> 
     Ok(())
 }
 
-/// That every tensor has the device and the dtype of `model`.
+/// Checks that every tensor has the device and the dtype of `model`.
 pub fn all_like(name: &str, tensors: &[Tensor], model: &Tensor) -> Result<()> {
     tensors.iter().enumerate().try_for_each(|(index, tensor)| {
         device(Item(name, index), tensor, model.device())?;
@@ -60,27 +60,27 @@ pub fn int64s(name: impl Display, tensor: &Tensor) -> Result<MaybeCopied<'_>> {
     tensor.contiguous_as(DType::I64)
 }
 
-/// Ids or offsets: a 1-D tensor of int32 or int64 on `on`.
+/// Checks that ids or offsets are a 1-D tensor of int32 or int64, on the device `on`.
 pub fn indices(name: impl Display, tensor: &Tensor, on: Device) -> Result<()> {
     device(&name, tensor, on)?;
     dtype(&name, tensor, DType::INDICES)?;
     rank(name, tensor, 1)
 }
 
-/// The same of any rank. Returns them one stride apart.
+/// Checks ids or offsets of any rank, and returns them one stride apart.
 pub fn flat_indices<'a>(name: &str, tensor: &'a Tensor, on: Device) -> Result<MaybeCopied<'a>> {
     device(name, tensor, on)?;
     dtype(name, tensor, DType::INDICES)?;
     tensor.copy_unless(tensor.flat().is_some())
 }
 
-/// That a list has `expected` entries, which is `what`.
+/// Checks that a list has `expected` entries. `what` says where that number comes from.
 pub fn count(name: impl Display, actual: usize, expected: usize, what: &str) -> Result<()> {
     ensure!(actual == expected, "{name} must have {expected} entries, {what}, got {actual}");
     Ok(())
 }
 
-/// An entry of a list, which must be from 0 to `end - 1`.
+/// Checks that an entry of a list is from 0 to `end - 1`.
 #[inline]
 pub fn below(name: impl Display, value: i64, end: usize) -> Result<usize> {
     // A message borrows its parts, which would keep them in memory throughout the caller's loop.
@@ -94,9 +94,9 @@ fn rarely(error: impl FnOnce() -> Error) -> Error {
     error()
 }
 
-/// Offsets on the host.
+/// Checks that offsets on the host are not negative, and never decrease.
 pub fn ascending(name: impl Display, offsets: &[i64]) -> Result<()> {
-    // This pass is vectorised, and the one that finds the words is not.
+    // This pass is vectorised, and the one that writes the message is not.
     if offsets.first().is_none_or(|&first| first >= 0) && offsets.is_sorted() {
         return Ok(());
     }
@@ -108,7 +108,8 @@ pub fn ascending(name: impl Display, offsets: &[i64]) -> Result<()> {
     Ok(())
 }
 
-/// On the CPU, that offsets ascend, and end within a number of items if that is given with a name.
+/// On the CPU, checks that offsets ascend. `items` has the count that they must end within, and
+/// the name of what it counts.
 pub fn offsets(name: impl Display, tensor: &Tensor, items: Option<(usize, &str)>) -> Result<()> {
     if tensor.device() != Device::Cpu {
         return Ok(());
@@ -121,14 +122,14 @@ pub fn offsets(name: impl Display, tensor: &Tensor, items: Option<(usize, &str)>
     Ok(())
 }
 
-/// A tensor of ids whose positions an op returns as int32.
+/// Checks that an int32 can hold every position in a tensor.
 pub fn countable(name: &str, tensor: &Tensor) -> Result<()> {
     let count = tensor.numel();
     ensure!(i32::try_from(count).is_ok(), "{name} must have fewer than 2^31 entries, got {count}");
     Ok(())
 }
 
-/// One int64 on `on`.
+/// Checks that a tensor is a single int64 on the device `on`.
 pub fn counter(name: &str, tensor: &Tensor, on: Device) -> Result<()> {
     device(name, tensor, on)?;
     dtype(name, tensor, &[DType::I64])?;
@@ -139,7 +140,7 @@ pub fn contiguous(name: &str, tensor: &Tensor) -> Result<()> {
     tensor.check_is_contiguous(name)
 }
 
-/// That no two elements of a tensor which an op writes are one, as in an expanded view.
+/// Checks that a tensor which an op writes is not an expanded view, whose elements share memory.
 pub fn writable(name: &str, tensor: &Tensor) -> Result<()> {
     let (sizes, strides) = (tensor.sizes(), tensor.strides());
     ensure!(
@@ -150,12 +151,13 @@ pub fn writable(name: &str, tensor: &Tensor) -> Result<()> {
     Ok(())
 }
 
-/// The two sides of a sum or a product, which must have one dtype.
+/// Checks that the two sides of a sum or a product are numbers of one dtype, on one device.
 pub fn operands([(first_name, first), (name, second)]: [(&str, &Tensor); 2]) -> Result<()> {
     mixed_operands([(first_name, first), (name, second)])?;
     dtype(name, second, &[first.dtype()])
 }
 
+/// Checks the two sides of a sum or a product, whose dtypes may differ.
 pub fn mixed_operands([(first_name, first), (name, second)]: [(&str, &Tensor); 2]) -> Result<()> {
     device(name, second, first.device())?;
     dtype(first_name, first, DType::NUMBERS)?;

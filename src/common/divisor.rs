@@ -7,7 +7,7 @@ impl Divisor {
         Self { value, reciprocal: u64::MAX.checked_div(value).unwrap_or(0) }
     }
 
-    /// `dividend % self`, or `dividend` for a divisor of zero.
+    /// Returns `dividend % self`, or `dividend` for a divisor of zero.
     pub fn remainder(self, dividend: u64) -> u64 {
         let quotient = ((u128::from(dividend) * u128::from(self.reciprocal)) >> 64) as u64;
         let remainder = dividend - quotient * self.value;

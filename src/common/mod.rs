@@ -1,10 +1,11 @@
-//! What two or more op families share.
+//! The code that two or more op families share.
 
 pub mod check;
 pub mod divisor;
 pub mod layout;
 pub mod number;
 pub mod offsets;
+#[allow(unsafe_code)]
 pub mod prefetch;
 pub mod sort;
 

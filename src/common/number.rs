@@ -18,13 +18,13 @@ pub fn promoted(left: DType, right: DType) -> DType {
     }
 }
 
-/// What `bf16::to_f32` does, less the branch for NaN that keeps a loop from vectorising.
+/// Does what `bf16::to_f32` does, without the branch for NaN that keeps a loop from vectorising.
 #[inline(always)]
 pub fn widen_bf16(value: bf16) -> f32 {
     f32::from_bits(u32::from(value.to_bits()) << 16)
 }
 
-/// Likewise for `bf16::from_f32`, which rounds to the nearest and ties to even.
+/// Rounds to the nearest with ties to even, as `bf16::from_f32` does, but without a branch.
 #[inline(always)]
 fn narrow_bf16(value: f32) -> bf16 {
     let bits = value.to_bits();
@@ -53,7 +53,7 @@ pub trait Wide: Element {
     /// Rounds to elements of `dtype`. Integers reach 16-bit floats through float32.
     fn narrow(values: &[Self], dtype: DType, target: &mut [u8]);
 
-    /// The elements in `bytes`, converted into `buffer` unless they are of this type.
+    /// Returns the elements in `bytes`, converted into `buffer` unless they are of this type.
     #[inline(always)]
     fn widened<'a>(dtype: DType, bytes: &'a [u8], buffer: &'a mut [Self]) -> &'a [Self] {
         if dtype == Self::DTYPE {
@@ -75,7 +75,7 @@ pub trait Wide: Element {
 /// The CPU kernels convert this many elements at a time, in arrays on the stack.
 pub const BLOCK_LEN: usize = 1024;
 
-/// Cuts a row of output into blocks, each with its columns.
+/// Cuts a row of output into blocks, and yields each with its range of columns.
 pub fn blocks(row: &mut [u8], dtype: DType) -> impl Iterator<Item = (Range<usize>, &mut [u8])> {
     let size = dtype.size();
     let starts = (0..).step_by(BLOCK_LEN);

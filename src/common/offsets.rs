@@ -12,11 +12,11 @@ pub fn clamped(start: i64, end: i64, limit: usize) -> Range<usize> {
 
 /// Where an item is among the segments. `segment` is always one that the offsets have.
 pub struct SegmentPosition {
-    /// `None` before the first offset, and from the last one on.
+    /// This is `None` before the first offset, and from the last one on.
     pub segment: Option<usize>,
-    /// From the latest offset, if there is one.
+    /// The distance from the last offset at or before the item, if there is one.
     pub position: Option<usize>,
-    /// From this item to the next offset, and at least 1.
+    /// The distance from this item to the next offset, and at least 1.
     pub items_left: usize,
 }
 
@@ -25,23 +25,24 @@ impl SegmentPosition {
         Walk::default().to(item, offsets)
     }
 
-    /// Of `item`, and then of the first item of each later segment that has any.
+    /// Yields the position of `item`, and then that of the first item of each later segment that
+    /// has any.
     pub fn runs_from(mut item: usize, offsets: &[i64]) -> impl Iterator<Item = Self> {
         let mut walk = Walk::default();
         iter::repeat_with(move || {
-            let place = walk.to(item, offsets);
-            item = item.saturating_add(place.items_left);
-            place
+            let found = walk.to(item, offsets);
+            item = item.saturating_add(found.items_left);
+            found
         })
     }
 
-    /// The segment and the position in it.
+    /// The segment and the position in it, if the item is in a segment.
     pub fn inside(&self) -> Option<(usize, usize)> {
         self.segment.zip(self.position)
     }
 }
 
-/// Finds the places of ascending items among one list of offsets. It searches only for the first.
+/// Finds the positions of ascending items among one list of offsets. It searches only for the first.
 #[derive(Clone, Copy, Default)]
 pub struct Walk {
     num_passed: Option<usize>,

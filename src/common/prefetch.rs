@@ -9,7 +9,7 @@ pub fn prefetch<W>(values: &[W]) {
     }
 }
 
-/// At most `max_len` of them, since the CPU foresees the rest of a long run by itself.
+/// Prefetches at most `max_len` bytes, since the CPU foresees the rest of a long run by itself.
 #[inline(always)]
 pub fn prefetch_front(bytes: *const [u8], max_len: usize) {
     for byte in (0..bytes.len().min(max_len)).step_by(CACHE_LINE_BYTES) {
@@ -17,7 +17,7 @@ pub fn prefetch_front(bytes: *const [u8], max_len: usize) {
     }
 }
 
-/// Any address will do.
+/// Prefetches one cache line. The address need not be valid.
 #[inline(always)]
 pub fn prefetch_line(_address: *const u8) {
     #[cfg(target_arch = "x86_64")]

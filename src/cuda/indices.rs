@@ -5,7 +5,7 @@ use crate::torch::{DType, Dim, InPlace, Tensor};
 super::declarations!("common/indices.cuh");
 
 impl Indices {
-    /// Of a tensor that has passed `check::indices`, or a contiguous one of any rank.
+    /// Takes a tensor that has passed `check::indices`, or a contiguous one of any rank.
     pub fn of(tensor: &Tensor) -> Self {
         assert!(DType::INDICES.contains(&tensor.dtype()));
         let Dim { size, stride } = tensor.flat().expect("the indices are one stride apart");
@@ -17,12 +17,12 @@ impl Indices {
         }
     }
 
-    /// With null data for `None`.
+    /// The data is null for `None`.
     pub fn optional(tensor: Option<&Tensor>) -> Self {
         tensor.map(Self::of).unwrap_or_default()
     }
 
-    /// Every `step`-th entry, from the first on, `count` of them.
+    /// Keeps `count` entries that are `step` apart, beginning with the first.
     pub fn every(self, step: usize, count: usize) -> Self {
         assert!(step * (count - 1) < self.size);
         Self { stride_bytes: self.stride_bytes * step, size: count, ..self }

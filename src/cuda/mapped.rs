@@ -77,7 +77,7 @@ impl Drop for MappedMemory {
     }
 }
 
-/// Dropping these unmaps them, which must wait until the driver has let go of them.
+/// Dropping these unmaps them, which must wait until the driver has unregistered them.
 struct PinnedPages {
     mapping: MmapMut,
     gpu: i32,

@@ -1,4 +1,7 @@
 //! Calls the launchers of `csrc/` on the right GPU and stream.
+//!
+//! A family's `cuda.rs` gets its launchers and their arguments from [`declarations!`], plans with the
+//! GPU's [`Facts`], and calls [`launch`].
 
 mod indices;
 mod mapped;

@@ -1,4 +1,4 @@
-//! Calls `csrc/common/upload.cu`.
+//! Copies small tables to a GPU with `csrc/common/upload.cu`.
 
 use std::iter;
 
@@ -18,7 +18,7 @@ pub fn upload<T: Element>(elements: &[T], device: Device) -> Result<Tensor> {
     upload_all([(elements, &[elements.len()])], device).map(|[tensor]| tensor)
 }
 
-/// The same for a few tables, each with its sizes, in one launch.
+/// Uploads up to three tables in one launch. Each comes with the sizes of its tensor.
 pub fn upload_all<T: Element, const N: usize>(
     tables: [(&[T], &[usize]); N],
     device: Device,
@@ -45,14 +45,14 @@ pub fn upload_all<T: Element, const N: usize>(
     Ok(shaped.collect::<Result<Vec<_>>>()?.try_into().ok().expect("there are N"))
 }
 
-/// For the twins of structs, which only a kernel reads.
+/// Uploads structs that `csrc/` declares, as a tensor of bytes that only a kernel reads.
 pub fn upload_structs<T: Copy>(items: &[T], gpu: i32) -> Result<Tensor> {
     let mut tensor = Tensor::empty(&[size_of_val(items)], DType::U8, Device::Cuda(gpu))?;
     copy_words(gpu, items, std::slice::from_mut(&mut tensor))?;
     Ok(tensor)
 }
 
-/// Fills the targets in turn. Each has whole words.
+/// Fills the targets one after the other. Each has a whole number of words.
 fn copy_words<T>(gpu: i32, items: &[T], targets: &mut [Tensor]) -> Result<()> {
     const { assert!(align_of::<T>() >= align_of::<i64>()) };
     let mut args = UploadArgs {

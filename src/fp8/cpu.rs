@@ -3,13 +3,13 @@
 use half::bf16;
 use multiversion::multiversion;
 
-use super::{ROW_WIDTH, Rows};
+use super::{InputHalf, ROW_WIDTH};
 use crate::common::number::widen_bf16;
 use crate::torch::{Tensor, parallel};
 
 pub fn fused_cat(
-    pe: &Rows,
-    nope: &Rows,
+    pe: &InputHalf,
+    nope: &InputHalf,
     power_of_two_scale: bool,
     output: &mut Tensor,
     scales: &mut Tensor,
@@ -28,7 +28,7 @@ pub fn fused_cat(
     });
 }
 
-fn row_of<'a>(rows: &'a Rows, index: usize) -> &'a [bf16] {
+fn row_of<'a>(rows: &'a InputHalf, index: usize) -> &'a [bf16] {
     if rows.width == 0 {
         return &[];
     }
@@ -37,7 +37,8 @@ fn row_of<'a>(rows: &'a Rows, index: usize) -> &'a [bf16] {
     &rows.tensor.elements()[start..][..rows.width]
 }
 
-/// Returns the scale. Works on bits, without branches, so that every loop vectorises.
+/// Quantises a row and returns its scale. It works on bits, without branches, so that every loop
+/// vectorises.
 #[multiversion(targets("x86_64+avx2"))]
 fn quantize(row: &[bf16; ROW_WIDTH], power_of_two_scale: bool, codes: &mut [u8; ROW_WIDTH]) -> f32 {
     let magnitudes = row.iter().map(|value| value.to_bits() & 0x7fff);

@@ -3,19 +3,19 @@
 #[cfg(feature = "tch")]
 mod api;
 mod cpu;
+#[allow(unsafe_code)]
 mod cuda;
 
 #[cfg(feature = "tch")]
 pub use api::*;
 
+use self::cuda::ROW_WIDTH;
 use crate::common::check;
 use crate::common::layout::{Dim, collapse};
 use crate::error::{Result, ensure};
 use crate::torch::{DType, Device, MaybeCopied, Op, Tensor, op};
 
 pub(crate) const OPS: &[Op] = &[FUSED_CAT_FP8];
-
-const ROW_WIDTH: usize = 128;
 
 const FUSED_CAT_FP8: Op = op!(
     "fused_cat_fp8(Tensor pe, Tensor nope, bool use_ue8m0=False) -> (Tensor, Tensor)",
@@ -24,7 +24,7 @@ const FUSED_CAT_FP8: Op = op!(
 
 fn fused_cat(pe: &Tensor, nope: &Tensor, use_ue8m0: bool) -> Result<(Tensor, Tensor)> {
     check_halves(pe, nope)?;
-    let (pe, nope) = (Rows::of(pe)?, Rows::of(nope)?);
+    let (pe, nope) = (InputHalf::of(pe)?, InputHalf::of(nope)?);
     let width = pe.width + nope.width;
     ensure!(width == ROW_WIDTH, "head_dim (pe_dim + nope_dim) must be 128, got {width}");
     ensure!(
@@ -45,7 +45,7 @@ fn fused_cat(pe: &Tensor, nope: &Tensor, use_ue8m0: bool) -> Result<(Tensor, Ten
     Ok((output, scales))
 }
 
-/// In TensorRT-LLM's order and words.
+/// Makes TensorRT-LLM's checks, in its order and with its words.
 fn check_halves(pe: &Tensor, nope: &Tensor) -> Result<()> {
     let halves = [("pe", pe), ("nope", nope)];
     if pe.device() != nope.device() {
@@ -71,15 +71,16 @@ fn check_halves(pe: &Tensor, nope: &Tensor) -> Result<()> {
     Ok(())
 }
 
-/// One half as groups of evenly spaced rows, which covers a slice of `[tokens, heads, width]`.
-struct Rows<'a> {
+/// `pe` or `nope`, seen as groups of evenly spaced rows. That covers a slice of
+/// `[tokens, heads, width]`.
+struct InputHalf<'a> {
     tensor: MaybeCopied<'a>,
     groups: Dim,
     rows_of_group: Dim,
     width: usize,
 }
 
-impl<'a> Rows<'a> {
+impl<'a> InputHalf<'a> {
     fn of(half: &'a Tensor) -> Result<Self> {
         let last = half.rank() - 1;
         let leading =

@@ -78,7 +78,8 @@ expose! {
         Ok((elementwise::multiply(grad_output, y, x_offsets)?, for_y))
     };
 
-    /// The dense form of `jagged_values`, plus or times `operation_dense`, in the first's dtype.
+    /// The dense form of `jagged_values`, plus or times `operation_dense`, in the dtype of
+    /// `jagged_values`.
     fn jagged_to_dense_elementwise(
         jagged_values: &Tensor, operation_dense: &Tensor, jagged_offsets: &[&Tensor],
         jagged_max_lengths: &[i64], padding_value: f64, multiply: bool,
@@ -86,12 +87,12 @@ expose! {
         jagged_values, operation_dense, jagged_offsets, jagged_max_lengths, padding_value, multiply,
     );
 
-    /// The jagged rows of `dense`, plus or times `jagged_values`, in the first's dtype.
+    /// The jagged rows of `dense`, plus or times `jagged_values`, in the dtype of `dense`.
     fn dense_to_jagged_elementwise(
         dense: &Tensor, jagged_values: &Tensor, jagged_offsets: &[&Tensor], multiply: bool,
     ) -> Tensor = elementwise::to_jagged_with(dense, jagged_values, jagged_offsets, multiply);
 
-    /// `x` plus or times `y`, in the first's dtype.
+    /// `x` plus or times `y`, in the dtype of `x`.
     fn jagged_jagged_elementwise(x: &Tensor, y: &Tensor, multiply: bool) -> Tensor =
         elementwise::combine_values(x, y, multiply);
 
@@ -126,13 +127,14 @@ expose! {
         select::index_add(grad_output, &selection, num_rows)
     };
 
-    /// `[2, 0, 3]` gives `[2, 2, 5]`.
+    /// The inclusive prefix sums: `[2, 0, 3]` gives `[2, 2, 5]`.
     fn asynchronous_inclusive_cumsum(t_in: &Tensor) -> Tensor = cumsum::inclusive(t_in);
 
-    /// `[2, 0, 3]` gives `[0, 2, 2]`.
+    /// The exclusive prefix sums: `[2, 0, 3]` gives `[0, 2, 2]`.
     fn asynchronous_exclusive_cumsum(t_in: &Tensor) -> Tensor = cumsum::exclusive(t_in);
 
-    /// `[2, 0, 3]` gives `[0, 2, 2, 5]`, and so does each row of a 2-D tensor.
+    /// Turns lengths into offsets: `[2, 0, 3]` gives `[0, 2, 2, 5]`. A 2-D tensor is summed row by
+    /// row.
     fn asynchronous_complete_cumsum(t_in: &Tensor) -> Tensor = cumsum::complete(t_in);
 
     /// [`asynchronous_complete_cumsum`] of a 2-D tensor.

@@ -24,7 +24,8 @@ pub fn to_dense(
     Gather::pad(values, offsets, &sizes, Padding::new(padding_value, values.dtype())?).copy()
 }
 
-/// Python's side of the dispatcher drops an argument that equals its default, as -0.0 does above.
+/// Python's side of the dispatcher drops an argument that equals its default, so [`TO_DENSE`] would
+/// pad with 0.0 for -0.0. This op has no default.
 pub const TO_DENSE_WITHOUT_DEFAULT: Op = op!(
     "_jagged_to_padded_dense__no_default(Tensor values, Tensor[] offsets, SymInt[] max_lengths, \
      float padding_value) -> Tensor",

@@ -15,7 +15,7 @@ pub const ADD_TO_DENSE: Op = op!(
     add_to_dense,
 );
 
-/// `pad(x) + y`, which promotes and broadcasts as PyTorch's add does.
+/// Computes `pad(x) + y`, which promotes and broadcasts as PyTorch's add does.
 pub fn add_to_dense(x: &Tensor, y: &Tensor, offsets: &[Tensor]) -> Result<Tensor> {
     let precision = precision_of([("x_values", x), ("y", y)])?;
     let batch_size = shape::levels("x_offsets", offsets, x.device())?;
@@ -52,7 +52,7 @@ pub const ADD: Op = op!(
     add,
 );
 
-/// `x + take(y)`
+/// Computes `x + take(y)`.
 pub fn add(x: &Tensor, y: &Tensor, offsets: &[Tensor]) -> Result<Tensor> {
     take_like(x, ("y", y), offsets)?.combine(x, Arithmetic::all_in(x.dtype(), Operation::Add))
 }
@@ -62,7 +62,7 @@ pub const MULTIPLY: Op = op!(
     multiply,
 );
 
-/// `x * take(y)`
+/// Computes `x * take(y)`.
 pub fn multiply(x: &Tensor, y: &Tensor, offsets: &[Tensor]) -> Result<Tensor> {
     take_like(x, ("y", y), offsets)?.combine(x, Arithmetic::all_in(x.dtype(), Operation::Multiply))
 }
@@ -73,7 +73,8 @@ pub const ADD_BOTH: Op = op!(
     add_both,
 );
 
-/// `(x + take(y_0)) + take(y_1)`. With bfloat16, `y_1` may be float32, and is rounded first.
+/// Computes `(x + take(y_0)) + take(y_1)`. With bfloat16, `y_1` may be float32, and is rounded
+/// first.
 pub fn add_both(x: &Tensor, y_0: &Tensor, y_1: &Tensor, offsets: &[Tensor]) -> Result<Tensor> {
     let first = take_like(x, ("y_0", y_0), offsets)?;
     check::device("y_1", y_1, x.device())?;
@@ -95,7 +96,7 @@ pub const PADDED_PRODUCT: Op = op!(
     padded_product,
 );
 
-/// `pad(grad * x)`, which is the gradient of [`multiply`] for `y`.
+/// Computes `pad(grad * x)`, which is the gradient of [`multiply`] for `y`.
 pub fn padded_product(
     grad: &Tensor,
     x: &Tensor,
@@ -117,7 +118,7 @@ pub const TO_DENSE_WITH: Op = op!(
     to_dense_with,
 );
 
-/// `pad(values, padding_value)` plus or times `dense`, in the dtype of `values`.
+/// Computes `pad(values, padding_value)` plus or times `dense`, in the dtype of `values`.
 pub fn to_dense_with(
     values: &Tensor,
     dense: &Tensor,
@@ -140,7 +141,7 @@ pub const TO_JAGGED_WITH: Op = op!(
     to_jagged_with,
 );
 
-/// `take(dense)` plus or times `values`, in the dtype of `dense`.
+/// Computes `take(dense)` plus or times `values`, in the dtype of `dense`.
 pub fn to_jagged_with(
     dense: &Tensor,
     values: &Tensor,
@@ -156,7 +157,7 @@ pub fn to_jagged_with(
 pub const COMBINE_VALUES: Op =
     op!("_jagged_jagged_elementwise(Tensor x, Tensor y, bool multiply) -> Tensor", combine_values);
 
-/// `x` plus or times `y`, in the dtype of `x`.
+/// Computes `x` plus or times `y`, in the dtype of `x`.
 pub fn combine_values(x: &Tensor, y: &Tensor, multiply: bool) -> Result<Tensor> {
     let precision = precision_of([("x", x), ("y", y)])?;
     check::sizes("y", y, x.sizes())?;
@@ -173,7 +174,7 @@ fn precision_of(operands: [(&str, &Tensor); 2]) -> Result<DType> {
     Ok(promoted(operands[0].1.dtype(), operands[1].1.dtype()))
 }
 
-/// That the dense sizes are those of a dense form of the values.
+/// Checks that the dense sizes are those of a dense form of the values.
 fn check_fit(
     (values_name, values): (&str, &Tensor),
     (dense_name, dense_sizes): (&str, &[usize]),
@@ -186,7 +187,7 @@ fn check_fit(
     shape::contents(offsets_name, offsets, Some(values))
 }
 
-/// `take(y)`, with the shape and the dtype of `x`.
+/// Returns `take(y)`, with the shape and the dtype of `x`.
 fn take_like<'a>(
     x: &'a Tensor,
     (name, y): (&str, &'a Tensor),

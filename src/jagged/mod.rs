@@ -7,16 +7,17 @@
 
 #[cfg(feature = "tch")]
 mod api;
+mod by_position;
 mod convert;
 mod cuda;
 mod cumsum;
 mod elementwise;
 mod gather;
 mod matmul;
-mod place;
 mod range;
 mod rows;
 mod select;
+mod selection;
 mod shape;
 
 #[cfg(feature = "tch")]
@@ -24,7 +25,7 @@ pub use api::*;
 
 use crate::torch::Op;
 
-/// The private ones are the gradient-free kernels behind `python/serrate/_ops/jagged/`.
+/// The private ops are the kernels that Python wraps with their gradients.
 pub(crate) const OPS: &[Op] = &[
     convert::TO_DENSE,
     convert::TO_DENSE_WITHOUT_DEFAULT,

@@ -8,12 +8,12 @@ use crate::torch::{DType, Tensor};
 
 #[derive(Clone, Copy)]
 pub struct RowLayout {
-    /// In elements.
+    /// The number of elements in a row.
     pub width: usize,
-    /// In bytes, between the elements of a row.
+    /// The bytes from one element of a row to the next.
     pub element_stride: usize,
     pub element_bytes: usize,
-    /// In bytes. It divides the address of every row.
+    /// A number of bytes that divides the address of every row.
     alignment: usize,
 }
 
@@ -52,23 +52,6 @@ impl RowLayout {
     }
 }
 
-/// The twin of `Matrix` in `csrc/jagged/matrix.cuh`.
-#[repr(C)]
-#[derive(Clone, Copy, Default)]
-pub struct DeviceMatrix {
-    data: *const u8,
-    row_stride: usize,
-    column_stride: usize,
-}
-
-impl DeviceMatrix {
-    /// Of a 2-D tensor, read `unit` elements at a time.
-    pub fn of(tensor: &Tensor, unit: usize) -> Self {
-        let (row_stride, column_stride) = (tensor.stride_bytes(0), tensor.stride_bytes(1) * unit);
-        Self { data: tensor.as_ptr(), row_stride, column_stride }
-    }
-}
-
 /// A 2-D CPU tensor of numbers, whose rows are dense.
 #[derive(Clone, Copy)]
 pub struct HostMatrix<'a> {
@@ -88,7 +71,7 @@ impl<'a> HostMatrix<'a> {
         self.row_stride == self.dtype.size()
     }
 
-    /// Part of a row, in `buffer` if it has to be converted.
+    /// Returns part of a row, in `buffer` if it has to be converted.
     #[inline(always)]
     pub fn part<'b, W: Wide>(
         &'b self,

@@ -2,22 +2,22 @@
 
 use std::fmt::Display;
 
+use super::cuda::MAX_LEVELS;
 use crate::common::check::{self, Item};
 use crate::error::{Result, ensure, invalid};
 use crate::torch::{Device, Tensor};
 
-pub const MAX_LEVELS: usize = 8;
 const MAX_ROW_WIDTH: usize = 1 << 31;
 const ROWS: &str = "rows of the values";
 
-/// One level of offsets, for that many rows. Returns the number of segments.
+/// Checks one level of offsets over `num_rows` rows, and returns the number of segments.
 pub fn level(name: &str, offsets: &Tensor, num_rows: usize, device: Device) -> Result<usize> {
     let num_segments = count_segments(name, offsets, device)?;
     check::offsets(name, offsets, Some((num_rows, ROWS)))?;
     Ok(num_segments)
 }
 
-/// Returns the batch size.
+/// Checks the number, shapes and dtypes of the levels, and returns the batch size.
 pub fn levels(name: &str, offsets: &[Tensor], device: Device) -> Result<usize> {
     ensure!(
         (1..=MAX_LEVELS).contains(&offsets.len()),
@@ -30,7 +30,7 @@ pub fn levels(name: &str, offsets: &[Tensor], device: Device) -> Result<usize> {
     Ok(offsets[0].numel() - 1)
 }
 
-/// On the CPU, what [`levels`] hold. There are no `values` yet if the op is to make them.
+/// On the CPU, checks what the levels hold. There are no `values` yet if the op is to make them.
 pub fn contents(name: &str, offsets: &[Tensor], values: Option<&Tensor>) -> Result<()> {
     let mut items = values.map(|values| (values.sizes()[0], ROWS));
     for (depth, offsets) in offsets.iter().enumerate().rev() {
@@ -46,7 +46,7 @@ fn count_segments(name: impl Display, offsets: &Tensor, device: Device) -> Resul
     Ok(offsets.numel() - 1)
 }
 
-/// Returns the width. 1-D values are rows of one element.
+/// Checks jagged values, and returns their width. 1-D values are rows of one element.
 pub fn values(name: &str, values: &Tensor) -> Result<usize> {
     match *values.sizes() {
         [_] => Ok(1),
@@ -59,7 +59,7 @@ pub fn matrix(name: &str, matrix: &Tensor) -> Result<[usize; 2]> {
     matrix_sizes(name, matrix.sizes())
 }
 
-/// Of a matrix that is known only by its shape.
+/// Checks a matrix that is known only by its shape.
 pub fn matrix_of(name: &str, shape: &[i64]) -> Result<[usize; 2]> {
     matrix_sizes(name, &check::shape(name, shape)?)
 }
@@ -71,7 +71,7 @@ fn matrix_sizes(name: &str, sizes: &[usize]) -> Result<[usize; 2]> {
     }
 }
 
-/// Of a tensor `[B, L1, .., Ln, D]` for that many levels. Returns `[B, D]`.
+/// Checks that a tensor is `[B, L1, .., Ln, D]` for `num_levels` levels, and returns `[B, D]`.
 pub fn dense(name: &str, sizes: &[usize], num_levels: usize) -> Result<[usize; 2]> {
     let &[batch_size, ref max_lengths @ .., width] = sizes else {
         return Err(invalid!("{name} must be [B, L1, .., Ln, D], got shape {sizes:?}"));

@@ -1,7 +1,7 @@
 //! The functions of `torch/csrc/stable/c/shim.h` and `torch/csrc/inductor/aoti_torch/c/shim.h`.
 //!
-//! They are looked up in the libraries that `import torch` or tch has loaded, so that one build serves
-//! every torch version and needs none at build time.
+//! They are looked up in the libraries that `import torch` or tch has loaded, so that one build
+//! serves every torch version and needs none at build time.
 
 #![expect(non_snake_case, reason = "the names are PyTorch's")]
 
@@ -14,7 +14,7 @@ use libloading::os::unix::{Library, RTLD_LAZY};
 use super::DType;
 use crate::error::{Error, Reason, Result};
 
-/// Torch 2.11, whose conventions for boxed values we follow.
+/// The number of torch 2.11, whose conventions for boxed values we follow.
 pub const VERSION: u64 = 2 << 56 | 11 << 48;
 
 /// A pointer to an object of PyTorch's.
@@ -124,7 +124,7 @@ pub struct Codes {
     pub cpu: i32,
     pub cuda: i32,
     pub strided: i32,
-    /// In the order of [`DType::ALL`].
+    /// The codes are in the order of [`DType::ALL`].
     pub dtypes: Vec<i32>,
 }
 
@@ -145,7 +145,7 @@ struct Abi {
     core: Core,
     #[cfg(feature = "tch")]
     is_grad_enabled: extern "C" fn() -> bool,
-    /// From torch 2.13 on.
+    /// Returns the message of the last failure. It exists from torch 2.13 on.
     last_failure: Option<extern "C" fn() -> *const c_char>,
     codes: Codes,
 }
@@ -193,7 +193,7 @@ pub fn load() -> Result<()> {
     Ok(())
 }
 
-/// Resolved at the first launch, because a Rust program may load this library late.
+/// Resolves the CUDA functions at the first launch, because a Rust program may load this library late.
 fn cuda() -> Result<&'static Cuda> {
     static CUDA: OnceLock<Option<Cuda>> = OnceLock::new();
     let resolve = || Cuda::resolve(&loaded("libtorch_cuda.so").ok()?).ok();

@@ -15,12 +15,12 @@ macro_rules! dtypes {
         impl DType {
             pub(super) const ALL: &[Self] = &[$(Self::$Variant,)*];
 
-            /// In bytes.
+            /// The bytes in one element.
             pub fn size(self) -> usize {
                 match self { $(Self::$Variant => $size,)* }
             }
 
-            /// As error messages from C++ spell it.
+            /// The name that error messages from C++ use.
             pub fn cpp_name(self) -> &'static str {
                 match self { $(Self::$Variant => $cpp_name,)* }
             }
@@ -57,7 +57,7 @@ dtypes! {
 }
 
 impl DType {
-    /// What ids and offsets may be.
+    /// The dtypes that ids and offsets may have.
     pub const INDICES: &[Self] = &[Self::I32, Self::I64];
     /// The dtypes that arithmetic takes.
     pub const NUMBERS: &[Self] =
@@ -72,7 +72,7 @@ impl DType {
     }
 }
 
-/// As Python spells it after `torch.`
+/// Writes Python's name for the dtype, without `torch.` in front.
 impl fmt::Display for DType {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.symbol().trim_start_matches("aoti_torch_dtype_"))

@@ -23,7 +23,7 @@ pub use op::Op;
 pub(crate) use op::op;
 pub use tensor::{InPlace, MaybeCopied, Tensor, Undeclared, View};
 
-/// What the expansion of [`op!`] refers to.
+/// The items that the expansion of [`op!`] refers to.
 pub mod expansion {
     pub use super::op::{call, signature_of};
     pub use super::schema::Schema;

@@ -10,7 +10,7 @@ use super::{Tensor, abi};
 
 /// With less to move than this, waking another thread costs more than it saves.
 const MIN_TASK_BYTES: usize = 128 << 10;
-/// More than one, so that threads that finish early can help the others.
+/// A thread gets several tasks, so that threads that finish early can help the others.
 const TASKS_PER_THREAD: usize = 4;
 
 /// How many of `num_items` items one task should take, if each moves `item_bytes`.
@@ -61,7 +61,7 @@ pub fn fill<T: Send>(items: &mut [T], item_bytes: usize, value: impl Fn(usize) -
     });
 }
 
-/// The same for a new tensor with elements of 4 or 8 bytes, which get the low bits of the values.
+/// Fills a new tensor as [`fill`] does. Its elements have 4 or 8 bytes, and keep the low bits.
 pub fn fill_indices(target: &mut Tensor, item_bytes: usize, value: impl Fn(usize) -> i64 + Sync) {
     match target.dtype().size() {
         4 => {

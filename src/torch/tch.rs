@@ -24,7 +24,7 @@ impl Error {
     }
 }
 
-/// For the few steps around an op that only tch can take.
+/// Converts a failure in one of the few steps around an op that only tch can take.
 impl From<tch::TchError> for error::Error {
     fn from(error: tch::TchError) -> Self {
         invalid!("{error}")
@@ -70,7 +70,7 @@ type Owner<I> = <<I as Input>::Argument as Argument>::Owner;
 
 /// A parameter of a public function.
 pub trait Input: Sized {
-    /// The op's parameter for it.
+    /// The type of the op's parameter that it becomes.
     type Argument: Argument;
 
     fn own(self, name: &str) -> Result<Owner<Self>>;
@@ -96,7 +96,7 @@ fn share(tensor: &tch::Tensor, name: &str) -> Result<Tensor> {
         .map_err(|error| error.of_argument(name))
 }
 
-/// For a tensor that the crate holds for its user, and that an op may write.
+/// Shares a tensor that the crate holds for its user, and that an op may write.
 pub fn undeclared(tensor: &tch::Tensor, name: &str) -> Result<Undeclared> {
     InPlace::new(share(tensor, name)?).map(Undeclared)
 }
@@ -155,7 +155,7 @@ macro_rules! scalars {
 
 scalars!(bool, i64, f64);
 
-/// What an op returns.
+/// A result of an op, which can be handed over to tch.
 pub trait Output {
     type Tch;
 

@@ -1,4 +1,4 @@
-//! Calls `csrc/common/sort.cu`.
+//! Launches `csrc/common/sort.cu`.
 
 use super::Sort;
 use crate::cuda::{self, Facts, Indices, WithScratch};

@@ -1,6 +1,7 @@
 //! A stable radix sort of ids, for every family.
 
 mod cpu;
+#[allow(unsafe_code)]
 mod cuda;
 
 use std::ops::Range;
@@ -10,10 +11,10 @@ use crate::torch::{DType, Device, Tensor};
 
 /// Orders signed keys by a range of their bits. Equal keys keep their order.
 pub struct Sort<'a> {
-    /// Have passed [`crate::common::check::indices`].
+    /// The keys have passed [`crate::common::check::indices`].
     keys: &'a Tensor,
     bits: Range<u32>,
-    /// Of the sorted keys. If it is the narrower one, keys are clamped to it first.
+    /// The dtype of the sorted keys. If it is narrower than the input's, keys are clamped to it.
     key_dtype: DType,
 }
 
@@ -23,13 +24,13 @@ impl<'a> Sort<'a> {
         Self { keys, bits, key_dtype: keys.dtype() }
     }
 
-    /// For keys from 0 to `2^num_bits - 1`, which come out as int32 if that holds them.
+    /// Sorts keys from 0 to `2^num_bits - 1`, which come out as int32 if that holds them.
     pub fn on_low_bits(keys: &'a Tensor, num_bits: u32) -> Self {
         let key_dtype = if num_bits < i32::BITS { DType::I32 } else { keys.dtype() };
         Self { keys, bits: 0..num_bits.min(8 * key_dtype.size() as u32), key_dtype }
     }
 
-    /// Likewise for keys from 0 to `max_key`.
+    /// Sorts keys from 0 to `max_key`, which come out as int32 if that holds them.
     pub fn up_to(keys: &'a Tensor, max_key: u64) -> Self {
         Self::on_low_bits(keys, u64::BITS - max_key.leading_zeros())
     }
@@ -38,13 +39,14 @@ impl<'a> Sort<'a> {
         self.run(None, None)
     }
 
-    /// The sorted keys, and as int32 where each has come from.
+    /// Returns the sorted keys, and the int32 position that each had in the input.
     pub fn with_positions(&self) -> Result<(Tensor, Tensor)> {
         let mut positions = self.output(DType::I32)?;
         Ok((self.run(None, Some(&mut positions))?, positions))
     }
 
-    /// The sorted keys, and the first as many `values`, of 4 or 8 bytes each, in that order.
+    /// Returns the sorted keys, and their values in the same order. A value has 4 or 8 bytes, and
+    /// values beyond the last key are ignored.
     pub fn pairs(&self, values: &Tensor) -> Result<(Tensor, Tensor)> {
         assert!(values.device() == self.keys.device() && values.numel() >= self.keys.numel());
         assert!(matches!(values.dtype().size(), 4 | 8));

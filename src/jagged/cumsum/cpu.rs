@@ -1,4 +1,4 @@
-//! Threads share out short rows whole, and long ones of integers in pieces.
+//! A thread takes whole rows if they are short. Long rows of integers are cut into chunks.
 
 use std::ops::Add;
 
@@ -26,17 +26,17 @@ fn scan_rows<T: Element>(
     let task_len = parallel::task_len(output.len(), size_of::<T>());
     let task_rows = (task_len / width).max(1);
     // A sum of floats depends on its order, which must not depend on the number of threads.
-    let piece_len = if T::DTYPE == DType::F64 { usize::MAX } else { task_len };
+    let chunk_len = if T::DTYPE == DType::F64 { usize::MAX } else { task_len };
     parallel::for_each(output.chunks_mut(task_rows * width).enumerate(), |(task, rows)| {
         for (row, sums) in (task * task_rows..).zip(rows.chunks_mut(width)) {
             let (zeros, sums) = sums.split_at_mut(scan.shift);
             zeros.fill(T::zeroed());
-            scan_row(&input[row * input_width..][..sums.len()], sums, piece_len, add);
+            scan_row(&input[row * input_width..][..sums.len()], sums, chunk_len, add);
         }
     });
 }
 
-/// Threads share a row of more than `task_len` terms by totalling its pieces first.
+/// Several threads scan a row of more than `task_len` terms, after totalling its chunks.
 fn scan_row<T: Element>(
     terms: &[T],
     sums: &mut [T],
@@ -53,9 +53,9 @@ fn scan_row<T: Element>(
     if terms.len() <= task_len {
         return fill(T::zeroed(), terms, sums);
     }
-    let pieces = terms.chunks(task_len);
-    let mut totals = vec![T::zeroed(); pieces.len() - 1];
-    parallel::for_each(pieces.clone().zip(&mut totals), |(terms, total)| *total = total_of(terms));
-    let tasks = pieces.zip(sums.chunks_mut(task_len)).enumerate();
+    let chunks = terms.chunks(task_len);
+    let mut totals = vec![T::zeroed(); chunks.len() - 1];
+    parallel::for_each(chunks.clone().zip(&mut totals), |(terms, total)| *total = total_of(terms));
+    let tasks = chunks.zip(sums.chunks_mut(task_len)).enumerate();
     parallel::for_each(tasks, |(i, (terms, sums))| fill(total_of(&totals[..i]), terms, sums));
 }

@@ -1,31 +1,15 @@
-//! The twin of the struct in `csrc/jagged/cumsum.cu`.
+//! Launches `csrc/jagged/cumsum.cu`.
 
 use super::Scan;
-use crate::cuda::{self, Status, Stream, WithScratch};
+use crate::cuda::{self, WithScratch};
 use crate::error::Result;
 use crate::torch::{DType, Tensor};
 
-/// One block scans this many items in the time that CUB needs for one row. Chosen on an H100.
+/// On an H100, one block scans this many items in the time that CUB needs for one row. Both times
+/// are latencies, which the size of the GPU does not change.
 const ITEMS_PER_DEVICE_SCAN: usize = 9216;
 
-#[repr(C)]
-struct CumsumArgs {
-    input: *const u8,
-    row_stride: usize,
-    column_stride: usize,
-    output: *mut u8,
-    num_rows: usize,
-    width: usize,
-    shift: usize,
-    is_int64: bool,
-}
-
-const _: () = assert!(size_of::<CumsumArgs>() == 64);
-
-unsafe extern "C" {
-    fn serrate_block_scan(args: &CumsumArgs, stream: Stream) -> Status;
-    fn serrate_device_scan(call: &WithScratch<CumsumArgs>, stream: Stream) -> Status;
-}
+cuda::declarations!("jagged/cumsum.cu");
 
 pub fn scan(gpu: i32, scan: &Scan, output: &mut Tensor) -> Result<()> {
     let cumsum = CumsumArgs {
@@ -38,7 +22,7 @@ pub fn scan(gpu: i32, scan: &Scan, output: &mut Tensor) -> Result<()> {
         shift: scan.shift,
         is_int64: output.dtype() == DType::I64,
     };
-    // Blocks take all rows at once, and CUB takes them in turn.
+    // Blocks take all rows at once, and CUB takes one row after the other.
     if cumsum.width <= cumsum.num_rows * ITEMS_PER_DEVICE_SCAN {
         // SAFETY: `Scan` describes elements of the input, and the output has its sizes.
         return unsafe { cuda::launch(gpu, serrate_block_scan, &cumsum) };

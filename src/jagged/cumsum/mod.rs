@@ -3,6 +3,7 @@
 //! As in FBGEMM, the CPU sums floats too.
 
 mod cpu;
+#[allow(unsafe_code)]
 mod cuda;
 
 use crate::common::check;

@@ -4,13 +4,14 @@
 //! The ops check that their tensors fit together. A gather relies on that, but not on the offsets.
 
 mod cpu;
+#[allow(unsafe_code)]
 mod cuda;
 mod padding;
 
 pub use padding::Padding;
 
 use super::rows::RowLayout;
-use super::select::Selection;
+use super::selection::Selection;
 use crate::common::layout::{Dim, collapse};
 use crate::error::Result;
 use crate::torch::{DType, Device, MaybeCopied, Tensor};
@@ -19,7 +20,7 @@ use crate::torch::{DType, Device, MaybeCopied, Tensor};
 pub struct Gather<'a> {
     source: &'a Tensor,
     locator: Locator<'a>,
-    /// Of the output.
+    /// The sizes of the output.
     sizes: &'a [usize],
     padding: Padding,
 }
@@ -30,7 +31,7 @@ enum Locator<'a> {
     FromJagged(&'a [Tensor]),
     FromDense(&'a [Tensor]),
     FromSelection(Selection<'a>),
-    /// The same one, with the source seen as groups of rows of elements.
+    /// Each row stays where it is, and the source is seen as groups of rows of elements.
     InOrder([Dim; 3]),
 }
 
@@ -43,7 +44,7 @@ pub enum Operation {
 #[derive(Clone, Copy)]
 pub struct Arithmetic {
     operation: Operation,
-    /// What the inputs are converted to, and each result is rounded to.
+    /// The dtype that the inputs are converted to, and each result is rounded to.
     precision: DType,
     output_dtype: DType,
 }
@@ -61,7 +62,7 @@ impl Arithmetic {
 /// `(first op operand) op second`, with at least one of the last two.
 struct Combination<'a> {
     first: Gather<'a>,
-    /// In order.
+    /// Its locator is [`Locator::InOrder`].
     operand: Option<Gather<'a>>,
     /// `first` with another source.
     second: Option<Gather<'a>>,
@@ -69,7 +70,7 @@ struct Combination<'a> {
 }
 
 impl<'a> Gather<'a> {
-    /// The dense form of `values`, with these sizes.
+    /// Gathers the dense form of `values`, with these sizes.
     pub fn pad(
         values: &'a Tensor,
         offsets: &'a [Tensor],
@@ -79,18 +80,18 @@ impl<'a> Gather<'a> {
         Self { source: values, locator: Locator::FromJagged(offsets), sizes, padding }
     }
 
-    /// The first `sizes[0]` jagged rows of `dense`.
+    /// Gathers the first `sizes[0]` jagged rows of `dense`.
     pub fn take(dense: &'a Tensor, offsets: &'a [Tensor], sizes: &'a [usize]) -> Self {
         Self { source: dense, locator: Locator::FromDense(offsets), sizes, padding: Padding::ZERO }
     }
 
-    /// The first `sizes[0]` rows of the selected segments of `values`.
+    /// Gathers the first `sizes[0]` rows of the selected segments of `values`.
     pub fn select(values: &'a Tensor, selection: Selection<'a>, sizes: &'a [usize]) -> Self {
         let locator = Locator::FromSelection(selection);
         Self { source: values, locator, sizes, padding: Padding::ZERO }
     }
 
-    /// Of a tensor that has been through [`in_three_dims`].
+    /// Reads a result of [`in_three_dims`] row by row.
     fn in_order(source: &'a Tensor) -> Self {
         let dims = collapse(source.sizes(), source.strides()).expect("it has three dims");
         Self {
@@ -111,15 +112,15 @@ impl<'a> Gather<'a> {
         Ok(output)
     }
 
-    /// `self op operand`, where the operand has as many elements as the output.
+    /// Computes `self op operand`, where the operand has as many elements as the output.
     pub fn combine(&self, operand: &Tensor, arithmetic: Arithmetic) -> Result<Tensor> {
         let operand = in_three_dims(operand)?;
         let operand = Some(Gather::in_order(&operand));
         Combination { first: *self, operand, second: None, arithmetic }.run()
     }
 
-    /// `(self op operand) op` the same gather from `second`, which has the source's shape. All
-    /// have one dtype.
+    /// Computes `(self op operand) op other`, where `other` is the same gather from `second`. That
+    /// has the source's shape, and all tensors have one dtype.
     pub fn combine_with_second(
         &self,
         operand: Option<&Tensor>,
@@ -137,7 +138,7 @@ impl<'a> Gather<'a> {
         .run()
     }
 
-    /// `left op right`, for tensors of one shape.
+    /// Computes `left op right`, for tensors of one shape.
     pub fn combine_in_order(
         left: &Tensor,
         right: &Tensor,
@@ -173,7 +174,8 @@ impl Combination<'_> {
     }
 }
 
-/// Any tensor of one level comes down to three dims, and so do most others.
+/// Copies a tensor unless its strides collapse to three dims. Those of any tensor with one level
+/// do, and so do most others.
 fn in_three_dims(tensor: &Tensor) -> Result<MaybeCopied<'_>> {
     tensor.copy_unless(collapse::<3>(tensor.sizes(), tensor.strides()).is_some())
 }

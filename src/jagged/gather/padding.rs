@@ -8,9 +8,8 @@ use crate::error::Result;
 use crate::torch::{DType, Device, Tensor};
 
 /// A padding element, repeated to the width of the widest access, so that a copy needs no dtype.
-#[repr(C)]
 #[derive(Clone, Copy)]
-pub struct Padding([u8; MAX_ACCESS_BYTES]);
+pub struct Padding(pub(super) [u8; MAX_ACCESS_BYTES]);
 
 impl Padding {
     pub const ZERO: Self = Self([0; MAX_ACCESS_BYTES]);
@@ -28,7 +27,7 @@ impl Padding {
         })
     }
 
-    /// Exact for int64, where a double would lose the low bits of an id.
+    /// It is exact for int64, where a double would lose the low bits of an id.
     pub fn integer(value: i64, dtype: DType) -> Result<Self> {
         match dtype {
             DType::I64 | DType::U64 => Ok(Self::repeat(bytes_of(&value))),
@@ -36,7 +35,7 @@ impl Padding {
         }
     }
 
-    /// PyTorch knows every dtype, for a few microseconds.
+    /// Lets PyTorch convert the value, which works for every dtype but takes a few microseconds.
     fn converted(value: f64, dtype: DType) -> Result<Self> {
         let mut double = Tensor::empty(&[1], DType::F64, Device::Cpu)?;
         double.elements_mut()[0] = value;
@@ -47,7 +46,7 @@ impl Padding {
         Self(std::array::from_fn(|index| element[index % element.len()]))
     }
 
-    /// `target` begins with an element.
+    /// Fills `target`, which must begin at the start of an element.
     pub fn fill(&self, target: &mut [u8]) {
         if self.0 == Self::ZERO.0 {
             return target.fill(0);

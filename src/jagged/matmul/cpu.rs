@@ -1,5 +1,5 @@
-//! Threads share out the rows of whichever tensor is being computed, and work in blocks of columns.
-//! Values of a single column are worked down that instead.
+//! Each thread takes some rows of the tensor that is being computed, and works in blocks of columns.
+//! If the values have a single column, it works down that column instead.
 
 use std::ops::Range;
 
@@ -9,7 +9,7 @@ use super::Matmul;
 use crate::common::number::{BLOCK_LEN, Wide, blocks, with_wide};
 use crate::common::offsets::{SegmentPosition, clamped};
 use crate::error::Result;
-use crate::jagged::place::fill_by_place;
+use crate::jagged::by_position::fill_by_position;
 use crate::jagged::rows::{HostMatrix, RowLayout};
 use crate::torch::{DType, Tensor, parallel};
 
@@ -20,7 +20,7 @@ pub fn weighted_sums(
     sums: &mut Tensor,
 ) -> Result<()> {
     with_factors(matmul, [weights, values], |factors| {
-        for_each_stretch(matmul, sums, |first, rows| {
+        for_each_chunk(matmul, sums, |first, rows| {
             with_wide!(factors.dtype, add_rows(factors, first, rows));
         });
     })
@@ -33,7 +33,7 @@ pub fn dot_products(
     weights: &mut Tensor,
 ) -> Result<()> {
     with_factors(matmul, [sums, values], |factors| {
-        for_each_stretch(matmul, weights, |first, rows| {
+        for_each_chunk(matmul, weights, |first, rows| {
             with_wide!(factors.dtype, multiply_rows(factors, first, rows));
         });
     })
@@ -77,8 +77,8 @@ fn with_factors(matmul: &Matmul, tensors: [&Tensor; 2], work: impl FnOnce(&Facto
     Ok(())
 }
 
-/// Shares out the rows of weights or sums. `work` gets the index of its first.
-fn for_each_stretch(matmul: &Matmul, output: &mut Tensor, work: impl Fn(usize, &mut [u8]) + Sync) {
+/// Divides the rows of weights or sums among threads. `work` gets the index of its first row.
+fn for_each_chunk(matmul: &Matmul, output: &mut Tensor, work: impl Fn(usize, &mut [u8]) + Sync) {
     let (num_rows, element_bytes) = (output.sizes()[0], output.dtype().size());
     let row_bytes = output.sizes()[1] * element_bytes;
     let bytes_read = matmul.mean_length().saturating_mul(matmul.head_width * element_bytes);
@@ -162,7 +162,7 @@ fn scale<W: Wide>(terms: &[W], factor: W, products: &mut [W]) {
     products.iter_mut().zip(terms).for_each(|(product, &term)| *product = factor.times(term));
 }
 
-/// With eight running sums, which the compiler keeps in a vector.
+/// Keeps eight running sums, which the compiler holds in one vector register.
 #[inline(always)]
 fn dot_product<W: Wide>(left: &[W], right: &[W]) -> W {
     let ((lefts, left_rest), (rights, right_rest)) =
@@ -176,20 +176,20 @@ fn dot_product<W: Wide>(left: &[W], right: &[W]) -> W {
 }
 
 fn scale_sums<W: Wide>(factors: &Factors, output: &mut Tensor) {
-    let fill = |buffers: &mut _, place: SegmentPosition, run: &mut [u8]| {
-        scale_run::<W>(factors, buffers, place, run);
+    let fill = |buffers: &mut _, found: SegmentPosition, run: &mut [u8]| {
+        scale_run::<W>(factors, buffers, found, run);
     };
-    fill_by_place(output, factors.offsets, || [[W::zeroed(); BLOCK_LEN]; 3], fill);
+    fill_by_position(output, factors.offsets, || [[W::zeroed(); BLOCK_LEN]; 3], fill);
 }
 
 #[multiversion(targets("x86_64+avx2"))]
 fn scale_run<W: Wide>(
     factors: &Factors<'_>,
     buffers: &mut [[W; BLOCK_LEN]; 3],
-    place: SegmentPosition,
+    found: SegmentPosition,
     run: &mut [u8],
 ) {
-    let Some((segment, first)) = place.inside() else { return run.fill(0) };
+    let Some((segment, first)) = found.inside() else { return run.fill(0) };
     let (dtype, [sums, weights]) = (factors.dtype, factors.matrices);
     let &Matmul { num_heads, head_width, max_length, .. } = factors.matmul;
     let [products, weight_buffer, buffer] = buffers;

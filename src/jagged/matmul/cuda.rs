@@ -1,59 +1,17 @@
-//! The twins of the structs in `csrc/jagged/matmul*`.
+//! Launches `csrc/jagged/matmul.cu` and `matmul_backward.cu`.
 
 use super::Matmul;
-use super::plan::Team;
+use super::plan::TeamShape;
 use crate::common::divisor::Divisor;
 use crate::common::layout::MAX_ACCESS_BYTES;
-use crate::cuda::{self, Indices, Status, Stream, VectorType};
+use crate::cuda::{self, Indices, VectorType};
 use crate::error::Result;
-use crate::jagged::rows::{DeviceMatrix, RowLayout};
+use crate::jagged::cuda::{JaggedOutput, MatmulArgs, StridedMatrix};
+use crate::jagged::rows::RowLayout;
 use crate::torch::{DType, Tensor};
 
-#[repr(C)]
-struct MatmulArgs {
-    weights: DeviceMatrix,
-    values: DeviceMatrix,
-    sums: DeviceMatrix,
-    output: *mut u8,
-    offsets: Indices,
-    num_rows: usize,
-    max_length: Divisor,
-    num_heads: Divisor,
-    units_per_head: Divisor,
-    units_per_row: u32,
-    vector_type: VectorType,
-}
-
-#[repr(C)]
-struct WeightedSumArgs {
-    matmul: MatmulArgs,
-    num_column_tiles: Divisor,
-    num_windows: usize,
-    partial_sums: *mut u8,
-    ragged_head_width: u32,
-    log2_column_lanes: u8,
-    log2_team_size: u8,
-    log2_window_rows: u8,
-}
-
-#[repr(C)]
-struct DotProductArgs {
-    matmul: MatmulArgs,
-    stretches_per_row: Divisor,
-    stretch_length: u32,
-    log2_column_lanes: u8,
-    log2_team_size: u8,
-}
-
-const _: () = assert!(size_of::<DotProductArgs>() == 200);
-const _: () = assert!(size_of::<MatmulArgs>() == 176);
-const _: () = assert!(size_of::<WeightedSumArgs>() == 216);
-
-unsafe extern "C" {
-    fn serrate_weighted_sum(args: &WeightedSumArgs, stream: Stream) -> Status;
-    fn serrate_dot_products(args: &DotProductArgs, stream: Stream) -> Status;
-    fn serrate_outer_products(args: &MatmulArgs, stream: Stream) -> Status;
-}
+cuda::declarations!("jagged/matmul.cu");
+cuda::declarations!("jagged/matmul_backward.cu");
 
 pub fn weighted_sums(
     gpu: i32,
@@ -68,17 +26,19 @@ pub fn weighted_sums(
     let is_ragged = aligned_unit == 1 && matmul.head_width > 2 && RowLayout::of(values).is_dense();
     let unit = if is_ragged { MAX_ACCESS_BYTES / dtype.size() } else { aligned_unit };
     let mut args = MatmulArgs::new(matmul, inputs, unit, sums);
-    args.values = DeviceMatrix::of(values, aligned_unit);
+    args.values = StridedMatrix::of(values, aligned_unit);
 
     let (units_per_row, longest) =
         (args.units_per_row as usize, matmul.max_length.min(matmul.num_rows));
-    // A small batch leaves threads to spare, which may as well suit the longest segments.
-    let spare_rows =
-        Team::ENOUGH_THREADS / matmul.num_segments / units_per_row * Team::ROWS_IN_FLIGHT;
-    let length = matmul.mean_length().max(spare_rows.min(longest));
-    let team = Team::for_sums(units_per_row, unit * dtype.size(), length, longest);
-    let has_windows = longest > team.most_rows;
-    let num_windows = if has_windows { matmul.num_rows.div_ceil(team.most_rows) } else { 0 };
+    let length = TeamShape::length_to_suit(
+        matmul.num_segments,
+        units_per_row,
+        matmul.mean_length(),
+        longest,
+    );
+    let team = TeamShape::for_sums(units_per_row, unit * dtype.size(), length, longest);
+    let has_windows = longest > team.max_rows;
+    let num_windows = if has_windows { matmul.num_rows.div_ceil(team.max_rows) } else { 0 };
     let wide = if dtype.size() == 2 { DType::F32 } else { dtype };
     let allocate = || Tensor::empty(&[num_windows, 2, units_per_row, unit], wide, sums.device());
     let mut partial_sums = has_windows.then(allocate).transpose()?;
@@ -90,7 +50,7 @@ pub fn weighted_sums(
         ragged_head_width: if is_ragged { matmul.head_width as u32 } else { 0 },
         log2_column_lanes: team.column_lanes.ilog2() as u8,
         log2_team_size: (team.column_lanes * team.row_lanes).ilog2() as u8,
-        log2_window_rows: team.most_rows.ilog2() as u8,
+        log2_window_rows: team.max_rows.ilog2() as u8,
     };
     // SAFETY: all tensors are on `gpu`, and have one dtype and the sizes of `matmul`.
     unsafe { cuda::launch(gpu, serrate_weighted_sum, &args) }
@@ -106,11 +66,12 @@ pub fn dot_products(
     let inputs = [None, Some(values), Some(sums)];
     let unit = matmul.widest_unit(inputs);
     let unit_bytes = unit * values.dtype().size();
-    let team = Team::for_dot_products(matmul.head_width / unit, unit_bytes, matmul.mean_length());
+    let team =
+        TeamShape::for_dot_products(matmul.head_width / unit, unit_bytes, matmul.mean_length());
     let args = DotProductArgs {
         matmul: MatmulArgs::new(matmul, inputs, unit, weights),
-        stretches_per_row: matmul.max_length.div_ceil(team.most_rows).into(),
-        stretch_length: team.most_rows as u32,
+        stretches_per_row: matmul.max_length.div_ceil(team.max_rows).into(),
+        stretch_length: team.max_rows as u32,
         log2_column_lanes: team.column_lanes.ilog2() as u8,
         log2_team_size: (team.column_lanes * team.row_lanes).ilog2() as u8,
     };
@@ -126,12 +87,16 @@ pub fn outer_products(
     values: &mut Tensor,
 ) -> Result<()> {
     let inputs = [Some(weights), None, Some(sums)];
-    let args = MatmulArgs::new(matmul, inputs, matmul.widest_unit(inputs), values);
+    let unit = matmul.widest_unit(inputs);
+    let args = OuterProductArgs {
+        matmul: MatmulArgs::new(matmul, inputs, unit, values),
+        output: JaggedOutput::new(gpu, values, matmul.offsets, unit),
+    };
     // SAFETY: as above.
     unsafe { cuda::launch(gpu, serrate_outer_products, &args) }
 }
 
-/// Two of the weights, the values and the sums.
+/// The weights, the values and the sums, with `None` for the one that is being computed.
 type Inputs<'a> = [Option<&'a Tensor>; 3];
 
 impl Matmul<'_> {
@@ -146,7 +111,7 @@ impl MatmulArgs {
     fn new(matmul: &Matmul, inputs: Inputs, unit: usize, output: &mut Tensor) -> Self {
         let ([weights, values, sums], units_per_head) = (inputs, matmul.head_width.div_ceil(unit));
         let matrix = |input: Option<&Tensor>, unit| {
-            input.map(|input| DeviceMatrix::of(input, unit)).unwrap_or_default()
+            input.map(|input| StridedMatrix::of(input, unit)).unwrap_or_default()
         };
         Self {
             weights: matrix(weights, 1),

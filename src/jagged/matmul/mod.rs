@@ -6,6 +6,7 @@
 //! `sums`, and each gradient one of the other two tensors.
 
 mod cpu;
+#[allow(unsafe_code)]
 mod cuda;
 mod plan;
 
@@ -94,12 +95,12 @@ struct Matmul<'a> {
     num_heads: usize,
     head_width: usize,
     max_length: usize,
-    /// Of the values.
+    /// The rows of the values.
     num_rows: usize,
 }
 
 impl<'a> Matmul<'a> {
-    /// From the sizes of the weights and of the values.
+    /// Takes the sizes of the weights and of the values.
     fn new(sizes: [[usize; 2]; 2], offsets: &'a Tensor, device: Device) -> Result<Self> {
         let [[num_vectors, max_length], [num_rows, width]] = sizes;
         let num_segments = shape::level("a_offsets", offsets, num_rows, device)?;
@@ -116,7 +117,7 @@ impl<'a> Matmul<'a> {
         Ok(Self { offsets, num_segments, num_heads, head_width, max_length, num_rows })
     }
 
-    /// An estimate, since only the device may see the offsets.
+    /// Estimates the mean segment, since only the device may see the offsets.
     fn mean_length(&self) -> usize {
         (self.num_rows / self.num_segments).min(self.max_length)
     }

@@ -1,20 +1,20 @@
-//! Measures a selection, and adds up each row's copies from a list for each segment.
+//! Measured a selection, and adds up each row's copies by following a linked list for its segment.
 
 use std::iter::successors;
 
-use super::{Measures, Selection};
+use super::{Measured, Selection};
 use crate::common::check::{self, Item};
 use crate::common::number::{BLOCK_LEN, Wide, blocks, with_wide};
 use crate::common::offsets::SegmentPosition;
 use crate::error::{Result, ensure};
-use crate::jagged::place::fill_by_place;
+use crate::jagged::by_position::fill_by_position;
 use crate::torch::{DType, Device, Tensor};
 
 pub fn measure(
     lengths: &[i64],
     indices: &[i64],
     num_rows: usize,
-    measures: &mut Measures,
+    measured: &mut Measured,
 ) -> Result<()> {
     let mut total = 0_usize;
     for (segment, &length) in lengths.iter().enumerate() {
@@ -24,14 +24,14 @@ pub fn measure(
         total <= num_rows,
         "lengths must add up to at most the {num_rows} rows of the values, got {total}"
     );
-    measures.source_counts.elements_mut().copy_from_slice(lengths);
-    let counts = measures.output_counts.elements_mut::<i64>();
-    let picks = counts.iter_mut().zip(measures.segments.elements_mut()).zip(indices);
-    for (place, ((count, segment), &index)) in picks.enumerate() {
-        let index = check::below(Item("indices", place), index, lengths.len())?;
+    measured.source_counts.elements_mut().copy_from_slice(lengths);
+    let counts = measured.output_counts.elements_mut::<i64>();
+    let picks = counts.iter_mut().zip(measured.segments.elements_mut()).zip(indices);
+    for (position, ((count, segment), &index)) in picks.enumerate() {
+        let index = check::below(Item("indices", position), index, lengths.len())?;
         (*segment, *count) = (index as i32, lengths[index]);
     }
-    let selected_lengths = &mut measures.selected_lengths;
+    let selected_lengths = &mut measured.selected_lengths;
     i64::narrow(counts, selected_lengths.dtype(), selected_lengths.bytes_mut());
     Ok(())
 }
@@ -52,7 +52,7 @@ pub fn index_add(grad: &Tensor, selection: Selection, sums: &mut Tensor) -> Resu
 }
 
 struct Copies<'a> {
-    /// Contiguous, so that a run of rows is one slice.
+    /// It is contiguous, so that a run of rows is one slice.
     grad: &'a Tensor,
     /// A linked list for each segment, of the selections that name it. It ends with -1.
     first: &'a [i64],
@@ -61,14 +61,14 @@ struct Copies<'a> {
 }
 
 impl Copies<'_> {
-    /// For each copy of the row at `place`, the bytes of `grad` from there on.
-    fn of(&self, place: &SegmentPosition) -> impl Iterator<Item = &[u8]> + Clone {
+    /// Yields, for each copy of the row that was `found`, the bytes of `grad` from there on.
+    fn of(&self, found: &SegmentPosition) -> impl Iterator<Item = &[u8]> + Clone {
         let output_offsets: &[i64] = self.selection.output_offsets.elements();
         let (bytes, row_bytes) =
             (self.grad.bytes(), self.grad.sizes()[1] * self.grad.dtype().size());
         let link = |selected: i64| usize::try_from(selected).ok();
-        let first = place.segment.and_then(|segment| link(self.first[segment]));
-        let position = place.position.unwrap_or(0);
+        let first = found.segment.and_then(|segment| link(self.first[segment]));
+        let position = found.position.unwrap_or(0);
         successors(first, move |&selected| link(self.next[selected])).filter_map(move |selected| {
             let row = (output_offsets[selected] as usize).checked_add(position)?;
             bytes.get(row.checked_mul(row_bytes)?..)
@@ -79,8 +79,8 @@ impl Copies<'_> {
 fn add_copies<W: Wide>(copies: &Copies, output: &mut Tensor) {
     let dtype = output.dtype();
     let fill =
-        |[sums, buffer]: &mut [[W; BLOCK_LEN]; 2], place: SegmentPosition, run: &mut [u8]| {
-            let copies = copies.of(&place);
+        |[sums, buffer]: &mut [[W; BLOCK_LEN]; 2], found: SegmentPosition, run: &mut [u8]| {
+            let copies = copies.of(&found);
             for (elements, block) in blocks(run, dtype) {
                 let sums = &mut sums[..elements.len()];
                 sums.fill(W::zeroed());
@@ -94,5 +94,5 @@ fn add_copies<W: Wide>(copies: &Copies, output: &mut Tensor) {
             }
         };
     let source_offsets = copies.selection.source_offsets.elements();
-    fill_by_place(output, source_offsets, || [[W::zeroed(); BLOCK_LEN]; 2], fill);
+    fill_by_position(output, source_offsets, || [[W::zeroed(); BLOCK_LEN]; 2], fill);
 }

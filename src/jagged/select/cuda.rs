@@ -1,56 +1,28 @@
-//! The twins of the structs in `csrc/jagged/select.cu`.
+//! Launches `csrc/jagged/select.cu`.
 
-use super::{Measures, Selection};
+use super::{Measured, Selection};
 use crate::common::sort::Sort;
-use crate::cuda::{self, Indices, Status, Stream, VectorType};
+use crate::cuda::{self, Indices, VectorType};
 use crate::error::Result;
-use crate::jagged::cuda::JaggedOutput;
-use crate::jagged::rows::{DeviceMatrix, RowLayout};
+use crate::jagged::cuda::{JaggedOutput, StridedMatrix};
+use crate::jagged::rows::RowLayout;
 use crate::torch::{DType, Tensor};
 
-#[repr(C)]
-struct MeasureArgs {
-    lengths: Indices,
-    indices: Indices,
-    selected_lengths: *mut u8,
-    source_counts: *mut u8,
-    output_counts: *mut u8,
-    segments: *mut u8,
-}
-
-#[repr(C)]
-struct IndexAddArgs {
-    output: JaggedOutput,
-    grad: DeviceMatrix,
-    num_grad_rows: usize,
-    segments: *const u8,
-    first_rows: *const u8,
-    num_selections: usize,
-    bounds: *mut u8,
-    vector_type: VectorType,
-}
-
-const _: () = assert!(size_of::<MeasureArgs>() == 96);
-const _: () = assert!(size_of::<IndexAddArgs>() == 136);
-
-unsafe extern "C" {
-    fn serrate_measure_selection(args: &MeasureArgs, stream: Stream) -> Status;
-    fn serrate_index_add(args: &IndexAddArgs, stream: Stream) -> Status;
-}
+cuda::declarations!("jagged/select.cu");
 
 pub fn measure(
     gpu: i32,
     lengths: &Tensor,
     indices: &Tensor,
-    measures: &mut Measures,
+    measured: &mut Measured,
 ) -> Result<()> {
     let args = MeasureArgs {
         lengths: Indices::of(lengths),
         indices: Indices::of(indices),
-        selected_lengths: measures.selected_lengths.as_mut_ptr(),
-        source_counts: measures.source_counts.as_mut_ptr(),
-        output_counts: measures.output_counts.as_mut_ptr(),
-        segments: measures.segments.as_mut_ptr(),
+        selected_lengths: measured.selected_lengths.as_mut_ptr(),
+        source_counts: measured.source_counts.as_mut_ptr(),
+        output_counts: measured.output_counts.as_mut_ptr(),
+        segments: measured.segments.as_mut_ptr(),
     };
     // SAFETY: all tensors are on `gpu`, and `measure` gives each its size and dtype.
     unsafe { cuda::launch(gpu, serrate_measure_selection, &args) }
@@ -63,8 +35,8 @@ pub fn index_add(gpu: i32, grad: &Tensor, selection: Selection, sums: &mut Tenso
     let mut bounds = Tensor::empty(source_offsets.sizes(), DType::I64, sums.device())?;
     let unit = RowLayout::of(grad).widest_unit();
     let args = IndexAddArgs {
-        output: JaggedOutput::new(sums, source_offsets, unit),
-        grad: DeviceMatrix::of(grad, unit),
+        output: JaggedOutput::new(gpu, sums, source_offsets, unit),
+        grad: StridedMatrix::of(grad, unit),
         num_grad_rows: grad.sizes()[0],
         segments: segments.as_ptr(),
         first_rows: first_rows.as_ptr(),

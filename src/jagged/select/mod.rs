@@ -1,12 +1,14 @@
 //! Selects segments by index, and adds their gradients back up.
 
 mod cpu;
+#[allow(unsafe_code)]
 mod cuda;
 
 use super::gather::Gather;
+use super::selection::Selection;
 use super::{cumsum, shape};
 use crate::common::check;
-use crate::error::{Result, ensure, invalid};
+use crate::error::{Result, ensure};
 use crate::torch::{DType, Device, Op, Tensor, op};
 
 pub const SELECT: Op = op!(
@@ -15,7 +17,7 @@ pub const SELECT: Op = op!(
     select_for_python,
 );
 
-/// The rows and the lengths, and then the selection, which spares the gradient three launches.
+/// Returns the rows, the lengths and then the selection, which spares the gradient three launches.
 fn select_for_python(
     values: &Tensor,
     lengths: &Tensor,
@@ -54,7 +56,7 @@ pub const INDEX_ADD: Op = op!(
     index_add,
 );
 
-/// For each row of the values, the sum of its copies in `grad`, added in the order of `indices`.
+/// Sums the copies that `grad` has of each row of the values, in the order of `indices`.
 pub fn index_add(grad: &Tensor, selection: &[Tensor], num_rows: i64) -> Result<Tensor> {
     check::dtype("grad_output", grad, DType::NUMBERS)?;
     let [_, width] = shape::matrix("grad_output", grad)?;
@@ -69,46 +71,16 @@ pub fn index_add(grad: &Tensor, selection: &[Tensor], num_rows: i64) -> Result<T
     Ok(sums)
 }
 
-/// Which segments are selected, and where they are. On a GPU, a negative length counts as 0.
-#[derive(Clone, Copy)]
-pub struct Selection<'a> {
-    /// `indices` as int32, with the number of segments for one that is out of range.
-    pub segments: &'a Tensor,
-    /// Both are int64, since int32 lengths may add up to more than 2^31.
-    pub source_offsets: &'a Tensor,
-    pub output_offsets: &'a Tensor,
-}
-
-impl<'a> Selection<'a> {
-    fn of(tensors: &'a [Tensor], device: Device) -> Result<Self> {
-        let fits = |tensor: &Tensor, dtype| {
-            (tensor.dtype(), tensor.device(), tensor.rank()) == (dtype, device, 1)
-                && tensor.is_contiguous()
-        };
-        match tensors {
-            [segments, source_offsets, output_offsets]
-                if fits(segments, DType::I32)
-                    && fits(source_offsets, DType::I64)
-                    && fits(output_offsets, DType::I64)
-                    && !source_offsets.is_empty()
-                    && output_offsets.numel() == segments.numel() + 1 =>
-            {
-                Ok(Self { segments, source_offsets, output_offsets })
-            }
-            _ => Err(invalid!("selection must be what the forward pass returned on {device}")),
-        }
-    }
-}
-
-/// What one pass over `lengths` and `indices` writes.
-struct Measures {
+/// The tensors that one pass over `lengths` and `indices` writes.
+struct Measured {
     selected_lengths: Tensor,
     source_counts: Tensor,
     output_counts: Tensor,
     segments: Tensor,
 }
 
-/// `lengths` divide `num_rows` rows. Returns the selected lengths, and the tensors of a [`Selection`].
+/// Returns the selected lengths and the tensors of a [`Selection`], for `lengths` that divide
+/// `num_rows` rows.
 pub fn measure(
     lengths: &Tensor,
     indices: &Tensor,
@@ -119,7 +91,7 @@ pub fn measure(
     check::indices("indices", indices, device)?;
     check::countable("lengths", lengths)?;
 
-    let mut measures = Measures {
+    let mut measured = Measured {
         selected_lengths: Tensor::empty(indices.sizes(), lengths.dtype(), device)?,
         source_counts: Tensor::empty(lengths.sizes(), DType::I64, device)?,
         output_counts: Tensor::empty(indices.sizes(), DType::I64, device)?,
@@ -128,11 +100,11 @@ pub fn measure(
     match device {
         _ if lengths.is_empty() && indices.is_empty() => {}
         Device::Cpu => {
-            cpu::measure(&lengths.indices()?, &indices.indices()?, num_rows, &mut measures)?
+            cpu::measure(&lengths.indices()?, &indices.indices()?, num_rows, &mut measured)?
         }
-        Device::Cuda(gpu) => cuda::measure(gpu, lengths, indices, &mut measures)?,
+        Device::Cuda(gpu) => cuda::measure(gpu, lengths, indices, &mut measured)?,
     }
-    let source_offsets = cumsum::complete(&measures.source_counts)?;
-    let output_offsets = cumsum::complete(&measures.output_counts)?;
-    Ok((measures.selected_lengths, [measures.segments, source_offsets, output_offsets]))
+    let source_offsets = cumsum::complete(&measured.source_counts)?;
+    let output_offsets = cumsum::complete(&measured.output_counts)?;
+    Ok((measured.selected_lengths, [measured.segments, source_offsets, output_offsets]))
 }

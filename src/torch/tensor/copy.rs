@@ -29,7 +29,7 @@ impl Tensor {
         self.copy_to(dtype, self.device)
     }
 
-    /// From a GPU, this waits for the stream.
+    /// Copies the tensor to the CPU. From a GPU, this waits for the stream.
     pub fn to_host(&self) -> Result<Self> {
         self.copy_to(self.dtype, Device::Cpu)
     }
@@ -62,13 +62,13 @@ impl Tensor {
         }
     }
 
-    /// With all dims after the first contiguous.
+    /// Copies the tensor unless the dims after the first are contiguous.
     pub fn with_dense_rows(&self) -> Result<MaybeCopied<'_>> {
         let row = collapse(&self.sizes()[1..], &self.strides()[1..]);
         self.copy_unless(row.is_some_and(|[row]| row.size <= 1 || row.stride == 1))
     }
 
-    /// The elements in row-major order, one stride apart.
+    /// Copies the tensor unless its elements, in row-major order, are one stride apart.
     #[inline]
     pub fn flattened(&self) -> Result<(MaybeCopied<'_>, Dim)> {
         let flat = self.flat();
@@ -76,7 +76,7 @@ impl Tensor {
         Ok((self.copy_unless(flat.is_some())?, dim))
     }
 
-    /// Itself, or a copy if its elements are misaligned, as `torch.frombuffer` allows.
+    /// Copies the tensor if its elements are misaligned, which `torch.frombuffer` allows.
     #[inline]
     pub(in crate::torch) fn aligned(self) -> Result<Self> {
         if self.is_aligned() { Ok(self) } else { self.copy_as(self.dtype) }

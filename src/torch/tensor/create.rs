@@ -1,4 +1,4 @@
-//! New tensors.
+//! Allocates tensors.
 
 use std::ffi::c_void;
 use std::ptr;
@@ -37,8 +37,8 @@ impl Tensor {
         Ok(tensor)
     }
 
-    /// Like [`Self::empty`], in the memory that `allocate` returns for a number of bytes, which is
-    /// never zero. Its owner is dropped with the last view of the tensor, on any thread.
+    /// Makes an empty tensor in memory from `allocate`, which is never asked for zero bytes. The
+    /// memory's owner is dropped with the last view of the tensor, on any thread.
     ///
     /// # Safety
     /// While its owner lives, the memory is usable on `device`, and nothing else uses it.

@@ -31,7 +31,8 @@ impl Tensor {
         bytemuck::cast_slice_mut(self.bytes_mut())
     }
 
-    /// Ids or offsets, which are one stride apart, as int64, copied unless that is what its memory holds.
+    /// Returns ids or offsets as int64, with a copy unless they are contiguous int64 already. They
+    /// must be one stride apart.
     pub fn indices(&self) -> Result<Cow<'_, [i64]>> {
         let Dim { size: len, stride } = self.flat().expect("the indices are one stride apart");
         match self.dtype {

@@ -10,7 +10,7 @@ use crate::torch::{DType, Device, abi};
 /// it like any tensor, works out what must change, and then [stores](Self::store_index) that.
 pub struct InPlace {
     target: Tensor,
-    /// What is read, if the target's elements are misaligned.
+    /// The copy that is read, if the target's elements are misaligned.
     copy: Option<Tensor>,
 }
 
@@ -24,13 +24,13 @@ impl InPlace {
         Ok(Self { target, copy })
     }
 
-    /// That it is contiguous and aligned, so that it can be written as a block of memory.
+    /// Checks that it is contiguous and aligned, so that it can be written as a block of memory.
     pub fn check_is_plain(&self, name: &str) -> Result<()> {
         ensure!(self.copy.is_none(), "{name} must be aligned to the size of its elements");
         self.check_is_contiguous(name)
     }
 
-    /// The first element's address, for a CUDA kernel or if it [is plain](Self::check_is_plain).
+    /// The first element's address. On the CPU, the tensor must [be plain](Self::check_is_plain).
     pub fn as_target(&self) -> *mut u8 {
         assert!(self.copy.is_none(), "PyTorch aligns the elements of a GPU tensor");
         self.target.data

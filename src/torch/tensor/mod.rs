@@ -75,10 +75,10 @@ impl Tensor {
         }
     }
 
-    /// For a tensor that we have just made, of which only the layout needs reading.
+    /// Wraps a tensor that we have just made, of which only the layout needs reading.
     ///
     /// # Safety
-    /// As for [`Self::from_handle`], and the other arguments describe the tensor.
+    /// The caller owns the tensor handle `raw`, and the other arguments describe that tensor.
     #[inline]
     unsafe fn from_new_handle(
         raw: Handle,
@@ -93,7 +93,8 @@ impl Tensor {
         Ok(Self { handle, data, dtype, device, rank, sizes: sizes.cast(), strides: strides.cast() })
     }
 
-    /// Sharded training frees storages under live tensors, so a storage may be too small.
+    /// Reads the address, if the elements fit the storage. Sharded training frees storages under
+    /// live tensors, so a storage may be too small.
     #[inline(always)]
     fn with_data(mut self) -> Result<Self> {
         let span = self.span();
@@ -141,7 +142,7 @@ impl Tensor {
         bytemuck::cast_slice(self.sizes())
     }
 
-    /// In elements.
+    /// The strides are in elements.
     pub fn strides(&self) -> &[usize] {
         // SAFETY: the tensor owns `rank` strides, none of them negative.
         unsafe { slice::from_raw_parts(self.strides, self.rank) }

@@ -9,7 +9,7 @@ use super::{MaybeCopied, Tensor};
 use crate::error::Result;
 use crate::torch::abi;
 
-/// A part of another tensor, to be read.
+/// A read-only part of another tensor.
 pub struct View<'a>(Tensor, PhantomData<&'a Tensor>);
 
 impl Deref for View<'_> {
@@ -44,7 +44,7 @@ impl Tensor {
         Ok(View(view, PhantomData))
     }
 
-    /// Some elements of a vector.
+    /// A range of the elements of a 1-D tensor.
     pub fn part(&self, range: Range<usize>) -> Result<View<'_>> {
         assert!(self.rank == 1 && range.start <= range.end && range.end <= self.sizes()[0]);
         let start = range.start * self.strides()[0];

@@ -6,12 +6,12 @@ use crate::common::layout::Dim;
 use crate::common::offsets::{SegmentPosition, Walk};
 use crate::error::Result;
 use crate::jagged::gather::{Gather, Locator, child_counts};
-use crate::jagged::select::Selection;
+use crate::jagged::selection::Selection;
 use crate::torch::Tensor;
 
 /// What the output holds from some row on: copied rows and then padding, one row or more in all.
 pub struct Run {
-    /// In bytes.
+    /// The byte offset of the first copied row.
     pub source_offset: usize,
     pub num_copied: usize,
     pub num_rows: usize,
@@ -37,7 +37,7 @@ type Locate<'a> = dyn Fn(usize, &mut Walk) -> Run + Sync + 'a;
 
 pub struct Runs<'a> {
     pub at: Box<Locate<'a>>,
-    /// In bytes, between the source rows of a run.
+    /// The bytes between the source rows of a run.
     pub row_stride: usize,
 }
 
@@ -52,7 +52,7 @@ impl<'a> Runs<'a> {
         }
     }
 
-    /// Walks down the levels. A run ends with the segment in which the walk does.
+    /// Walks down the levels. A run ends with the segment at which the walk ends.
     fn from_jagged(values: &Tensor, offsets: &'a [Tensor], sizes: &[usize]) -> Result<Self> {
         struct Level<'a> {
             offsets: Cow<'a, [i64]>,
@@ -94,7 +94,7 @@ impl<'a> Runs<'a> {
             (dense.sizes()[levels.len()], dense.stride_bytes(levels.len()));
         let row_level = levels.pop().expect("there is a level");
 
-        // Where in `dense` a segment of the last level begins, unless it is dropped.
+        // The byte offset at which a segment of the last level begins, unless it is dropped.
         let offset_of = move |mut item: usize| {
             let mut offset = 0;
             for (depth, level) in levels.iter().enumerate().rev() {
@@ -107,12 +107,12 @@ impl<'a> Runs<'a> {
             Some(offset + item * dense.stride_bytes(0))
         };
         let at = move |row: usize, walk: &mut Walk| {
-            let place = walk.to(row, &row_level);
-            let run = place.inside().and_then(|(segment, position)| {
+            let found = walk.to(row, &row_level);
+            let run = found.inside().and_then(|(segment, position)| {
                 let offset = offset_of(segment)?;
-                Some(Run::of_rows(offset, row_stride, position, max_length, place.items_left))
+                Some(Run::of_rows(offset, row_stride, position, max_length, found.items_left))
             });
-            run.unwrap_or(Run::padding(place.items_left))
+            run.unwrap_or(Run::padding(found.items_left))
         };
         Ok(Self { at: Box::new(at), row_stride })
     }
@@ -123,11 +123,11 @@ impl<'a> Runs<'a> {
         let source_offsets: &[i64] = selection.source_offsets.elements();
         let segments: &[i32] = selection.segments.elements();
         let at = move |row: usize, walk: &mut Walk| {
-            let place = walk.to(row, output_offsets);
-            let first = place.inside().map_or(num_rows, |(selected, position)| {
+            let found = walk.to(row, output_offsets);
+            let first = found.inside().map_or(num_rows, |(selected, position)| {
                 (source_offsets[segments[selected] as usize] as usize).saturating_add(position)
             });
-            Run::of_rows(0, row_stride, first, num_rows, place.items_left)
+            Run::of_rows(0, row_stride, first, num_rows, found.items_left)
         };
         Ok(Self { at: Box::new(at), row_stride })
     }

@@ -1,4 +1,4 @@
-//! Threads take equal stretches of the output. A combination works through its stretch in blocks
+//! Threads take equal chunks of the output. A combination works through its chunk in blocks
 //! that stay in the L1 cache.
 
 mod locate;
@@ -16,33 +16,33 @@ use crate::torch::{DType, Tensor, parallel};
 
 pub fn copy(gather: &Gather, output: &mut Tensor) -> Result<()> {
     let reader = Reader::of(gather)?;
-    for_each_stretch(output, |first, stretch| reader.read(first, &mut Walk::default(), stretch));
+    for_each_chunk(output, |first, chunk| reader.read(first, &mut Walk::default(), chunk));
     Ok(())
 }
 
 pub fn combine(combination: &Combination, output: &mut Tensor) -> Result<()> {
     let inputs: Vec<_> = combination.inputs().map(Reader::of).collect::<Result<_>>()?;
     let arithmetic = combination.arithmetic;
-    for_each_stretch(output, |first, stretch| {
-        with_wide!(arithmetic.precision, combine_stretch(&inputs, arithmetic, first, stretch));
+    for_each_chunk(output, |first, chunk| {
+        with_wide!(arithmetic.precision, combine_chunk(&inputs, arithmetic, first, chunk));
     });
     Ok(())
 }
 
-/// `work` gets the index of a stretch's first element.
-fn for_each_stretch(output: &mut Tensor, work: impl Fn(usize, &mut [u8]) + Sync) {
+/// Divides the output among threads. `work` gets the index of a chunk's first element.
+fn for_each_chunk(output: &mut Tensor, work: impl Fn(usize, &mut [u8]) + Sync) {
     let element_bytes = output.dtype().size();
     let task_len = parallel::task_len(output.numel(), element_bytes);
     let tasks = output.bytes_mut().chunks_mut(task_len * element_bytes).enumerate();
-    parallel::for_each(tasks, |(task, stretch)| work(task * task_len, stretch));
+    parallel::for_each(tasks, |(task, chunk)| work(task * task_len, chunk));
 }
 
 #[multiversion(targets("x86_64+avx2"))]
-fn combine_stretch<W: Wide>(
+fn combine_chunk<W: Wide>(
     inputs: &[Reader<'_>],
     arithmetic: Arithmetic,
     first: usize,
-    stretch: &mut [u8],
+    chunk: &mut [u8],
 ) {
     let Arithmetic { operation, precision, output_dtype } = arithmetic;
     let [mut results, mut operands] = [[W::zeroed(); BLOCK_LEN]; 2];
@@ -50,7 +50,7 @@ fn combine_stretch<W: Wide>(
     let stored: &mut [u8] = cast_slice_mut(&mut stored);
     let mut walks = vec![Walk::default(); inputs.len()];
 
-    for (columns, block) in blocks(stretch, output_dtype) {
+    for (columns, block) in blocks(chunk, output_dtype) {
         let (results, operands) = (&mut results[..columns.len()], &mut operands[..columns.len()]);
         for (index, (input, walk)) in inputs.iter().zip(&mut walks).enumerate() {
             let values = if index == 0 { &mut *results } else { &mut *operands };

@@ -1,4 +1,4 @@
-//! Reads any stretch of a gather's output.
+//! Reads any chunk of a gather's output.
 
 use super::locate::Runs;
 use crate::common::offsets::Walk;
@@ -26,7 +26,7 @@ impl<'a> Reader<'a> {
         })
     }
 
-    /// What `read` would put in `buffer`, but left in the source if it is in one piece there.
+    /// Returns what `read` would put in `buffer`, without a copy if the source has it contiguously.
     pub fn view<'b>(&'b self, first: usize, walk: &mut Walk, buffer: &'b mut [u8]) -> &'b [u8] {
         let RowLayout { width, element_bytes, .. } = self.row;
         let (row_bytes, skipped) = (width * element_bytes, first % width * element_bytes);

@@ -1,7 +1,7 @@
-// Computes each row of a jagged output from its place: its segment, and its position in that.
+// Computes each row of a jagged output from its segment and its position in that segment.
 //
-// A block owns a tile of the output, whose pieces are rows. What it computes is a Rule:
-//   describe(segment, position)   is as for `look_up_rows`, and its entries are Rows.
+// A block owns a tile of the output, whose spans are rows. A Rule says what it computes:
+//   describe(segment, position)   returns a run of Rows, as `look_up_rows` requires.
 //   start(row, column)            issues the loads for one Unit of a row.
 //   finish(started, row, column)  returns that Unit, once the thread has started all of its own.
 // Every output element is written exactly once.
@@ -12,16 +12,14 @@
 
 namespace serrate::jagged {
 
-struct JaggedOutput {
+struct JaggedOutput {  // [rust: private]
   void* data;
-  Extent extent;
-  Indices offsets;  // one or more
+  OutputShape shape;
+  Indices offsets;  // There is at least one.
 };
 
-static_assert(sizeof(JaggedOutput) == 64);
-
 template <class Rule>
-__global__ __launch_bounds__(kTileThreads) void by_place_kernel(
+__global__ __launch_bounds__(kTileThreads) void by_position_kernel(
     const Tiling tiling, const __grid_constant__ JaggedOutput output,
     const __grid_constant__ Rule rule) {
   using Row = typename Rule::Row;
@@ -32,7 +30,7 @@ __global__ __launch_bounds__(kTileThreads) void by_place_kernel(
 
   const auto unit_at = [](int i) { return i * kTileThreads + threadIdx.x; };
   const auto row_and_column = [&](int i) {
-    const auto [row, column] = tile.piece_and_column(min(unit_at(i), tile.num_units - 1));
+    const auto [row, column] = tile.span_and_column(min(unit_at(i), tile.num_units - 1));
     return Division<uint32_t>{row,
                               row == 0 ? column + static_cast<uint32_t>(tile.skipped) : column};
   };
@@ -52,10 +50,10 @@ __global__ __launch_bounds__(kTileThreads) void by_place_kernel(
 }
 
 template <class Rule>
-cudaError_t launch_by_place(const JaggedOutput& output, const Rule& rule, cudaStream_t stream) {
-  const Tiling tiling(output.extent, kTileThreads * Rule::kUnitsPerThread);
+cudaError_t launch_by_position(const JaggedOutput& output, const Rule& rule, cudaStream_t stream) {
+  const Tiling tiling(output.shape, kTileThreads * Rule::kUnitsPerThread);
   const Grid grid = tiling.grid(sizeof(typename Rule::Row));
-  return launch(by_place_kernel<Rule>, grid, stream, tiling, output, rule);
+  return launch(by_position_kernel<Rule>, grid, stream, tiling, output, rule);
 }
 
 }  // namespace serrate::jagged

@@ -1,25 +1,14 @@
-//! Each element's position in its segment: starts `[0, 2, 2]` and a size of 5 give `[0, 1, 0, 1, 2]`.
+//! Finds each element's position in its segment: starts `[0, 2, 2]` and a size of 5 give
+//! `[0, 1, 0, 1, 2]`.
 
-use super::place::fill_by_place;
+#[allow(unsafe_code)]
+mod cuda;
+
+use super::by_position::fill_by_position;
 use crate::common::check;
 use crate::common::offsets::SegmentPosition;
-use crate::cuda::{self, Indices, Status, Stream};
 use crate::error::Result;
 use crate::torch::{DType, Device, Element, Op, Tensor, op};
-
-/// The twin of the struct in `csrc/jagged/range.cu`.
-#[repr(C)]
-struct RangeArgs {
-    starts: Indices,
-    output: *mut u8,
-    size: usize,
-}
-
-const _: () = assert!(size_of::<RangeArgs>() == 48);
-
-unsafe extern "C" {
-    fn serrate_offsets_range(args: &RangeArgs, stream: Stream) -> Status;
-}
 
 pub const OFFSETS_RANGE: Op =
     op!("offsets_range(Tensor offsets, SymInt range_size) -> Tensor", offsets_range);
@@ -40,22 +29,17 @@ pub fn offsets_range(starts: &Tensor, size: i64) -> Result<Tensor> {
             count(&starts.indices()?, &mut positions, |i| i as i32)
         }
         Device::Cpu => count(&starts.indices()?, &mut positions, |i| i as i64),
-        Device::Cuda(gpu) => {
-            let args =
-                RangeArgs { starts: Indices::of(starts), output: positions.as_mut_ptr(), size };
-            // SAFETY: both tensors are on `gpu`, have one dtype, and are not empty.
-            unsafe { cuda::launch(gpu, serrate_offsets_range, &args) }?;
-        }
+        Device::Cuda(gpu) => cuda::count(gpu, starts, &mut positions)?,
     }
     Ok(positions)
 }
 
 fn count<T: Element>(starts: &[i64], positions: &mut Tensor, cast: impl Fn(usize) -> T + Sync) {
-    let fill = |(): &mut (), place: SegmentPosition, run: &mut [u8]| {
-        let Some(first) = place.position else { return run.fill(0) };
+    let fill = |(): &mut (), found: SegmentPosition, run: &mut [u8]| {
+        let Some(first) = found.position else { return run.fill(0) };
         for (index, slot) in bytemuck::cast_slice_mut(run).iter_mut().enumerate() {
             *slot = cast(first.wrapping_add(index));
         }
     };
-    fill_by_place(positions, starts, || (), fill);
+    fill_by_position(positions, starts, || (), fill);
 }
