@@ -27,22 +27,31 @@
 //! Inside, each op is a schema beside a safe function that checks its arguments, allocates its
 //! outputs and runs a CPU kernel or a CUDA launcher. `docs/architecture.md` is the tour.
 
+// The modules that may use `unsafe` say so: those that speak to PyTorch or the driver, and each
+// `cuda.rs`, which launches kernels.
+#![deny(unsafe_code)]
 // Only Python reaches every op.
 #![cfg_attr(not(feature = "python"), allow(dead_code, unused_imports))]
 
 mod common;
+#[allow(unsafe_code)]
 mod cuda;
+#[allow(unsafe_code)]
 mod driver;
 mod error;
 mod list;
 #[cfg(feature = "python")]
 mod python;
+#[allow(unsafe_code)]
 mod torch;
 
+#[allow(unsafe_code)]
 pub mod embedding;
+#[allow(unsafe_code)]
 pub mod features;
 pub mod fp8;
 pub mod jagged;
+#[allow(unsafe_code)]
 pub mod sparse;
 
 #[cfg(feature = "tch")]

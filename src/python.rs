@@ -30,10 +30,11 @@ mod _native {
     /// Makes the Rust op `name` the CPU and CUDA kernel of `namespace::name`, which the caller has
     /// defined with the types of that op's schema.
     #[pyfunction]
+    #[allow(unsafe_code)]
     fn implement(namespace: &str, name: &str) -> PyResult<()> {
         let op = ops().find(|op| op.schema.name() == name);
         let op = op.ok_or_else(|| PyKeyError::new_err(name.to_owned()))?;
-        // SAFETY: `_registry.py` defines the op from our schema, or has compared the two.
+        // SAFETY: Python's registry defines the op from our schema, or has compared the two.
         unsafe { op.implement(namespace) }.map_err(|e| PyRuntimeError::new_err(e.to_string()))
     }
 }

@@ -125,10 +125,18 @@ pub struct Codes {
     pub cuda: i32,
     pub strided: i32,
     /// The codes are in the order of [`DType::ALL`].
-    pub dtypes: Vec<i32>,
+    dtypes: Vec<i32>,
 }
 
 impl Codes {
+    pub fn of(&self, dtype: DType) -> i32 {
+        self.dtypes[dtype as usize]
+    }
+
+    pub fn dtype(&self, code: i32) -> Option<DType> {
+        self.dtypes.iter().position(|&known| known == code).map(|index| DType::ALL[index])
+    }
+
     fn resolve(library: &Library) -> Result<Self> {
         // SAFETY: every symbol passed in below is an `int32_t f()`.
         let code = |name: &str| Ok(unsafe { library.get::<extern "C" fn() -> i32>(name) }?());

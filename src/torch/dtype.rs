@@ -5,8 +5,6 @@ use std::fmt;
 use bytemuck::Pod;
 use half::{bf16, f16};
 
-use super::abi;
-
 macro_rules! dtypes {
     ($($Variant:ident: $size:literal, $cpp_name:literal, $symbol:literal;)*) => {
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -62,14 +60,6 @@ impl DType {
     /// The dtypes that arithmetic takes.
     pub const NUMBERS: &[Self] =
         &[Self::F64, Self::F32, Self::F16, Self::BF16, Self::I32, Self::I64];
-
-    pub(super) fn from_code(code: i32) -> Option<Self> {
-        abi::codes().dtypes.iter().position(|&known| known == code).map(|index| Self::ALL[index])
-    }
-
-    pub(super) fn code(self) -> i32 {
-        abi::codes().dtypes[self as usize]
-    }
 }
 
 /// Writes Python's name for the dtype, without `torch.` in front.

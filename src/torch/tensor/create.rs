@@ -22,7 +22,7 @@ impl Tensor {
                 sizes.len() as i64,
                 sizes.as_ptr().cast(),
                 strides.as_ptr().cast(),
-                dtype.code(),
+                abi::codes().of(dtype),
                 device_type,
                 device_index,
             );
@@ -64,7 +64,7 @@ impl Tensor {
                 &(len as i64),
                 &1,
                 0,
-                dtype.code(),
+                abi::codes().of(dtype),
                 device_type,
                 device_index,
                 &mut handle,

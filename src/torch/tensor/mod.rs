@@ -54,7 +54,7 @@ impl Tensor {
         let handle = OwnedHandle(raw);
         // SAFETY: `handle` keeps the tensor, with its sizes and strides, alive.
         unsafe {
-            let Some(dtype) = DType::from_code(abi::aoti_torch_get_dtype(raw)?) else {
+            let Some(dtype) = abi::codes().dtype(abi::aoti_torch_get_dtype(raw)?) else {
                 ensure!(abi::aoti_torch_is_defined(raw)?, "must be a tensor, got None");
                 return Err(invalid!("has a dtype that no serrate op takes"));
             };
