@@ -47,11 +47,9 @@ mod torch;
 
 #[allow(unsafe_code)]
 pub mod embedding;
-#[allow(unsafe_code)]
 pub mod features;
 pub mod fp8;
 pub mod jagged;
-#[allow(unsafe_code)]
 pub mod sparse;
 
 #[cfg(feature = "tch")]

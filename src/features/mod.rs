@@ -12,6 +12,7 @@ mod api;
 mod bucketize;
 mod columns;
 mod cpu;
+#[allow(unsafe_code)]
 mod cuda;
 mod decimal;
 mod hash;

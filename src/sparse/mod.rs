@@ -9,6 +9,7 @@
 mod api;
 mod bucketize;
 mod columns;
+#[allow(unsafe_code)]
 mod cuda;
 mod invert;
 mod offsets;

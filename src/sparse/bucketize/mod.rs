@@ -1,6 +1,7 @@
 //! Splits every bag among the ranks that hold its rows. `docs/sparse.md` has the rules.
 
 mod cpu;
+#[allow(unsafe_code)]
 mod cuda;
 
 use super::offsets::Lengths;

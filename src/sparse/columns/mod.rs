@@ -4,6 +4,7 @@
 //! The transpose of an op, which is its gradient, moves the same bands the other way.
 
 mod cpu;
+#[allow(unsafe_code)]
 mod cuda;
 
 use std::slice;

@@ -3,6 +3,7 @@
 //! The transpose of an op, which is its gradient, adds the picked rows back up.
 
 mod cpu;
+#[allow(unsafe_code)]
 mod cuda;
 
 use crate::common::check::{self, Item};

@@ -2,6 +2,7 @@
 //! arguments identify the segments, and each turns those arguments into [`SegmentMoves`].
 
 mod cpu;
+#[allow(unsafe_code)]
 mod cuda;
 mod moves;
 mod ops;

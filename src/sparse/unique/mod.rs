@@ -5,6 +5,7 @@
 //! one of the next table.
 
 mod cpu;
+#[allow(unsafe_code)]
 mod cuda;
 
 use super::offsets::Lengths;
