@@ -50,6 +50,15 @@ def _unpooled(size):
     _train(split([6, 6], "cpu", pooling_mode=PoolingMode.NONE), size)
 
 
+def _kept(size):
+    """An update comes between the passes of a call whose per-sample weights need a gradient."""
+    module = split([8, 20], "cpu")
+    batch = Batch.random(module, size, is_weighted=True)
+    output = module(batch.ids, batch.offsets, batch.weights.requires_grad_())
+    _train(module, size)
+    output.sum().backward()
+
+
 def _uneven(size):
     ends = torch.tensor([0, 8 * size, 20, 8 * 2, 20 * size]).cumsum(0)
     placed = {"vbe_output": torch.zeros(ends[-1]), "vbe_output_offsets": ends[:-1].view(2, 2)}
@@ -87,6 +96,7 @@ def _gradients(size):
 SCENES = {
     "modules": _modules,
     "unpooled": _unpooled,
+    "kept": _kept,
     "uneven": _uneven,
     "cached": _cached,
     "packed": _packed,
