@@ -51,7 +51,8 @@ fn main() -> Result<()> {
     let kernels = compile_kernels(&units, &toolkit, host.get_compiler().path(), &flags, &cache)?;
     host.file("csrc/torch/bridge.cpp").objects(kernels).compile("serrate_kernels");
 
-    // It is copied because pip deletes its build environment, while cargo remembers this search path.
+    // It is copied because pip deletes its build environment, while cargo remembers this search
+    // path.
     fs::write(out_dir.join("libcudart_static.a"), fs::read(toolkit.static_runtime()?)?)?;
     for library in ["static=cudart_static", "dl", "rt", "pthread"] {
         println!("cargo::rustc-link-lib={library}");
@@ -128,7 +129,8 @@ fn compile_kernels(
     Ok(objects)
 }
 
-/// Hashes a file and its headers. It follows each `#include "..."`, which must be a path from `csrc/`.
+/// Hashes a file and its headers. It follows each `#include "..."`, which must be a path from
+/// `csrc/`.
 fn hash_with_headers(path: &Path, hasher: &mut DefaultHasher) -> Result<()> {
     let text =
         fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;

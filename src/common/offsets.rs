@@ -42,7 +42,8 @@ impl SegmentPosition {
     }
 }
 
-/// Finds the positions of ascending items among one list of offsets. It searches only for the first.
+/// Finds the positions of ascending items among one list of offsets. It searches only for the
+/// first.
 #[derive(Clone, Copy, Default)]
 pub struct Walk {
     num_passed: Option<usize>,

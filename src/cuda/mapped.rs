@@ -150,7 +150,8 @@ impl Drop for RelaxedCapture {
     }
 }
 
-/// Whether the CPU finds the same memory at a GPU's address, as it does if that is mapped or managed.
+/// Whether the CPU finds the same memory at a GPU's address, as it does if that is mapped or
+/// managed.
 pub fn is_shared_with_host(address: *const u8, gpu: i32) -> Result<bool> {
     let _context = Context::enter(gpu)?;
     let (mut kind, mut is_managed, mut host_address) = (0_u32, 0_u32, 0_usize);

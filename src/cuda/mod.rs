@@ -1,7 +1,7 @@
 //! Calls the launchers of `csrc/` on the right GPU and stream.
 //!
-//! A family's `cuda.rs` gets its launchers and their arguments from [`declarations!`], plans with the
-//! GPU's [`Facts`], and calls [`launch`].
+//! A family's `cuda.rs` gets its launchers and their arguments from [`declarations!`], plans with
+//! the GPU's [`Facts`], and calls [`launch`].
 
 mod indices;
 mod mapped;
@@ -53,7 +53,8 @@ pub unsafe fn launch<Args>(
     check_status(unsafe { launcher(args, guard.current_stream()?) }, gpu)
 }
 
-/// Queues the zeroing of some bytes, in a fraction of the time that PyTorch's `zero_` takes to call.
+/// Queues the zeroing of some bytes, in a fraction of the time that PyTorch's `zero_` takes to
+/// call.
 ///
 /// # Safety
 /// The bytes are on `gpu`, and may be written.

@@ -3,8 +3,8 @@
 use crate::common::offsets::SegmentPosition;
 use crate::torch::{Tensor, parallel};
 
-/// Cuts a jagged output into runs of rows that lie in one segment. Threads call `fill` for each run,
-/// with the position of its first row. `scratch` makes what a thread reuses from run to run.
+/// Cuts a jagged output into runs of rows that lie in one segment. Threads call `fill` for each
+/// run, with the position of its first row. `scratch` makes what a thread reuses from run to run.
 pub fn fill_by_position<Scratch>(
     output: &mut Tensor,
     offsets: &[i64],

@@ -1,4 +1,5 @@
-//! Checks that values, offsets and dense tensors fit each other, in FBGEMM's words where it has any.
+//! Checks that values, offsets and dense tensors fit each other, in FBGEMM's words where it has
+//! any.
 
 use std::fmt::Display;
 

@@ -201,7 +201,8 @@ pub fn load() -> Result<()> {
     Ok(())
 }
 
-/// Resolves the CUDA functions at the first launch, because a Rust program may load this library late.
+/// Resolves the CUDA functions at the first launch, because a Rust program may load this library
+/// late.
 fn cuda() -> Result<&'static Cuda> {
     static CUDA: OnceLock<Option<Cuda>> = OnceLock::new();
     let resolve = || Cuda::resolve(&loaded("libtorch_cuda.so").ok()?).ok();

@@ -1,5 +1,5 @@
-//! Each thread takes some rows of the tensor that is being computed, and works in blocks of columns.
-//! If the values have a single column, it works down that column instead.
+//! Each thread takes some rows of the tensor that is being computed, and works in blocks of
+//! columns. If the values have a single column, it works down that column instead.
 
 use std::ops::Range;
 

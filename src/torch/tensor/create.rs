@@ -79,8 +79,8 @@ impl Tensor {
     }
 }
 
-/// Finds out why an allocation has failed. A broken CUDA context fails it too, and must not pass for
-/// a lack of memory, because no smaller batch would help.
+/// Finds out why an allocation has failed. A broken CUDA context fails it too, and must not pass
+/// for a lack of memory, because no smaller batch would help.
 #[cold]
 fn explain(error: Error, device: Device, bytes: usize) -> Error {
     const OUT_OF_MEMORY: [&str; 3] = ["out of memory", "can't allocate memory", "bad_alloc"];

@@ -17,7 +17,8 @@ pub struct InPlace {
 impl InPlace {
     pub(in crate::torch) fn new(mut target: Tensor) -> Result<Self> {
         if !target.is_empty() {
-            // SAFETY: the handle is a live tensor. If it is a lazy clone, this gives it its own memory.
+            // SAFETY: the handle is a live tensor. If it is a lazy clone, this gives it its own
+            // memory.
             target.data = unsafe { abi::torch_get_mutable_data_ptr(target.raw()) }?.cast();
         }
         let copy = (!target.is_aligned()).then(|| target.copy_as(target.dtype)).transpose()?;
