@@ -41,7 +41,7 @@ MANYLINUX := $(CURDIR)/target/manylinux
 RELEASE_ARCHITECTURES := $(shell cat build/architectures.txt)
 
 .PHONY: demo test build-tests test-newest-torch install-newest-torch test-newest-peers \
-	install-newest-peers sanitize soak bench lint format release test-installs check-sdist
+	install-newest-peers sanitize soak bench lint format tables release test-installs check-sdist
 
 demo: .venv/.serrate
 	$(BIN)/python -m serrate
@@ -103,6 +103,11 @@ format: .venv/.group-lint
 	$(BIN)/clang-format -i $(NATIVE)
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
+
+# Brings the migration page and the list of stable ops up to date with the declared ops.
+tables: .venv/.serrate .venv/.group-test
+	$(BIN)/python -m harness.migration_table
+	$(BIN)/python -m tests.stored.stable_names
 
 # The wheel is built from the sdist. maturin fails if it needs more than manylinux_2_28 offers.
 release: $(MANYLINUX)/.created .venv/.group-release

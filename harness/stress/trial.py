@@ -13,11 +13,11 @@ from harness.samples import DIFFERENTIABLE
 from harness.samples.stateful import ALLOCATORS, OF_HOST_MEMORY
 from harness.support import IS_SANITIZED, assert_same_bits, ops
 from harness.tensors import tensors_of
-from serrate._core.registry import OPS, _public
+from serrate._core.registry import OPS, public_name
 from serrate.embedding._ops.host_memory import view_from
 
 _M_PERTURB = -6
-_NAMES = {_public(name) for name in OPS}
+_NAMES = {public_name(name) for name in OPS}
 # A panic, a failure inside PyTorch's C ABI, and a failed launch.
 _NO_REFUSAL = re.compile(r"internal error|has written the reason to stderr|CUDA error")
 # In our words, or in those of PyTorch, which allocates for the ops that are written in Python.
@@ -105,8 +105,8 @@ def assert_is_clear(error, call):
     message = str(error)
     assert isinstance(error, RuntimeError | ValueError | TypeError), f"raised {error!r}"
     assert not _NO_REFUSAL.search(message), message
-    names = {_public(call.name)} if OPS[call.name].is_native else _NAMES
-    is_pytorchs = re.search(rf"serrate::_?{_public(call.name)}", message)
+    names = {public_name(call.name)} if OPS[call.name].is_native else _NAMES
+    is_pytorchs = re.search(rf"serrate::_?{public_name(call.name)}", message)
     is_named = message.partition(": ")[0] in names or is_pytorchs
     assert is_named or _OUT_OF_MEMORY.search(message), f"names no op: {error!r:.300}"
 

@@ -13,63 +13,63 @@ from serrate import _native, _reference
 _ops = torch.ops.serrate
 
 
-class _Trial(NamedTuple):
+class _Comparison(NamedTuple):
     name: str
     ours: Callable[[], Any]
     plain: Callable[[], Any]
 
 
-def _jagged(device: torch.device, batch_size: int) -> Iterator[_Trial]:
+def _jagged(device: torch.device, batch_size: int) -> Iterator[_Comparison]:
     lengths = torch.randint(0, 101, (batch_size,), device=device)
-    yield _Trial(
+    yield _Comparison(
         "asynchronous_complete_cumsum",
         lambda: _ops.asynchronous_complete_cumsum(lengths),
         lambda: _reference.complete_cumsum(lengths),
     )
     offsets, num_rows = [_reference.complete_cumsum(lengths)], int(lengths.sum())
     values = torch.randn(num_rows, 64, device=device)
-    yield _Trial(
+    yield _Comparison(
         "jagged_to_padded_dense",
         lambda: _ops.jagged_to_padded_dense(values, offsets, [100]),
         lambda: _reference.jagged_to_padded_dense(values, offsets, [100]),
     )
     dense = torch.randn(batch_size, 100, 64, device=device)
-    yield _Trial(
+    yield _Comparison(
         "dense_to_jagged",
         lambda: _ops.dense_to_jagged(dense, offsets, num_rows)[0],
         lambda: _reference.dense_to_jagged(dense, offsets, num_rows),
     )
 
 
-def _sparse(device: torch.device, batch_size: int) -> Iterator[_Trial]:
+def _sparse(device: torch.device, batch_size: int) -> Iterator[_Comparison]:
     lengths = torch.randint(0, 21, (26, batch_size), device=device)
     num_ids = int(lengths.sum())
     ids, permute = torch.randint(10**6, (num_ids,), device=device), torch.randperm(26).to(device)
-    yield _Trial(
+    yield _Comparison(
         "permute_2D_sparse_data",
         lambda: _ops.permute_2D_sparse_data(permute, lengths, ids, None, num_ids)[1],
         lambda: _reference.jagged_index_select(ids, lengths.sum(1), permute)[0],
     )
 
 
-def _features(device: torch.device, batch_size: int) -> Iterator[_Trial]:
+def _features(device: torch.device, batch_size: int) -> Iterator[_Comparison]:
     values = list(torch.randn(100, batch_size, device=device))
     boundaries = list(torch.randn(100, 64, device=device).sort().values)
-    yield _Trial(
+    yield _Comparison(
         "fused_bucketized",
         lambda: _ops.fused_bucketized(values, boundaries),
         lambda: _reference.fused_bucketized(values, boundaries),
     )
     ids = list(torch.randint(-(2**63), 2**63 - 1, (100, batch_size), device=device))
     mods = torch.randint(1, 10**9, (100,))
-    yield _Trial(
+    yield _Comparison(
         "fused_uint64_mod",
         lambda: _ops.fused_uint64_mod(ids, mods),
         lambda: _reference.fused_uint64_mod(ids, mods.tolist()),
     )
 
 
-def _embedding(device: torch.device, batch_size: int) -> Iterator[_Trial]:
+def _embedding(device: torch.device, batch_size: int) -> Iterator[_Comparison]:
     num_tables, num_rows, dim, length = 16, 10_000, 64, 10
     tables = torch.randn(num_tables, num_rows, dim, device=device)
     steps = torch.arange(num_tables + 1, device=device)
@@ -77,16 +77,16 @@ def _embedding(device: torch.device, batch_size: int) -> Iterator[_Trial]:
     offsets = torch.arange(num_tables * batch_size + 1, device=device) * length
     ids = torch.randint(num_rows, (num_tables * batch_size * length,), device=device)
     lookup = _ops.dense_embedding_codegen_forward_unweighted_cuda
-    yield _Trial(
+    yield _Comparison(
         "pooled embedding lookup",
         lambda: lookup(tables.flatten(), *layout, ids, offsets, 0, 0, False),
         lambda: _reference.pooled_lookup(list(tables), ids, offsets),
     )
 
 
-def _fp8(device: torch.device, batch_size: int) -> Iterator[_Trial]:
+def _fp8(device: torch.device, batch_size: int) -> Iterator[_Comparison]:
     pe, nope = torch.randn(batch_size, 64, 128, dtype=torch.bfloat16, device=device).chunk(2, -1)
-    yield _Trial(
+    yield _Comparison(
         "fused_cat_fp8",
         lambda: _ops.fused_cat_fp8(pe, nope, True),
         lambda: _reference.fused_cat_fp8(pe, nope, True),

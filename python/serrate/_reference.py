@@ -11,12 +11,12 @@ from torch import Tensor
 
 
 def _dense_rows(offsets: Sequence[Tensor], max_lengths: Sequence[int]) -> tuple[Tensor, Tensor]:
-    """For each dense position, its row of the values, and whether it has one."""
+    """Returns each dense position's row of the values, and whether it has one."""
     device = offsets[0].device
     items = torch.arange(offsets[0].numel() - 1, device=device)
     is_real = torch.ones_like(items, dtype=torch.bool)
     for level, max_length in zip(offsets, max_lengths, strict=True):
-        level = torch.cat([level, level[-1:]]).long()  # So that item 0 exists, for padding to use.
+        level = torch.cat([level, level[-1:]]).long()  # Padding needs an item 0 to point at.
         starts, ends = level[items].unsqueeze(-1), level[items + 1].unsqueeze(-1)
         items = starts + torch.arange(max_length, device=device)
         is_real = is_real.unsqueeze(-1) & (items < ends)
@@ -42,7 +42,7 @@ def dense_to_jagged(dense: Tensor, offsets: Sequence[Tensor], num_rows: int) -> 
 
 
 def batched_dense_vec_jagged_2d_mul(v: Tensor, values: Tensor, offsets: Tensor) -> Tensor:
-    """For one or more segments. Computes in the inputs' dtype."""
+    """It needs at least one segment, and computes in the inputs' dtype."""
     batch_size, max_length = offsets.numel() - 1, v.shape[1]
     num_heads = len(v) // batch_size
     head_width = values.shape[1] // num_heads
@@ -72,7 +72,7 @@ def complete_cumsum(lengths: Tensor) -> Tensor:
 
 
 def fused_cat_fp8(pe: Tensor, nope: Tensor, use_ue8m0: bool = False) -> tuple[Tensor, Tensor]:
-    """With an exact reciprocal. Without `use_ue8m0`, a GPU's may round a tie the other way."""
+    """Its reciprocal is exact. Without `use_ue8m0`, a GPU's may round a tie the other way."""
     rows = torch.cat([pe.flatten(0, -2), nope.flatten(0, -2)], dim=1).float()
     maximum = rows.abs().nan_to_num(nan=0, posinf=torch.inf).amax(1, keepdim=True)
     scale = maximum.clamp(min=1e-12) * (1 / 448)
@@ -87,7 +87,7 @@ def fused_bucketized(values: Sequence[Tensor], boundaries: Sequence[Tensor]) -> 
 
 
 def fused_uint64_mod(values: Sequence[Tensor], mods: Sequence[int]) -> list[Tensor]:
-    """For moduli from 1 to 2^62. A negative id stands for itself plus 2^64."""
+    """The moduli must be from 1 to 2^62. A negative id stands for itself plus 2^64."""
     pairs = zip(values, mods, strict=True)
     return [(ids % mod + (ids < 0) * (2**64 % mod)) % mod for ids, mod in pairs]
 
@@ -100,7 +100,7 @@ def ids_encode(ids: Sequence[Tensor], table_ids: Sequence[int]) -> Tensor:
 def fused_multi_hash(
     inputs: Sequence[Tensor], *parameters: Sequence[Sequence[int]]
 ) -> list[Tensor]:
-    """For primes from 1 to 2^62, and positive numbers of buckets."""
+    """The primes must be from 1 to 2^62, and the numbers of buckets positive."""
     return [
         ids * mul % prime % buckets
         for ids, *hashes in zip(inputs, *parameters, strict=True)
@@ -109,7 +109,7 @@ def fused_multi_hash(
 
 
 def fused_number_mask(inputs: Sequence[Tensor], masks: Sequence[Sequence[float]]) -> list[Tensor]:
-    """For masks within the range of the dtype."""
+    """The masks must be within the range of the dtype."""
     pairs = zip(inputs, masks, strict=True)
     return [torch.isin(x, x.new_tensor(each), invert=True).float() for x, each in pairs]
 

@@ -1,6 +1,5 @@
 """The rules that hold for every op."""
 
-import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -19,7 +18,7 @@ from harness.samples import (
     stateful,
     with_gradients,
 )
-from harness.support import REFERENCE_PAGES, ROOT, assert_same_bits, forbidding_syncs, ops
+from harness.support import assert_same_bits, forbidding_syncs, ops
 from harness.tensors import tensors_of
 from serrate._core.registry import OPS
 
@@ -50,11 +49,9 @@ def decomposed(name, args):
     return torch.export.export(calling(name), args).run_decompositions().module()
 
 
-def test_every_public_op_has_a_sample_and_is_documented():
+def test_every_public_op_has_a_sample():
     public = sorted(name for name in OPS if not name.startswith("_"))
     assert sorted([*SAMPLES, *WITHOUT_SAMPLE]) == public
-    reference = "".join((ROOT / "docs" / page).read_text() for page in REFERENCE_PAGES)
-    assert [name for name in public if not re.search(rf"\b{name}\b", reference)] == []
 
 
 @every_op

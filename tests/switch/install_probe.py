@@ -8,8 +8,8 @@ import torch
 from harness.samples import DIFFERENTIABLE, SAMPLES, first_tensor, gradients, with_gradients
 from harness.support import assert_same_bits, ops
 from serrate import embedding
+from serrate._switch import UPSTREAMS
 from serrate._switch.ops import served
-from serrate._switch.upstreams import UPSTREAMS
 
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 

@@ -9,7 +9,7 @@ import pytest
 from harness import peers
 from harness.samples import OURS_ALONE, SAMPLES, WITHOUT_SAMPLE
 from harness.support import assert_succeeds, run_python
-from serrate._switch.upstreams import UPSTREAMS
+from serrate._switch import UPSTREAMS
 
 pytestmark = pytest.mark.unsanitized
 
@@ -123,6 +123,10 @@ def test_libraries_absent(run):
         assert serrate.routes()["fbgemm_gpu.quantize_comm.QuantizedCommCodec"].to == "serrate"
         for to, why in serrate.routes().values():
             assert to == "serrate" or (to == "nowhere" and "serrate does not offer" in why)
+        import pickle
+        from fbgemm_gpu.split_table_batched_embeddings_ops_training import RESParams
+        stored = pickle.dumps(RESParams(res_server_port=7))
+        assert b"serrate" not in stored and pickle.loads(stored).res_server_port == 7
         assert "hashing" in route("torch.ops.fbgemm.create_zch_buffer")
         assert "SSD" in route("fbgemm_gpu.tbe.ssd.SSDTableBatchedEmbeddingBags")
     """

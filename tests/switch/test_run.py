@@ -9,8 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from harness.support import ROOT, assert_succeeds
-from serrate._switch import launch
-from serrate._switch.upstreams import UPSTREAMS
+from serrate._switch import UPSTREAMS, launch
 
 pytestmark = pytest.mark.unsanitized
 

@@ -9,13 +9,13 @@ import re
 import pytest
 import torch
 
-from harness import peers
+from harness import migration_table, peers
 from harness.support import ROOT, assert_same_bits, raises
+from serrate._switch import UPSTREAMS
 from serrate._switch.fbgemm import codec as fbgemm_codec
 from serrate._switch.fbgemm.options import TBEStatsReporterConfig
 from serrate._switch.fbgemm.substitutes import MODULES, UNOFFERED_OPS, VERSION
 from serrate._switch.unoffered import Placeholder
-from serrate._switch.upstreams import UPSTREAMS
 from serrate.embedding import ComputeDevice, EmbeddingLocation, PoolingMode, SparseType
 
 SUBSTITUTES = [(path, *each) for path, names in MODULES.items() for each in names.items()]
@@ -164,6 +164,12 @@ def test_a_reporter_raises_only_if_it_is_to_report():
     assert TBEStatsReporterConfig().create_reporter() is None
     with raises("serrate does not offer reports of statistics", NotImplementedError):
         TBEStatsReporterConfig(interval=10).create_reporter()
+
+
+def test_the_migration_page_has_the_table_that_the_ops_declare():
+    page = migration_table.PAGE.read_text()
+    assert migration_table.with_current_table(page) == page, "run: make tables"
+    assert migration_table.with_current_table(page.replace("`offsets_range`", "")) == page
 
 
 def test_the_migration_page_names_all_that_the_switch_takes_or_refuses():

@@ -34,13 +34,13 @@ def test_a_late_switch_reaches_torchrec_and_leaves_quantised_inference_as_it_was
     "fbgemm", [pytest.param("installed", marks=pytest.mark.peer("fbgemm")), "absent"]
 )
 def test_torchrec_loses_no_state_and_trains_what_it_should(device, fbgemm, tmp_path):
-    arguments = "-m", "tests.switch.torchrec_mends_probe", device, fbgemm, tmp_path
+    arguments = "-m", "tests.switch.torchrec_patches_probe", device, fbgemm, tmp_path
     assert_succeeds(run_python(*arguments, env=os.environ | ON_LOOPBACK))
 
 
 def test_a_method_that_torchrec_lacks_is_not_skipped_in_silence():
     with pytest.warns(UserWarning, match="has no KeyedOptimizer.state_dict, through which serrate"):
-        torchrec._apply(next(each for each in torchrec._MENDS if "keyed" in each.module), sys)
+        torchrec._apply(next(each for each in torchrec._PATCHES if "keyed" in each.module), sys)
 
 
 @pytest.mark.filterwarnings("error")

@@ -23,12 +23,12 @@ def is_negative_zero(number: Any) -> bool:
     return isinstance(number, Real) and number == 0 and math.copysign(1, number) < 0
 
 
-def refusing_bare_strings(op: str, **places: int) -> Interceptor:
-    """For lists of lists of strings, where a string would pass for the list of its characters."""
+def refusing_bare_strings(op: str, **positions: int) -> Interceptor:
+    """Guards `str[][]` arguments, in which a string would pass for a list of its characters."""
 
     def interceptor(call: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-        for name, place in places.items():
-            lists = args[place] if place < len(args) else None
+        for name, position in positions.items():
+            lists = args[position] if position < len(args) else None
             if isinstance(lists, Collection) and any(map(isinstance, lists, repeat(str))):
                 index, string = next(each for each in enumerate(lists) if isinstance(each[1], str))
                 raise RuntimeError(

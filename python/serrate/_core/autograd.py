@@ -16,7 +16,7 @@ from serrate._core.torch_internals import (
 
 
 class ReverseOnly(torch.autograd.Function):
-    """The base of our gradients, which says what to do about a tangent."""
+    """The base class of our gradients. It refuses forward-mode AD, and says what to use."""
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> Any:
@@ -27,17 +27,17 @@ class ReverseOnly(torch.autograd.Function):
 
 
 def fast_apply(function: type[torch.autograd.Function]) -> Kernel:
-    """`function.apply` without its Python half, which only serves torch.func."""
+    """Returns `function.apply` without its Python half, which only serves torch.func."""
     return cast(Any, super(torch.autograd.Function, function)).apply
 
 
 def differentiable(
-    kernel: Kernel, function: type[torch.autograd.Function], num_sources: int = 1
+    kernel: Kernel, function: type[torch.autograd.Function], num_inputs: int = 1
 ) -> Kernel:
-    """Returns `kernel` with gradients for its first arguments, to be or serve a `composite_op`.
+    """Returns `kernel` with gradients for its first `num_inputs` arguments.
 
-    A call that needs one goes through `function.forward(ctx, kernel, constants, *sources)`, which
-    saves what it must and calls `kernel(*sources, *constants)`. `function.backward` calls only
+    A call that needs one goes through `function.forward(ctx, kernel, constants, *inputs)`, which
+    saves what it must and calls `kernel(*inputs, *constants)`. `function.backward` calls only
     what compiled autograd can trace: `torch.ops`, and the results of `gradient_op`.
 
     A small call's time goes to PyTorch's Python bindings, so the details count. The constants are
@@ -47,35 +47,35 @@ def differentiable(
     record = fast_apply(function)
 
     def call(*args: Any) -> Any:
-        sources = args[:num_sources]
+        inputs = args[:num_inputs]
         # With forward-mode AD, `function` raises where the kernel would drop a tangent.
-        if (is_grad_enabled() and any_requires_grad(*sources)) or is_forward_ad_active():
+        if (is_grad_enabled() and any_requires_grad(*inputs)) or is_forward_ad_active():
             apply = function.apply if are_functorch_transforms_active() else record
-            return apply(kernel, args[num_sources:], *sources)
+            return apply(kernel, args[num_inputs:], *inputs)
         return kernel(*args)
 
-    def call_with_one_source(source: Tensor, *constants: Any) -> Any:
-        needs_gradient = source is not None and source.requires_grad and is_grad_enabled()
+    def call_with_one_input(tensor: Tensor, *constants: Any) -> Any:
+        needs_gradient = tensor is not None and tensor.requires_grad and is_grad_enabled()
         if needs_gradient or is_forward_ad_active():
             apply = function.apply if are_functorch_transforms_active() else record
-            return apply(kernel, constants, source)
-        return kernel(source, *constants)
+            return apply(kernel, constants, tensor)
+        return kernel(tensor, *constants)
 
-    return call_with_one_source if num_sources == 1 else call
+    return call_with_one_input if num_inputs == 1 else call
 
 
 def differentiable_op(
-    name: str, fake: Kernel, function: type[torch.autograd.Function], num_sources: int = 1
+    name: str, fake: Kernel, function: type[torch.autograd.Function], num_inputs: int = 1
 ) -> Kernel:
-    """Registers a private Rust op with a gradient, and returns it for a `composite_op` to call."""
-    return _with_gradient(name, native_op(name, fake), function, num_sources)
+    """Registers a private Rust op with a gradient, and returns it for a composite op to call."""
+    return _with_gradient(name, native_op(name, fake), function, num_inputs)
 
 
 def _with_gradient(
-    name: str, kernel: Kernel, function: type[torch.autograd.Function], num_sources: int
+    name: str, kernel: Kernel, function: type[torch.autograd.Function], num_inputs: int
 ) -> Kernel:
-    _differentiate_in_graphs(name, lambda call: differentiable(call, function, num_sources))
-    return differentiable(kernel, function, num_sources)
+    _differentiate_in_graphs(name, lambda call: differentiable(call, function, num_inputs))
+    return differentiable(kernel, function, num_inputs)
 
 
 def _differentiate_in_graphs(name: str, with_gradient: Callable[[Kernel], Kernel]) -> None:
@@ -93,7 +93,7 @@ def _differentiate_in_graphs(name: str, with_gradient: Callable[[Kernel], Kernel
             return results
 
         first = with_gradient(keeping_results)(*args)
-        # A gradient keeps the last results to itself.
+        # `forward` leaves out the last results, which only `backward` needs.
         return first if torch.is_tensor(first) else type(results)([*first, *results[len(first) :]])
 
     intercept_calls(name, interceptor)
@@ -102,17 +102,17 @@ def _differentiate_in_graphs(name: str, with_gradient: Callable[[Kernel], Kernel
 def linear_op(name: str, fake: Kernel, transpose: Callable[..., Sequence[Any]]) -> Kernel:
     """Registers a Rust op that is linear in a list of tensors, and is its own gradient.
 
-    It takes that list, a list of indices, and constants. `transpose(sources, *constants)` returns
+    It takes that list, a list of indices, and constants. `transpose(inputs, *constants)` returns
     the constants with which it does the reverse.
     """
 
     class Linear(ReverseOnly):
         @staticmethod
-        def forward(ctx: Any, call: Any, *sources: Tensor) -> Any:
+        def forward(ctx: Any, call: Any, *inputs: Tensor) -> Any:
             kernel, indices, constants = call
-            results = kernel(sources, indices, *constants)
+            results = kernel(inputs, indices, *constants)
             ctx.save_for_backward(*indices)
-            ctx.constants = transpose(sources, *constants)
+            ctx.constants = transpose(inputs, *constants)
             return tuple(results)
 
         @staticmethod
@@ -121,11 +121,11 @@ def linear_op(name: str, fake: Kernel, transpose: Callable[..., Sequence[Any]]) 
 
     record = fast_apply(Linear)
 
-    def run(kernel: Kernel, sources: Sequence[Tensor], indices: Any, *constants: Any) -> Any:
-        if (is_grad_enabled() and any_requires_grad(*sources)) or is_forward_ad_active():
+    def run(kernel: Kernel, inputs: Sequence[Tensor], indices: Any, *constants: Any) -> Any:
+        if (is_grad_enabled() and any_requires_grad(*inputs)) or is_forward_ad_active():
             apply = Linear.apply if are_functorch_transforms_active() else record
-            return list(apply((kernel, indices, constants), *sources))
-        return kernel(sources, indices, *constants)
+            return list(apply((kernel, indices, constants), *inputs))
+        return kernel(inputs, indices, *constants)
 
     cheapest = native_op(name, fake)
     op = getattr(torch.ops.serrate, name).default
@@ -134,7 +134,7 @@ def linear_op(name: str, fake: Kernel, transpose: Callable[..., Sequence[Any]]) 
 
 
 def gradient_op(
-    name: str, fake: Kernel, function: type[torch.autograd.Function], num_sources: int = 1
+    name: str, fake: Kernel, function: type[torch.autograd.Function], num_inputs: int = 1
 ) -> Kernel:
     """Registers a Rust op that computes a gradient and has no public op of its own."""
-    return _with_gradient(name, traceable_op(name, fake), function, num_sources)
+    return _with_gradient(name, traceable_op(name, fake), function, num_inputs)

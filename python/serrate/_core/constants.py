@@ -42,7 +42,7 @@ class ModuleWithConstants(nn.Module):
 
 def protected(constant: Tensor) -> Tensor:
     """Makes this very tensor ignore its own average. What is saved or copied from it is plain."""
-    if type(constant) is Tensor:  # A tracer's stand-ins are never averaged.
+    if type(constant) is Tensor:  # A tracer's fake tensors are never averaged.
         vars(constant).update(
             copy_=partial(_copy_unless_averaged, constant),
             detach=lambda: protected(Tensor.detach(constant)),

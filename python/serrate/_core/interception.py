@@ -14,7 +14,7 @@ import torch
 
 from serrate._core.torch_internals import callable_of, schema_of
 
-#: Takes the op's own callable and its arguments, all by position, and returns its results.
+#: A function from an op's own callable and its arguments, all by position, to its results.
 Interceptor = Callable[[Callable[..., Any], tuple[Any, ...]], Any]
 
 
@@ -29,12 +29,12 @@ def intercept(namespace: str, name: str, interceptor: Interceptor) -> None:
         if not kwargs:
             return interceptor(run, args)
         rest = names[len(args) :]
-        if [*kwargs] == rest[: len(kwargs)]:  # The usual order, in a fraction of the time.
+        if [*kwargs] == rest[: len(kwargs)]:  # The usual order has a fast path.
             return interceptor(run, (*args, *kwargs.values()))
         values = defaults | kwargs
         if kwargs.keys() <= {*rest} <= values.keys():
             return interceptor(run, (*args, *map(values.get, rest)))
-        return run(*args, **kwargs)  # PyTorch words that error.
+        return run(*args, **kwargs)  # PyTorch reports the wrong keywords.
 
     # Graphs and tables may hold these very objects already, so they change in place.
     for op in (packet, packet.default):

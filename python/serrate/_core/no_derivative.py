@@ -1,13 +1,14 @@
 """Makes a derivative that we do not compute raise, where PyTorch would warn or take it for zero."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
 
-from serrate._core.registry import Kernel, intercept_calls, native_op, python_op
+from serrate._core.interception import Interceptor
+from serrate._core.registry import Kernel, python_op
 from serrate._core.torch_internals import is_forward_ad_active, is_jit_tracing, schema_of
 
 
@@ -18,7 +19,7 @@ def _refusal(op: str) -> RuntimeError:
     )
 
 
-# An op, so that a compiled backward pass raises when it runs, and not while it is traced.
+# This is an op so that a compiled backward pass raises when it runs, and not while it is traced.
 @python_op("_no_derivative(Tensor grad, str op) -> Tensor", lambda grad, op: grad.new_empty(()))
 def _raise(grad: Tensor, op: str) -> Tensor:
     raise _refusal(op)
@@ -26,53 +27,47 @@ def _raise(grad: Tensor, op: str) -> Tensor:
 
 class _NoDerivative(torch.autograd.Function):
     @staticmethod
-    def forward(op: str, run: Callable[[], Any], *sources: Tensor) -> Any:
+    def forward(op: str, run: Callable[[], Any], *inputs: Tensor) -> Any:
         return run()
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.op, _, *sources = inputs
-        ctx.sources = [(source.shape, source.dtype, source.device) for source in sources]
+        ctx.op, _, *tensors = inputs
+        ctx.inputs = [(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors]
         ctx.set_materialize_grads(False)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         grad = next((grad for grad in grads if grad is not None), None)
         if grad is None:
-            return None, None, *(None for _ in ctx.sources)
+            return None, None, *(None for _ in ctx.inputs)
         never = torch.ops.serrate._no_derivative(grad, ctx.op)
-        return None, None, *(never.to(on, dtype).expand(shape) for shape, dtype, on in ctx.sources)
+        return None, None, *(never.to(on, dtype).expand(shape) for shape, dtype, on in ctx.inputs)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> Any:
         raise _refusal(ctx.op)
 
 
-def refuse_derivatives(name: str, *sources: str) -> None:
-    """For an op whose results depend on the floats in those of these arguments that it has."""
+def refusing_derivatives(name: str, argument_names: Collection[str]) -> Interceptor:
+    """Makes the interceptor of an op whose results depend on the floats in these arguments."""
     arguments = schema_of(getattr(torch.ops.serrate, name).default).arguments
-    places = [place for place, argument in enumerate(arguments) if argument.name in sources]
+    positions = [i for i, argument in enumerate(arguments) if argument.name in argument_names]
 
     def refusing(call: Kernel, args: tuple[Any, ...]) -> Any:
-        given = [args[place] for place in places if place < len(args)]
+        given = [args[position] for position in positions if position < len(args)]
         floats = [each for each in given if isinstance(each, Tensor) and each.is_floating_point()]
-        # These two record the op alone.
+        # Export and `torch.jit.trace` must record the op alone.
         if not floats or torch.compiler.is_exporting() or is_jit_tracing():
             return call(*args)
         return _NoDerivative.apply(name, partial(call, *args), *floats)
 
     def interceptor(call: Kernel, args: tuple[Any, ...]) -> Any:
-        for place in places:
-            source = args[place] if place < len(args) else None
+        for position in positions:
+            tensor = args[position] if position < len(args) else None
             # A tracer's proxy has every attribute, but is neither true nor false.
-            if getattr(source, "requires_grad", False) is True and is_grad_enabled():
+            if getattr(tensor, "requires_grad", False) is True and is_grad_enabled():
                 return refusing(call, args)
         return refusing(call, args) if is_forward_ad_active() else call(*args)
 
-    intercept_calls(name, interceptor)
-
-
-def op_without_derivative(name: str, fake: Kernel, *sources: str) -> None:
-    """Registers a Rust op that has a derivative for these arguments, which we do not compute."""
-    native_op(name, fake, is_detached=False)
-    refuse_derivatives(name, *sources)
+    return interceptor

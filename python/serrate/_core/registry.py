@@ -1,4 +1,4 @@
-"""The shapes that an op can have, and how each is registered with PyTorch.
+"""The kinds of op, and how each is registered with PyTorch.
 
 An op is kept as data, so that `install()` can register the very same kernels under another name.
 """
@@ -36,7 +36,7 @@ AUTOGRAD_KEYS = ("Autograd", "AutogradCPU", "AutogradCUDA")
 @dataclass(frozen=True)
 class Op:
     schema: str
-    #: By dispatch key.
+    #: The Python kernel for each dispatch key that has one.
     python_kernels: Mapping[str, Kernel]
     #: Whether the Rust op of this name is the CPU and CUDA kernel.
     is_native: bool
@@ -51,7 +51,7 @@ class Op:
         self._implement(library, self.python_kernels)
 
     def override(self, library: Library) -> None:
-        """Takes over another library's op, for which `fits` holds."""
+        """Takes over another library's op, whose schema we `can_serve`."""
         is_taken = partial(has_kernel, f"{library.ns}::{self.name}")
         if self.is_native:
             kernels = dict.fromkeys(AUTOGRAD_KEYS, fallthrough_kernel)
@@ -67,7 +67,7 @@ class Op:
             taken["Autograd"] = kernels["Autograd"]
         self._implement(library, {**taken, **self.python_kernels})
 
-    def fits(self, schema: torch.FunctionSchema) -> bool:
+    def can_serve(self, schema: torch.FunctionSchema) -> bool:
         """Whether our kernels can serve that schema. Names may differ, and SymInt is int."""
 
         def outline(schema: torch.FunctionSchema) -> list[object]:
@@ -97,7 +97,7 @@ def _add(op: Op) -> Kernel:
     overload = getattr(torch.ops.serrate, op.name).default
     if schema_of(overload).is_mutable and not op.name.startswith("_"):
         intercept_calls(op.name, _announcing_writes(schema_of(overload)))
-    # Straight into the dispatcher: the public op has already met `__torch_function__`.
+    # The public op that calls this one has already looked for a `__torch_function__`.
     return direct_callable(overload)
 
 
@@ -109,7 +109,7 @@ def intercept_calls(name: str, interceptor: Interceptor) -> None:
 
 
 def call_directly(op: Any, args: tuple[Any, ...]) -> Any:
-    """Like `op(*args)`, without the search through every list for a `__torch_function__`."""
+    """Returns `op(*args)`, without searching every list for a `__torch_function__`."""
     call = direct_callable(op)
     interceptor = OPS[name_of(op)].interceptor
     return interceptor(call, args) if interceptor else call(*args)
@@ -117,18 +117,18 @@ def call_directly(op: Any, args: tuple[Any, ...]) -> Any:
 
 def _announcing_writes(schema: torch.FunctionSchema) -> Interceptor:
     """Tells autograd of the writes that a schema marks, which PyTorch's C ABI cannot."""
-    places = [place for place, argument in enumerate(schema.arguments) if argument.is_write]
+    written = [index for index, argument in enumerate(schema.arguments) if argument.is_write]
 
     def interceptor(call: Kernel, args: tuple[Any, ...]) -> Any:
         results = call(*args)
-        increment_version([args[i] for i in places if i < len(args) and is_tensor(args[i])])
+        increment_version([args[i] for i in written if i < len(args) and is_tensor(args[i])])
         return results
 
     return interceptor
 
 
-def _public(name: str) -> str:
-    """A private op `_x` or `_x__variant` serves the public `x`."""
+def public_name(name: str) -> str:
+    """A private op `_x` or `_x__variant` serves the public op `x`."""
     return name.lstrip("_").partition("__")[0]
 
 
@@ -144,8 +144,8 @@ def _refusing_stray_meta(name: str, fake: Kernel) -> Kernel:
         if all(tensor.is_meta == first.is_meta for tensor in others):
             return fake(*args)
         if not first.is_meta:
-            raise RuntimeError(f"{_public(name)}: tensors must be on {first.device}, got meta")
-        # A result may be modelled on any argument.
+            raise RuntimeError(f"{public_name(name)}: tensors must be on {first.device}, got meta")
+        # The fake kernel may take a result's device from any argument.
         return fake(
             *tree_map_only(torch.Tensor, lambda t: torch.empty_like(t, device="meta"), args)
         )
@@ -158,8 +158,8 @@ def native_op(
 ) -> Kernel:
     """Registers a Rust op without a gradient, and returns its cheapest callable.
 
-    Results that are not `is_detached` keep PyTorch's warning in a backward pass. Compiled code
-    keeps the calls of private ops that are `is_ordered`, and their order.
+    Unless the op `is_detached`, a backward pass through its results gets PyTorch's warning. If a
+    private op `is_ordered`, compiled code keeps all its calls, in their order.
     """
     fake = _refusing_stray_meta(name, fake)
     kernels: dict[str, Kernel] = {"Autograd": fallthrough_kernel} if is_detached else {}
@@ -175,7 +175,7 @@ def native_op(
 
 
 def traceable_op(name: str, fake: Kernel, *, is_ordered: bool = False) -> Kernel:
-    """A `native_op` for code that `torch.compile` traces, which knows only `torch.ops`."""
+    """Registers a `native_op` for code under `torch.compile`, which knows only `torch.ops`."""
     cheapest = native_op(name, fake, is_ordered=is_ordered)
     op = getattr(torch.ops.serrate, name).default
 
@@ -198,7 +198,7 @@ def python_op(schema: str, fake: Kernel) -> Callable[[KernelT], KernelT]:
 
 
 def _naming_none(schema: str, function: Kernel) -> Kernel:
-    """PyTorch lets None pass for a tensor. To look for it only after a failure costs no time."""
+    """PyTorch lets None pass for a tensor. Looking for it only after a failure costs no time."""
 
     def kernel(*args: Any) -> Any:
         try:
@@ -214,14 +214,9 @@ def _naming_none(schema: str, function: Kernel) -> Kernel:
     return kernel
 
 
-def composite_op(schema: str) -> Callable[[KernelT], KernelT]:
+def composite_op(schema: str, function: Kernel) -> None:
     """Registers a Python function of other ops. Gradients and tracing see through it."""
-
-    def register(function: KernelT) -> KernelT:
-        _add(Op(schema, {COMPOSITE: _naming_none(schema, function)}, is_native=False))
-        return function
-
-    return register
+    _add(Op(schema, {COMPOSITE: _naming_none(schema, function)}, is_native=False))
 
 
 def many_outputs_op(name: str, traced: Kernel, *, needs_a_column: bool = False) -> None:
@@ -236,7 +231,7 @@ def many_outputs_op(name: str, traced: Kernel, *, needs_a_column: bool = False) 
             return traced(*args)
         # The dispatcher finds no kernel for a call without tensors.
         if needs_a_column:
-            raise RuntimeError(f"{_public(name)}: Input vector must not be empty")
+            raise RuntimeError(f"{public_name(name)}: Input vector must not be empty")
         return []
 
     kernels = {"Autograd": fallthrough_kernel, "Python": decompose, COMPOSITE: decompose}

@@ -16,7 +16,12 @@ from types import ModuleType
 from serrate import _native
 from serrate._core.torch_internals import append_to_compile_cache_key
 from serrate._switch import dependents, imports, ops, stand_ins, torchrec
-from serrate._switch.upstreams import UPSTREAMS, Upstream
+from serrate._switch.fbgemm import FBGEMM
+from serrate._switch.recis import RECIS
+from serrate._switch.trtllm import TRTLLM
+from serrate._switch.upstream import Upstream
+
+UPSTREAMS = FBGEMM, TRTLLM, RECIS
 
 _lock = threading.RLock()
 _switched: set[str] = set()
@@ -26,12 +31,12 @@ def install() -> None:
     """Makes FBGEMM's, TensorRT-LLM's and RecIS's names reach serrate's kernels.
 
     That covers `torch.ops.fbgemm`, `torch.ops.trtllm`, `torch.ops.recis` and the libraries' import
-    paths, whether each library is installed, absent or broken. Of TensorRT-LLM it takes the op
-    alone, and does not make the package importable. Calling it again does nothing.
+    paths, whether each library is installed, absent or broken. From TensorRT-LLM it takes only
+    the op, and does not make the package importable. Calling it again does nothing.
     """
     with _lock:
         _tag_compile_cache()
-        torchrec.mend_on_import()
+        torchrec.patch_on_import()
         for upstream in UPSTREAMS:
             if upstream.package not in _switched:
                 _switch(upstream)
@@ -54,7 +59,7 @@ def _switch(upstream: Upstream) -> None:
     if not is_installed(upstream.package):
         return _replace(upstream)
     imports.after_import(
-        upstream.package, lambda _: _join(upstream), partial(_replace_broken, upstream)
+        upstream.package, lambda _: _take_over(upstream), partial(_replace_broken, upstream)
     )
     if not upstream.is_heavy:
         importlib.import_module(upstream.package)
@@ -68,7 +73,7 @@ def is_installed(package: str) -> bool:
     return spec is not None and spec.origin is not None
 
 
-def _join(upstream: Upstream) -> None:
+def _take_over(upstream: Upstream) -> None:
     """Takes our names from a library that has loaded, and leaves it the rest."""
     ops.take(upstream)
     for path, attributes in upstream.modules.items():
@@ -90,16 +95,16 @@ def _replace(upstream: Upstream) -> None:
     if upstream.modules:
         imports.forget(upstream.package)
         for path, attributes in (*upstream.modules.items(), *upstream.substitutes.items()):
-            vars(stand_ins.module(path)).update(attributes)
+            stand_ins.provide(path, attributes)
 
 
 def _replace_broken(upstream: Upstream, error: Exception) -> None:
     problem = f"{upstream.package} is installed but cannot be imported ({error!r})"
     advice = f"pip uninstall {upstream.distribution}"
-    if misfits := ops.misfits(upstream):
+    if incompatible := ops.incompatible(upstream):
         raise ImportError(
-            f"{problem}, and has registered {', '.join(misfits)} in a form that serrate cannot "
-            f"take over. Run: {advice}"
+            f"{problem}, and has registered {', '.join(incompatible)} in a form that serrate "
+            f"cannot take over. Run: {advice}"
         ) from error
     # The stand-in also keeps the rest of the library from loading, and from defining our names.
     _replace(upstream)

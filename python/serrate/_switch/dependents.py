@@ -32,9 +32,9 @@ def rebind(packages: Sequence[str], theirs: type, ours: Any) -> None:
 
 
 def _matching_both(theirs: type, ours: type) -> type:
-    """A class that builds `ours`, and of which both kinds count as instances.
+    """Makes a class that builds `ours`, and counts the objects of both classes as its instances.
 
-    TorchRec finds its tables with `isinstance`, and would skip in silence one that it missed.
+    TorchRec finds its tables with `isinstance`, and would silently skip one that it missed.
     """
 
     def build(_: type, *arguments: object, **keywords: object) -> object:

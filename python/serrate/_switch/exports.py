@@ -40,15 +40,16 @@ def keep_upstreams_name(namespace: str, op: Op) -> None:
         if torch.compiler.is_exporting():
             if upstreams:
                 return upstreams(*args)
-            if _is_asked_by_the_recorder():
+            if _is_recording_the_graph():
                 return NotImplemented
         return composite(*args)
 
     set_traced_decomposition(overload, decompose)
 
 
-def _is_asked_by_the_recorder() -> bool:
-    """Autograd and the fake tensors ask for the parts too, and take no refusal."""
-    from torch.fx.experimental.proxy_tensor import get_proxy_mode  # Slow, unless tracing has begun.
+def _is_recording_the_graph() -> bool:
+    """Autograd and the fake tensors ask for the parts too, and cannot handle a refusal."""
+    # This import is slow unless tracing has begun.
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
     return is_below_autograd() and get_proxy_mode() is not None

@@ -1,4 +1,4 @@
-"""Steps into Python's import system, to act on a module once it has loaded or failed to."""
+"""Hooks into Python's import system, to act on a module once it has loaded or failed to."""
 
 import importlib.util
 import sys

@@ -1,4 +1,4 @@
-"""`python -m serrate run`: becomes a program whose every Python process has the switch on."""
+"""`python -m serrate run`: runs a program with the switch on in all its Python processes."""
 
 import os
 import shutil
@@ -37,7 +37,7 @@ def _command(arguments: Sequence[str]) -> list[str]:
 
 
 def _interpreter_options() -> list[str]:
-    """What came before `-m serrate`, such as the `-u` of torchrun."""
+    """The options in front of `-m serrate`, such as the `-u` of torchrun."""
     options = sys.orig_argv[1 : 1 - len(sys.argv)]
     if options[-1] == "serrate":
         options.pop()

@@ -7,32 +7,38 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from serrate._core.torch_internals import all_op_names
-from serrate._switch import is_installed, is_switched, ops
+from serrate._switch import UPSTREAMS, is_installed, is_switched, ops
 from serrate._switch.unoffered import Placeholder
-from serrate._switch.upstreams import UPSTREAMS, Upstream
+from serrate._switch.upstream import Upstream
 
 
 class Route(NamedTuple):
+    """Where one of upstream's names leads, as `serrate.routes()` reports it.
+
+    Attributes:
+        to: Who answers a use of the name. With "nowhere", the name is missing or raises.
+        why: The reason that serrate does not answer, or an empty string if it does.
+    """
+
     to: Literal["serrate", "upstream", "nowhere"]
-    #: Empty for a name that serrate serves.
     why: str = ""
 
 
 def routes() -> dict[str, Route]:
-    """Says of each upstream name whether it now leads to serrate, to upstream or nowhere, and why.
+    """Tells whether each upstream name now leads to serrate, to upstream or nowhere, and why.
 
     The keys are spelled as in code: every op in the libraries' namespaces, such as
     `torch.ops.fbgemm.offsets_range`, and each class and function that `install()` knows of.
     """
     found: dict[str, Route] = {}
     for upstream in UPSTREAMS:
-        # Modules first, because importing one may define ops.
-        found.update(_of_attributes(upstream))
-        found.update(_of_ops(upstream))
+        # Modules come first, because importing one may define ops.
+        found.update(_attribute_routes(upstream))
+        found.update(_op_routes(upstream))
     return dict(sorted(found.items()))
 
 
-def _of_ops(upstream: Upstream) -> Iterator[tuple[str, Route]]:
+def _op_routes(upstream: Upstream) -> Iterator[tuple[str, Route]]:
     prefix = f"{upstream.namespace}::"
     names = all_op_names()
     defined = {name.partition(".")[0] for name in names if name.startswith(prefix)}
@@ -48,7 +54,7 @@ def _of_ops(upstream: Upstream) -> Iterator[tuple[str, Route]]:
         yield f"torch.ops.{name.replace('::', '.')}", route
 
 
-def _of_attributes(upstream: Upstream) -> Iterator[tuple[str, Route]]:
+def _attribute_routes(upstream: Upstream) -> Iterator[tuple[str, Route]]:
     for path, attributes in (*upstream.modules.items(), *upstream.substitutes.items()):
         if _is_active(upstream):
             with contextlib.suppress(ImportError):

@@ -5,7 +5,7 @@ Each error has the type that a missing name always gets, so a program's own fall
 
 import importlib.util
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache, partial
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
@@ -18,14 +18,22 @@ _made: set[str] = set()
 _aliases: dict[str, Sequence[str]] = {}
 
 
-def module(name: str) -> ModuleType:
-    """The module `name`, made empty, with its parents, if it does not exist yet."""
+def provide(path: str, attributes: Mapping[str, Any]) -> None:
+    """Puts the attributes into the module `path`, which is made if it does not exist yet."""
+    vars(_module(path)).update(attributes)
+    # Pickles then name upstream's public path, and not one of our private ones.
+    for attribute in attributes.values():
+        if getattr(attribute, "__module__", "").startswith("serrate._switch."):
+            attribute.__module__ = path
+
+
+def _module(name: str) -> ModuleType:
     if name not in sys.modules:
         made = importlib.util.module_from_spec(ModuleSpec(name, None, is_package=True))
         _adopt(made)
         parent, _, child = name.rpartition(".")
         if parent:
-            setattr(module(parent), child, made)
+            setattr(_module(parent), child, made)
         sys.modules[name] = made
     return sys.modules[name]
 
@@ -75,7 +83,7 @@ def _add_last_finder() -> None:
 
 
 class _LastFinder(MetaPathFinder, Loader):
-    """Is asked for the modules that nothing else has found."""
+    """The finder that Python asks for the modules that no other has found."""
 
     def find_spec(
         self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None

@@ -10,7 +10,7 @@ def refuse(name: str, feature: str, /, *_arguments: object) -> NoReturn:
 
 
 class Placeholder:
-    """Does for annotations, `isinstance` and subclassing, and raises when it is called."""
+    """A class that works in annotations, in `isinstance` and as a base, but raises when called."""
 
     feature: ClassVar[str]
 
@@ -19,5 +19,5 @@ class Placeholder:
 
 
 def placeholders(feature: str, *names: str) -> dict[str, object]:
-    """For classes and functions alike."""
+    """Makes a placeholder for each name, whether upstream has a class or a function there."""
     return {name: type(name, (Placeholder,), {"feature": feature}) for name in names}

@@ -50,7 +50,7 @@ _torch_ops = torch.ops.serrate
 
 
 def fused_bucketize_gpu(values: list[Tensor], boundaries: list[Tensor]) -> list[Tensor]:
-    """Per float32 column, `torch.bucketize(values[i].flatten(), boundaries[i], right=True)`."""
+    """Flattens each float32 column, and runs `torch.bucketize(right=True)` with its boundaries."""
 
     def check(count: int | None) -> None:
         _assert(len(values) == len(boundaries), "values and boundaries must have the same length")
@@ -62,7 +62,7 @@ def fused_bucketize_gpu(values: list[Tensor], boundaries: list[Tensor]) -> list[
 
 
 def fused_uint64_mod_gpu(values: list[Tensor], mods: list[int] | Tensor) -> list[Tensor]:
-    """For each int64 column, `values[i] % mods[i]` with both sides read as uint64."""
+    """Returns `values[i] % mods[i]` for each int64 column, with both sides read as uint64."""
 
     def check(count: int | None) -> None:
         _assert_device(values[:count], "cuda")
@@ -75,7 +75,7 @@ def fused_uint64_mod_gpu(values: list[Tensor], mods: list[int] | Tensor) -> list
 
 
 def fused_ids_encode_gpu(ids_list: list[Tensor], table_ids: Tensor | list[int]) -> Tensor:
-    """All ids in one 1-D tensor, each with its column's table id in place of its top 12 bits."""
+    """Concatenates the columns, and replaces each id's top 12 bits with its column's table id."""
 
     def check(count: int | None) -> None:
         _assert(isinstance(ids_list, list), "ids_list must be a list")
@@ -91,7 +91,7 @@ def fused_ids_encode_gpu(ids_list: list[Tensor], table_ids: Tensor | list[int]) 
 def fused_multi_hash(
     inputs: list[Tensor], muls: list[Tensor], primes: list[Tensor], bucket_nums: list[Tensor]
 ) -> list[Tensor]:
-    """`inputs[i] * muls[i][j] % primes[i][j] % bucket_nums[i][j]`, by `i` and then by `j`."""
+    """Returns `inputs[i] * muls[i][j] % primes[i][j] % bucket_nums[i][j]`, by `i`, then by `j`."""
     lists = inputs, muls, primes, bucket_nums
 
     def check(count: int | None) -> None:
@@ -105,7 +105,7 @@ def fused_multi_hash(
 
 
 def fused_int64_to_string_int8(inputs: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-    """Each column's values in decimal: their int8 bytes, and their `n + 1` offsets.
+    """Writes each column's values in decimal, and returns their int8 bytes and `n + 1` offsets.
 
     It waits for the GPU once, to learn the number of bytes.
     """
@@ -130,7 +130,7 @@ def fused_int64_to_string_int8(inputs: list[Tensor]) -> tuple[list[Tensor], list
 def fused_string_mask(
     inputs: list[Tensor], input_offsets: list[Tensor], masks: list[list[str]]
 ) -> list[Tensor]:
-    """0.0 where a string equals one of its column's masks, and 1.0 elsewhere."""
+    """Returns 0.0 where a string equals one of its column's masks, and 1.0 elsewhere."""
 
     def check(count: int | None) -> None:
         _assert_columns(inputs)
@@ -147,7 +147,7 @@ def fused_string_mask(
 
 
 def fused_number_mask(inputs: list[Tensor], masks: list[list[float]]) -> list[Tensor]:
-    """0.0 where a value equals one of its column's masks, in its dtype, and 1.0 elsewhere."""
+    """Returns 0.0 where a value equals one of its column's masks in its dtype, and else 1.0."""
 
     def check(count: int | None) -> None:
         _assert_columns(inputs)
@@ -165,34 +165,41 @@ def fused_number_mask(inputs: list[Tensor], masks: list[list[float]]) -> list[Te
 
 
 def farmhash(inputs: list[Tensor], splits: list[Tensor]) -> list[Tensor]:
-    """FarmHash's `Fingerprint64` of each string. `inputs` are int8 bytes, and `splits` offsets."""
+    """Hashes each string to an int64, with FarmHash's `Fingerprint64`.
+
+    For each column, `inputs` has the int8 bytes of its `n` strings, and `splits` their `n + 1`
+    offsets.
+    """
     return _torch_ops.fused_hash.default(inputs, splits, "farm")
 
 
 def ev_farmhash(inputs: list[Tensor], splits: list[Tensor]) -> list[Tensor]:
-    """`farmhash` without its sign bit."""
+    """The same as `farmhash`, with the sign bit cleared."""
     return _torch_ops.fused_hash.default(inputs, splits, "ev_farm")
 
 
 def murmurhash(inputs: list[Tensor], splits: list[Tensor]) -> list[Tensor]:
-    """As `farmhash`, with MurmurHash64A and a seed of 0."""
+    """The same as `farmhash`, but with MurmurHash64A and a seed of 0."""
     return _torch_ops.fused_hash.default(inputs, splits, "murmur")
 
 
 def djb2hash(inputs: list[Tensor], splits: list[Tensor]) -> list[Tensor]:
-    """As `farmhash`, with `h = 33 * h + byte` from 5381, over signed bytes."""
+    """The same as `farmhash`, but with `h = 33 * h + byte` from 5381, over signed bytes."""
     return _torch_ops.fused_hash.default(inputs, splits, "djb2")
 
 
 def sdbmhash(inputs: list[Tensor], splits: list[Tensor]) -> list[Tensor]:
-    """As `farmhash`, with `h = 65599 * h + byte` from 0, over signed bytes."""
+    """The same as `farmhash`, but with `h = 65599 * h + byte` from 0, over signed bytes."""
     return _torch_ops.fused_hash.default(inputs, splits, "sdbm")
 
 
 def _op_for(
     operands: list[int] | Tensor, columns: list[Tensor], by_tensor: Any, by_list: Any
 ) -> tuple[Any, list[int] | Tensor]:
-    """Keeps a list on the host. It travels with the launch, while an upload would wait."""
+    """Chooses an op and the form of its operands.
+
+    A list stays on the host and travels with the launch, because an upload would wait.
+    """
     if isinstance(operands, Tensor):
         return by_tensor.default, operands
     if isinstance(operands, list) and isinstance(columns, list) and operands and columns:
@@ -201,17 +208,18 @@ def _op_for(
             if all(isinstance(operand, int) for operand in operands):
                 return by_list.default, operands
         elif type(columns[0]) is Tensor:
-            # Several times as fast as `torch.tensor`, but only for integers, and not traceable.
+            # This is several times as fast as `torch.tensor`, but takes only integers and cannot
+            # be traced.
             with suppress(TypeError, OverflowError):
                 return by_tensor.default, torch.frombuffer(array("q", operands), dtype=torch.int64)
     return by_tensor.default, torch.tensor(operands, dtype=torch.int64, device="cpu")
 
 
 def _call_checked(check: Callable[[int | None], None], op: Any, *args: Any) -> Any:
-    """Calls `op`. `check` makes RecIS's assertions on that many columns, or on all.
+    """Calls `op`. `check(count)` makes RecIS's assertions on `count` columns, or with None on all.
 
     The op holds every column to the dtype and device of the first. A Python loop over hundreds
-    would take longer than the op itself, so it runs only to word an error.
+    would take longer than the op itself, so it runs only to explain an error.
     """
     try:
         check(1)
@@ -224,7 +232,7 @@ def _call_checked(check: Callable[[int | None], None], op: Any, *args: Any) -> A
 
 
 def _assert(condition: bool, message: str) -> None:
-    """Unlike the statement, also under `python -O`."""
+    """Unlike the `assert` statement, this also runs under `python -O`."""
     if not condition:
         raise AssertionError(message)
 

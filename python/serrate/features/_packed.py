@@ -23,7 +23,12 @@ _ops = torch.ops.serrate
 
 
 class _Packed(ModuleWithConstants):
-    """Holds buffers that have passed `_check`, however it is built, moved or loaded."""
+    """A module whose buffers have passed `_check`, however it is built, moved or loaded."""
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if cls.__module__ == __name__:
+            cls.__module__ = "serrate.features"  # Pickles must name the public path.
 
     def __init__(self, **buffers: Tensor) -> None:
         super().__init__()
@@ -34,7 +39,7 @@ class _Packed(ModuleWithConstants):
         for name, buffer in buffers.items():
             self.register_buffer(name, buffer.to(torch.get_default_device(), copy=True))
 
-    #: Takes the buffers, on the CPU. Raises a `ValueError`, or returns the number of columns.
+    #: Given the buffers on the CPU, it raises a `ValueError` or returns the number of columns.
     _check: ClassVar[Callable[..., int]]
 
     def extra_repr(self) -> str:
@@ -42,7 +47,7 @@ class _Packed(ModuleWithConstants):
 
     def reset_parameters(self) -> None:
         """Refills the buffers. TorchRec and FSDP call this after they have left `meta`."""
-        for name, buffer in self._ours().items():
+        for name, buffer in self._constants().items():
             self._refill(name, buffer.device)
 
     def _refill(self, name: str, device: torch.device) -> None:
@@ -51,12 +56,12 @@ class _Packed(ModuleWithConstants):
     def _constant_names(self) -> Collection[str]:
         return self._on_host
 
-    def _ours(self) -> dict[str, Tensor]:
+    def _constants(self) -> dict[str, Tensor]:
         return {name: self.get_buffer(name) for name in self._on_host}
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "_Packed":
-        """Follows `fn` to its device alone, so that `to_empty` and `type` change no result."""
-        before = self._ours()
+        """Takes only the device from `fn`, so that `to_empty` and `type` change no result."""
+        before = self._constants()
         super()._apply(fn, recurse)
         for name, buffer in before.items():
             source = self._on_host[name].clone() if buffer.is_meta else buffer
@@ -66,7 +71,7 @@ class _Packed(ModuleWithConstants):
     @torch.inference_mode(False)
     def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *args: Any) -> None:
         """Takes buffers of any size that pass the check, and leaves ours alone otherwise."""
-        ours = self._ours()
+        ours = self._constants()
         loaded = {name: state_dict.get(prefix + name, buffer) for name, buffer in ours.items()}
         try:
             self._on_host = self._checked(loaded)
@@ -80,7 +85,7 @@ class _Packed(ModuleWithConstants):
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def _checked(self, loaded: Mapping[str, Any]) -> dict[str, Tensor]:
-        """Copies on the host. Where a tensor is on `meta`, ours stands for it."""
+        """Returns checked copies on the host. Our own buffer replaces one that is on `meta`."""
         copies = dict(self._on_host)
         for name, buffer in loaded.items():
             dtype, rank = copies[name].dtype, copies[name].dim()
@@ -94,10 +99,17 @@ class _Packed(ModuleWithConstants):
 
 
 class PackedBucketize(_Packed):
-    """`torch.bucketize(right=True)`, with sorted boundaries for each column.
+    """Runs `torch.bucketize(right=True)` on all columns at once, each with its own boundaries.
 
-    Takes float32 or float64 `values [columns, ...]`, or 1-D ones and the `offsets [columns + 1]`
-    of their columns. Returns int64 of the same shape.
+    Call it with `values [columns, ...]`, or with 1-D `values` and the `offsets [columns + 1]` of
+    their columns. It takes float32 or float64, and returns int64 of the same shape.
+
+    Args:
+        boundaries: For each column, a sorted list of numbers without NaN.
+
+    Example:
+        >>> PackedBucketize([[18, 30, 65], [0.5]])(tensor([[17.0, 40], [0.7, 0.1]])).tolist()
+        [[0, 2], [1, 0]]
     """
 
     boundary_bits: Tensor
@@ -118,7 +130,18 @@ class PackedBucketize(_Packed):
 
 
 class PackedUint64Mod(_Packed):
-    """Each id modulo its column's modulus, both read as uint64. Shapes as in `PackedBucketize`."""
+    """Takes each id modulo its column's modulus. Both are read as uint64.
+
+    Call it with `values [columns, ...]`, or with 1-D `values` and the `offsets [columns + 1]` of
+    their columns. It takes int32 or int64, and returns int64 of the same shape.
+
+    Args:
+        mods: For each column, an int64 or uint64 other than zero.
+
+    Example:
+        >>> PackedUint64Mod([10, 7])(tensor([13, 25, 13]), tensor([0, 2, 3])).tolist()
+        [3, 5, 6]
+    """
 
     mods: Tensor
 
@@ -135,7 +158,18 @@ class PackedUint64Mod(_Packed):
 
 
 class PackedIdsEncode(_Packed):
-    """Puts the column's table id into each id's top 12 bits. Shapes as in `PackedBucketize`."""
+    """Replaces each id's top 12 bits with its column's table id.
+
+    Call it with `values [columns, ...]`, or with 1-D `values` and the `offsets [columns + 1]` of
+    their columns. It takes int32 or int64, and returns int64 of the same shape.
+
+    Args:
+        table_ids: For each column, an integer from 0 to 4095.
+
+    Example:
+        >>> [hex(each) for each in PackedIdsEncode([1, 2])(tensor([[7], [9]])).flatten()]
+        ['0x10000000000007', '0x20000000000009']
+    """
 
     table_ids: Tensor
 
@@ -152,9 +186,19 @@ class PackedIdsEncode(_Packed):
 
 
 class PackedMultiHash(_Packed):
-    """`id * mul % prime % bucket_num`, with parameters of shape `[columns, hashes]`.
+    """Hashes each id several times, as `id * mul % prime % bucket_num`.
 
-    Takes ids as `PackedBucketize` takes values, and returns `[hashes, *values.shape]`.
+    Call it with `values [columns, ...]`, or with 1-D `values` and the `offsets [columns + 1]` of
+    their columns. It takes int32 or int64, and returns int64 `[hashes, *values.shape]`.
+
+    Args:
+        muls: The multipliers, `[columns, hashes]`.
+        primes: The primes, in the same shape, each from 1 to 2^62.
+        bucket_nums: The positive numbers of buckets, in the same shape.
+
+    Example:
+        >>> PackedMultiHash([[1, 3]], [[29, 47]], [[10, 10]])(tensor([[13, 30]])).tolist()
+        [[[3, 1]], [[9, 3]]]
     """
 
     muls: Tensor
@@ -175,7 +219,7 @@ class PackedMultiHash(_Packed):
         if not muls.shape == primes.shape == bucket_nums.shape:
             shapes = ", ".join(str(list(each.shape)) for each in (muls, primes, bucket_nums))
             raise ValueError(f"muls, primes and bucket_nums must have one shape, got {shapes}")
-        # With any other, a result could be negative.
+        # With any other prime, a result could be negative.
         _check_each("primes", primes, (primes > 0) & (primes <= 2**62), "be from 1 to 2^62")
         _check_each("bucket_nums", bucket_nums, bucket_nums > 0, "be positive")
         return len(muls)
@@ -186,9 +230,18 @@ class PackedMultiHash(_Packed):
 
 
 class PackedNumberMask(_Packed):
-    """0.0 where a value equals one of its column's masks, in the value's dtype, and 1.0 elsewhere.
+    """Gives 0 where a value equals one of its column's masks, and 1 elsewhere.
 
-    Takes float32, float64, int32 or int64. Shapes as in `PackedBucketize`.
+    Call it with `values [columns, ...]`, or with 1-D `values` and the `offsets [columns + 1]` of
+    their columns. It takes float32, float64, int32 or int64, and returns float32 of the same shape.
+
+    Args:
+        masks: For each column, a list of numbers, which are compared in the values' dtype. An
+            integer that no double holds raises.
+
+    Example:
+        >>> PackedNumberMask([[-1], [0, 7]])(tensor([[5, -1], [7, -1]])).tolist()
+        [[1.0, 0.0], [0.0, 1.0]]
     """
 
     mask_bits: Tensor
@@ -211,10 +264,19 @@ class PackedNumberMask(_Packed):
 
 
 class PackedStringMask(_Packed):
-    """0.0 where a string equals one of its column's masks, and 1.0 elsewhere.
+    """Gives 0 where a string equals one of its column's masks, and 1 elsewhere.
 
-    Takes the int8 `bytes` and the `offsets` of all strings, column after column. Returns
-    `[columns, n]`, or `[strings]` if `column_offsets [columns + 1]` say where each column begins.
+    Call it with the int8 `bytes` and the `offsets` of all strings, column after column. It returns
+    float32 `[columns, n]`, or `[strings]` if `column_offsets [columns + 1]` say where each column
+    begins.
+
+    Args:
+        masks: For each column, a list of strings. A `str` stands for its UTF-8.
+
+    Example:
+        >>> text = tensor(list(b"n/acat"), dtype=torch.int8)
+        >>> PackedStringMask([["n/a"], ["dog"]])(text, tensor([0, 3, 6])).tolist()
+        [[0.0], [1.0]]
     """
 
     mask_bytes: Tensor
@@ -244,7 +306,7 @@ class PackedStringMask(_Packed):
         return _ops._packed_string_mask.default(bytes, offsets, column_offsets, *buffers)
 
 
-# From the constructors' arguments to buffers.
+# These turn the constructors' arguments into buffers.
 
 
 def _items(name: str, items: Any, convert: Callable[[Any], Any]) -> list[Any]:
@@ -265,7 +327,7 @@ def _columns(name: str, columns: Any, convert: Callable[[Any], Any]) -> list[lis
 
 
 def _int64(number: Any) -> int:
-    """A uint64 keeps its bits."""
+    """Converts to int64. A uint64 keeps its bits."""
     value = operator.index(number)
     if not -(2**63) <= value < 2**64:
         raise ValueError(f"{value} does not fit 64 bits")
@@ -311,7 +373,7 @@ def _offsets(segments: Iterable[Sized]) -> Tensor:
     return _tensor([0, *accumulate(map(len, segments))])
 
 
-# Checks of buffers, which may come from a checkpoint.
+# These check buffers, which may come from a checkpoint.
 
 
 def _split(name: str, items: Sequence[Any], offsets: Tensor) -> list[Any]:

@@ -31,23 +31,23 @@ _Operation = str | Callable[[Tensor, Tensor], Tensor]
 
 
 def tensor_elementwise_add(x: Tensor, y: Tensor) -> Tensor:
-    """As an `operation_function`, the same as `"add"`."""
+    """Returns `x + y`. As an `operation_function`, it means `"add"`."""
     return x + y
 
 
 def tensor_elementwise_mul(x: Tensor, y: Tensor) -> Tensor:
-    """As an `operation_function`, the same as `"mul"`."""
+    """Returns `x * y`. As an `operation_function`, it means `"mul"`."""
     return x * y
 
 
 def triton_jagged_add_jagged(x: Tensor, y: Tensor) -> Tensor:
-    """`x + y` for two matrices of one shape, in the dtype of `x`."""
+    """Returns `x + y` for two matrices of one shape, in the dtype of `x`."""
     _check_matrices(x, y)
     return _combine(_torch_ops.jagged_jagged_elementwise.default, x, y, False)
 
 
 def triton_jagged_mul_jagged(x: Tensor, y: Tensor) -> Tensor:
-    """`x * y` for two matrices of one shape, in the dtype of `x`."""
+    """Returns `x * y` for two matrices of one shape, in the dtype of `x`."""
     _check_matrices(x, y)
     return _combine(_torch_ops.jagged_jagged_elementwise.default, x, y, True)
 
@@ -72,7 +72,7 @@ def jagged_to_dense(
     operation_function: _Operation | None = None,
     operation_dense: Tensor | None = None,
 ) -> Tensor:
-    """The dense form of `jagged_values`, in their dtype.
+    """Returns the dense form of `jagged_values`, in their dtype.
 
     With `operation_function`, `"add"` or `"mul"`, it is then combined with `operation_dense`,
     padding included.
@@ -93,7 +93,7 @@ def dense_to_jagged(
     operation_function: _Operation | None = None,
     operation_jagged_values: Tensor | None = None,
 ) -> tuple[Tensor, list[Tensor]]:
-    """The jagged rows of `dense`, in its dtype and with zeros in dropped ones, and the offsets.
+    """Returns the jagged rows of `dense`, in its dtype, and the offsets. Dropped rows are zero.
 
     With `operation_function`, `"add"` or `"mul"`, they are then combined with
     `operation_jagged_values`. Without it, their number is the last offset, which waits for the GPU.
@@ -111,7 +111,7 @@ def dense_to_jagged(
 def jagged_dense_elementwise_add_dense_output(
     jagged_values: Tensor, jagged_offsets: list[Tensor], dense: Tensor
 ) -> Tensor:
-    """The dense form of `jagged_values`, plus `dense`. It promotes and broadcasts as `+` does."""
+    """Adds `dense` to the dense form of `jagged_values`. It promotes and broadcasts as `+` does."""
     add = _torch_ops.jagged_dense_elementwise_add.default
     if not _has_narrow_integers(jagged_values, dense):
         return add(jagged_values, jagged_offsets, dense)
@@ -122,14 +122,14 @@ def jagged_dense_elementwise_add_dense_output(
 def jagged_dense_elementwise_add_jagged_output(
     jagged_values: Tensor | None, jagged_offsets: list[Tensor], dense: Tensor
 ) -> tuple[Tensor, list[Tensor]]:
-    """`jagged_values` plus the rows of `dense`, in its dtype. Dropped rows keep their value."""
+    """Adds the rows of `dense` to `jagged_values`, in its dtype. Dropped rows keep their value."""
     return dense_to_jagged(dense, jagged_offsets, "add", _required("jagged_values", jagged_values))
 
 
 def jagged_dense_elementwise_mul_jagged_output(
     jagged_values: Tensor | None, jagged_offsets: list[Tensor], dense: Tensor
 ) -> tuple[Tensor, list[Tensor]]:
-    """`jagged_values` times the rows of `dense`, in its dtype. Dropped rows are times zero."""
+    """Multiplies `jagged_values` by the rows of `dense`, in its dtype, and dropped rows by zero."""
     return dense_to_jagged(dense, jagged_offsets, "mul", _required("jagged_values", jagged_values))
 
 

@@ -1,1 +1,62 @@
-"""What stands in for FBGEMM."""
+"""FBGEMM's import paths, and what the switch puts under each."""
+
+from serrate import embedding, jagged, sparse
+from serrate._switch.fbgemm import substitutes
+from serrate._switch.upstream import Upstream, named
+
+_COMMON = "fbgemm_gpu.split_table_batched_embeddings_ops_common"
+_TRAINING = "fbgemm_gpu.split_table_batched_embeddings_ops_training"
+_MONITOR = "fbgemm_gpu.runtime_monitor"
+_MODULES = "DenseTableBatchedEmbeddingBagsCodegen", "SplitTableBatchedEmbeddingBagsCodegen"
+_CONFIG_ENUMS = "EmbOptimType", "SparseType"
+_COMMON_ENUMS = (
+    "BoundsCheckMode",
+    "CacheAlgorithm",
+    "ComputeDevice",
+    "EmbeddingLocation",
+    "PoolingMode",
+)
+_TRAINING_ENUMS = *_COMMON_ENUMS, "OptimType", "SparseType", "WeightDecayMode"
+
+FBGEMM = Upstream(
+    package="fbgemm_gpu",
+    distribution="fbgemm-gpu fbgemm-gpu-cpu",
+    namespace="fbgemm",
+    modules={
+        "fbgemm_gpu.sparse_ops": {},
+        "fbgemm_gpu.split_embedding_configs": named(embedding, *_CONFIG_ENUMS),
+        _COMMON: named(embedding, *_COMMON_ENUMS),
+        _TRAINING: named(embedding, *_MODULES, *_TRAINING_ENUMS, "DoesNotHavePrefix"),
+        "fbgemm_gpu.tbe.config": named(embedding, "DoesNotHavePrefix"),
+        "fbgemm_gpu.tbe.config.optimizer_config": named(embedding, "DoesNotHavePrefix"),
+        "fbgemm_gpu.split_table_batched_embeddings_ops": named(
+            embedding, *_MODULES, *_TRAINING_ENUMS
+        ),
+        jagged._UPSTREAM_MODULE: named(jagged, *jagged.__all__),
+        "fbgemm_gpu.permute_pooled_embedding_modules": named(sparse, "PermutePooledEmbeddings"),
+        "fbgemm_gpu.permute_pooled_embedding_modules_split": named(
+            sparse, "PermutePooledEmbeddingsSplit"
+        ),
+    },
+    # Its Triton kernels call the first two, and would no longer compile with ours. The rest of
+    # its code needs its own enums, which our modules take too.
+    keeps=(
+        "tensor_elementwise_add",
+        "tensor_elementwise_mul",
+        *_CONFIG_ENUMS,
+        *_TRAINING_ENUMS,
+    ),
+    substitutes=substitutes.MODULES,
+    unoffered_ops=substitutes.UNOFFERED_OPS,
+    moved={
+        "fbgemm_gpu.tbe.cache.cache_config": (_COMMON, _TRAINING),
+        "fbgemm_gpu.tbe.config": (_COMMON, _TRAINING),
+        "fbgemm_gpu.tbe.config.embedding_config": (_COMMON,),
+        "fbgemm_gpu.tbe.config.optimizer_config": (_TRAINING,),
+        "fbgemm_gpu.tbe.monitoring": (_MONITOR,),
+        "fbgemm_gpu.tbe.monitoring.runtime_monitor": (_MONITOR,),
+        "fbgemm_gpu.tbe.ssd.ssd_config": (_COMMON,),
+    },
+    dependents=("torchrec",),
+    is_heavy=False,
+)

@@ -13,6 +13,8 @@ from serrate.embedding._modules.enums import SparseType
 
 
 class RoundingMode(IntEnum):
+    """How FBGEMM's MX4 codec rounds. The float codecs ignore it."""
+
     nearest = 0
     floor = 1
     even = 2
@@ -22,7 +24,7 @@ class RoundingMode(IntEnum):
 
 @dataclass
 class QuantizationContext:
-    """TorchRec reads it for every codec, though no float codec does."""
+    """The settings of FBGEMM's other codecs. TorchRec reads them even for a float codec."""
 
     row_dim: int = 32
     row_dim_quant: int = -1
@@ -32,7 +34,7 @@ class QuantizationContext:
 
 
 def _saturated(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """What `dtype` cannot hold, infinity too, becomes its largest finite value."""
+    """Converts to `dtype`. A value too large for it, even infinity, becomes its largest one."""
     largest = torch.finfo(dtype).max
     return tensor.clamp(-largest, largest).to(dtype)
 
@@ -110,5 +112,5 @@ class QuantizedCommCodec:
         my_rank: int,
         qcomm_ctx: QuantizationContext | None,
     ) -> tuple[int, int]:
-        """The width to send, and how much of that is padding."""
+        """Returns the width to send, and how much of that is padding."""
         return input_tensor.shape[0 if input_tensor.dim() == 1 else 1], 0

@@ -13,6 +13,8 @@ from serrate.embedding._modules.enums import ParsedEnum
 
 
 class CounterWeightDecayMode(IntEnum):
+    """The kind of weight decay in counter-based regularisation and in CowClip."""
+
     NONE = 0
     L2 = 1
     DECOUPLE = 2
@@ -20,6 +22,8 @@ class CounterWeightDecayMode(IntEnum):
 
 
 class LearningRateMode(IntEnum):
+    """How counter-based regularisation changes the learning rate of rare ids."""
+
     EQUAL = -1
     TAIL_ID_LR_INCREASE = 0
     TAIL_ID_LR_DECREASE = 1
@@ -27,19 +31,23 @@ class LearningRateMode(IntEnum):
 
 
 class GradSumDecay(IntEnum):
+    """Whether counter-based regularisation decays the sum of squared gradients."""
+
     NO_DECAY = -1
     CTR_DECAY = 0
 
 
 @dataclass(frozen=True)
 class TailIdThreshold:
+    """The threshold by which counter-based regularisation takes an id for rare."""
+
     val: float = 0
     is_ratio: bool = False
 
 
 @dataclass(frozen=True)
 class CounterBasedRegularizationDefinition:
-    """For `WeightDecayMode.COUNTER`."""
+    """The options of `WeightDecayMode.COUNTER`."""
 
     counter_weight_decay_mode: CounterWeightDecayMode = CounterWeightDecayMode.NONE
     counter_halflife: int = -1
@@ -53,7 +61,7 @@ class CounterBasedRegularizationDefinition:
 
 @dataclass(frozen=True)
 class CowClipDefinition:
-    """For `WeightDecayMode.COWCLIP`."""
+    """The options of `WeightDecayMode.COWCLIP`."""
 
     counter_weight_decay_mode: CounterWeightDecayMode = CounterWeightDecayMode.NONE
     counter_halflife: int = -1
@@ -63,13 +71,15 @@ class CowClipDefinition:
 
 @dataclass(frozen=True)
 class GlobalWeightDecayDefinition:
-    """For `WeightDecayMode.DECOUPLE_GLOBAL`."""
+    """The options of `WeightDecayMode.DECOUPLE_GLOBAL`."""
 
     start_iter: int = 0
     lower_bound: float = 0.0
 
 
 class StepMode(IntEnum):
+    """What counts the steps of `EnsembleModeDefinition`."""
+
     NONE = 0
     USE_COUNTER = 1
     USE_ITER = 2
@@ -77,7 +87,7 @@ class StepMode(IntEnum):
 
 @dataclass(frozen=True)
 class EnsembleModeDefinition:
-    """For `EmbOptimType.ENSEMBLE_ROWWISE_ADAGRAD`."""
+    """The options of `EmbOptimType.ENSEMBLE_ROWWISE_ADAGRAD`."""
 
     step_ema: float = 10000
     step_swap: float = 10000
@@ -88,7 +98,7 @@ class EnsembleModeDefinition:
 
 @dataclass(frozen=True)
 class EmainplaceModeDefinition:
-    """For `EmbOptimType.EMAINPLACE_ROWWISE_ADAGRAD`."""
+    """The options of `EmbOptimType.EMAINPLACE_ROWWISE_ADAGRAD`."""
 
     step_ema: float = 10
     step_start: float = 0
@@ -97,7 +107,7 @@ class EmainplaceModeDefinition:
 
 @dataclass(frozen=True)
 class UserEnabledConfigDefinition:
-    """The split module's `extra_optimizer_config`."""
+    """The options in the split module's `extra_optimizer_config`."""
 
     use_rowwise_bias_correction: bool = False
     use_writeback_bwd_prehook: bool = False
@@ -107,7 +117,7 @@ class UserEnabledConfigDefinition:
 
 @dataclass
 class RESParams:
-    """TorchRec builds one for every fused table, even with raw embedding streaming off."""
+    """The options of raw embedding streaming. TorchRec builds them even while that is off."""
 
     res_server_port: int = 0
     res_store_shards: int = 1
@@ -125,12 +135,16 @@ class RESParams:
 
 
 class MultiPassPrefetchConfig(NamedTuple):
+    """The options of prefetching in several passes. A table that is given them raises."""
+
     num_passes: int = 12
     min_splitable_pass_size: int = 6 * 2**20
 
 
 @dataclass(frozen=True)
 class TBEStatsReporterConfig:
+    """How often a table reports its statistics. A table raises if the interval is positive."""
+
     interval: int = -1
 
     def create_reporter(self) -> None:
@@ -140,10 +154,12 @@ class TBEStatsReporterConfig:
 
 @dataclass(frozen=True)
 class StdLogStatsReporterConfig(TBEStatsReporterConfig):
-    pass
+    """The same options, for FBGEMM's reporter that writes to the log."""
 
 
 class BackendType(ParsedEnum):
+    """Where FBGEMM's key-value tables keep their rows."""
+
     SSD = 0
     DRAM = 1
     PS = 2

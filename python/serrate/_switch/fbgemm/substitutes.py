@@ -1,4 +1,4 @@
-"""What else programs need of FBGEMM. An installed FBGEMM keeps all of these names."""
+"""The rest of what programs need from FBGEMM. An installed FBGEMM keeps all of these names."""
 
 from collections.abc import Mapping
 from typing import Any

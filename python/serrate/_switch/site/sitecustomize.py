@@ -19,7 +19,7 @@ PROVIDED = ("fbgemm_gpu", "recis")
 
 
 class Trigger:
-    """The first finder, until one of the triggers is imported."""
+    """A finder that stays first on `sys.meta_path` until one of the triggers is imported."""
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if name not in TRIGGERS:
@@ -72,6 +72,6 @@ if "torch" in sys.modules:  # A .pth file has imported it.
 else:
     sys.meta_path.insert(0, Trigger())
 
-# On to the sitecustomize that this one hides. If there is none, `site` expects the ImportError.
+# This runs the sitecustomize that ours hides. If there is none, `site` expects the ImportError.
 del sys.modules[__name__]
 importlib.import_module(__name__)

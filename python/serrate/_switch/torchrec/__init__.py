@@ -1,4 +1,4 @@
-"""Mends the places where TorchRec would lose state or train wrongly on fused tables."""
+"""Patches the functions in which TorchRec would lose state or train wrongly on fused tables."""
 
 import warnings
 from collections.abc import Callable
@@ -10,37 +10,38 @@ from serrate._switch import imports
 from serrate._switch.torchrec import parameters, step_counts, tables
 
 
-class _Mend(NamedTuple):
+class _Patch(NamedTuple):
     module: str
-    #: Each is a function, or a class and its method.
+    #: The functions to replace, each as `function` or `Class.method`.
     targets: tuple[str, ...]
-    #: It is called in their place, with the original in front of the arguments.
+    #: Their replacement, which gets the original in front of the arguments.
     wrapper: Callable[..., Any]
+    #: What the patch does, for the warning about a version that lacks a target.
     purpose: str
 
 
 _FREEZING = "freezes single tables"
 _COUNTING = "keeps Adam's step count in checkpoints"
-_MENDS = (
-    _Mend(
+_PATCHES = (
+    _Patch(
         "torchrec.distributed.batched_embedding_kernel",
         ("_gen_named_parameters_by_table_fused", "_gen_named_parameters_by_table_dense"),
         parameters.freezable_slices,
         f"{_FREEZING}, and flushes the row cache for them",
     ),
-    _Mend(
+    _Patch(
         "torchrec.distributed.embeddingbag",
         ("ShardedEmbeddingBagCollection.__init__",),
         parameters.keeping_frozen,
         _FREEZING,
     ),
-    _Mend(
+    _Patch(
         "torchrec.distributed.embedding",
         ("ShardedEmbeddingCollection.__init__",),
         parameters.keeping_frozen,
         _FREEZING,
     ),
-    _Mend(
+    _Patch(
         "torchrec.modules.fused_embedding_modules",
         tuple(
             f"FusedEmbedding{kind}Collection.{method}"
@@ -50,35 +51,35 @@ _MENDS = (
         parameters.with_freezable_weights,
         _FREEZING,
     ),
-    _Mend("torchrec.optim.keyed", ("KeyedOptimizer.state_dict",), step_counts.saving, _COUNTING),
-    _Mend(
+    _Patch("torchrec.optim.keyed", ("KeyedOptimizer.state_dict",), step_counts.saving, _COUNTING),
+    _Patch(
         "torchrec.optim.keyed", ("KeyedOptimizer.load_state_dict",), step_counts.loading, _COUNTING
     ),
-    _Mend(
+    _Patch(
         "torch.distributed.checkpoint.default_planner",
         ("create_default_local_load_plan",),
         step_counts.planning_without_absent,
         "loads checkpoints that have no step count",
     ),
-    _Mend(
+    _Patch(
         "torchrec.distributed.mc_embedding_modules",
         ("BaseShardedManagedCollisionEmbeddingCollection.__init__",),
         tables.evicting_by_feature,
         "evicts rows from the right table",
     ),
-    _Mend(
+    _Patch(
         "torchrec.distributed.model_parallel",
         ("DMPCollection.sync",),
         tables.after_a_flush,
         "flushes the row cache before replicas are averaged",
     ),
-    _Mend(
+    _Patch(
         "torchrec.distributed.utils",
         ("_convert_weights",),
         tables.converting_in_place,
         "converts tables in host memory",
     ),
-    _Mend(
+    _Patch(
         "torchrec.distributed.utils",
         ("EmbeddingQuantizationUtils._recalculate_torch_state",),
         tables.keeping_weights,
@@ -88,24 +89,24 @@ _MENDS = (
 
 
 @cache
-def mend_on_import() -> None:
-    for mend in _MENDS:
-        imports.after_import(mend.module, partial(_apply, mend))
+def patch_on_import() -> None:
+    for patch in _PATCHES:
+        imports.after_import(patch.module, partial(_apply, patch))
 
 
-def _apply(mend: _Mend, module: ModuleType) -> None:
-    for target in mend.targets:
+def _apply(patch: _Patch, module: ModuleType) -> None:
+    for target in patch.targets:
         class_name, _, name = target.rpartition(".")
         owner = getattr(module, class_name, None) if class_name else module
         if (original := getattr(owner, name, None)) is None:
             warnings.warn(
-                f"this version of {mend.module} has no {target}, through which serrate "
-                f"{mend.purpose}. If you rely on that, use a version that serrate's migration page "
-                "lists",
+                f"this version of {patch.module} has no {target}, through which serrate "
+                f"{patch.purpose}. If you rely on that, use a version that serrate's migration "
+                "page lists",
                 stacklevel=1,
             )
         else:
-            setattr(owner, name, _wrapped(original, mend.wrapper))
+            setattr(owner, name, _wrapped(original, patch.wrapper))
 
 
 def _wrapped(original: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:

@@ -13,7 +13,10 @@ from serrate.embedding._modules.watched import Watched, unwatched
 
 
 class _Freezable(Tensor):
-    """Autograd's own flag stays as it is: it cannot be set on a view, and no lookup reads it."""
+    """A parameter whose `requires_grad` freezes its table.
+
+    Autograd's own flag stays as it is: it cannot be set on a view, and no lookup reads it.
+    """
 
     def requires_grad_(self, mode: bool = True) -> Tensor:
         self.requires_grad = mode
@@ -27,7 +30,7 @@ class _Freezable(Tensor):
 
 class _FusedTable(_Freezable):
     module: SplitTableBatchedEmbeddingBagsCodegen
-    #: A table that is sharded by columns is several of the module's.
+    #: The module's tables that this one consists of. Sharding by columns makes several.
     numbers: list[int]
 
     @property
@@ -40,7 +43,7 @@ class _FusedTable(_Freezable):
 
 
 class _DenseTable(_Freezable):
-    """An optimizer passes over a parameter that has no gradient."""
+    """It freezes by hiding its gradient, because optimizers skip a parameter without one."""
 
     _is_frozen = False
 
@@ -110,7 +113,7 @@ def freezable_slices(
 
 
 def _tables_of(collection: Any) -> Any:
-    """A module for each table, by name, whose `weight` is the table."""
+    """Returns a module for each table's name, whose `weight` is the table."""
     return getattr(collection, "embedding_bags", getattr(collection, "embeddings", {}))
 
 
@@ -126,7 +129,7 @@ def keeping_frozen(build: Callable[..., None], sharded: Any, *args: Any, **kwarg
 def with_freezable_weights(
     build: Callable[..., None], fused: Any, *args: Any, **kwargs: Any
 ) -> None:
-    """For a copy too, whose weights would otherwise be views of nothing that trains."""
+    """This also runs for a copy, whose weights would otherwise view nothing that trains."""
     build(fused, *args, **kwargs)
     for configs, lookup in zip(fused._key_to_tables.values(), fused._emb_modules, strict=True):
         if isinstance(module := lookup._emb_module, SplitTableBatchedEmbeddingBagsCodegen):

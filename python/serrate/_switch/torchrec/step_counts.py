@@ -24,7 +24,7 @@ def _fused_optimizers(optimizer: Any) -> Iterator[Any]:
 
 
 def _counts(optimizer: Any) -> dict[str, Tensor]:
-    """By each table's key, which is the same however the tables are sharded."""
+    """The step count under each table's key, which is the same however the tables are sharded."""
     counts = {
         id(parameter): fused._emb_module.iter
         for fused in _fused_optimizers(optimizer)

@@ -1,4 +1,4 @@
-"""Where TorchRec reaches into a module's tables."""
+"""Patches for the functions in which TorchRec reaches into a module's tables."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +11,7 @@ from serrate.embedding._modules.caching import flush_every_cache
 from serrate.embedding._modules.enums import SparseType
 from serrate.embedding._modules.offered import FLOATS, refuse_unless
 from serrate.embedding._modules.split import SplitTableBatchedEmbeddingBagsCodegen
-from serrate.embedding._ops.host_memory import is_uvm_tensor
+from serrate.embedding._ops.host_memory import uvm_storage
 
 
 def evicting_by_feature(
@@ -25,7 +25,7 @@ def evicting_by_feature(
 
 
 def after_a_flush(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """It hands views of the tables straight to a process group."""
+    """The patched method hands views of the tables straight to a process group."""
     flush_every_cache()
     return method(*args, **kwargs)
 
@@ -40,7 +40,7 @@ def converting_in_place(
     dtype: torch.dtype = converted_dtype.as_dtype()
     if weights.dtype == dtype:
         return weights
-    if is_uvm_tensor(weights):
+    if weights.is_cuda and uvm_storage(weights):
         return storage.host_zeros(weights.numel(), dtype, weights.device).copy_(weights)
     return convert(weights, converted_dtype)
 

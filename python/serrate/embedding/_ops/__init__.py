@@ -1,3 +1,7 @@
-from serrate.embedding._ops import cache, host_memory, index, int8, lookup
+"""The embedding family's public ops. The modules register their own private ones."""
 
-__all__ = ["cache", "host_memory", "index", "int8", "lookup"]
+from serrate.embedding._ops.cache import *
+from serrate.embedding._ops.index import *
+from serrate.embedding._ops.int8 import *
+from serrate.embedding._ops.lookup import *
+from serrate.embedding._ops.uvm import *

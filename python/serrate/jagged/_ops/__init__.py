@@ -1,8 +1,11 @@
 """The jagged ops. Every gradient is made of ops that have gradients, so any order works.
 
-Offsets come back from an op as the same objects, which is for Python to do and not for a kernel.
+An op that returns offsets returns the objects that it was given, which only Python can do.
 """
 
-from serrate.jagged._ops import convert, elementwise, matmul, mixed, offsets, select
-
-__all__ = ["convert", "elementwise", "matmul", "mixed", "offsets", "select"]
+from serrate.jagged._ops.convert import *
+from serrate.jagged._ops.elementwise import *
+from serrate.jagged._ops.matmul import *
+from serrate.jagged._ops.mixed import *
+from serrate.jagged._ops.offsets import *
+from serrate.jagged._ops.select import *

@@ -1,16 +1,23 @@
-"""Between jagged and dense. Each direction is the other's gradient."""
+"""Conversions between jagged and dense. Each direction is the other's gradient."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from serrate._core import public
 from serrate._core.autograd import ReverseOnly, differentiable_op
-from serrate._core.registry import Kernel, composite_op, intercept_calls
+from serrate._core.registry import Kernel
 from serrate.jagged._ops.padding import keeping_padding
 
 _ops = torch.ops.serrate
+
+_FBGEMM = public.Replaces(
+    "fbgemm",
+    "[Rows outside the offsets belong to no segment](jagged.md#differences-from-fbgemms-ops)",
+)
 
 
 def pad(values: Tensor, offsets: Sequence[Tensor], dense_shape: Sequence[int]) -> Tensor:
@@ -54,31 +61,134 @@ class JaggedToPaddedDense(ReverseOnly):
 
 _to_dense = differentiable_op("_jagged_to_padded_dense", fake_to_dense, JaggedToPaddedDense)
 differentiable_op("_jagged_to_padded_dense__no_default", fake_to_dense, JaggedToPaddedDense)
-
-for _name in ("jagged_to_padded_dense", "jagged_to_padded_dense_forward"):
-    composite_op(
-        f"{_name}(Tensor values, Tensor[] offsets, SymInt[] max_lengths, float padding_value=0) "
-        "-> Tensor"
-    )(_to_dense)
-    intercept_calls(_name, keeping_padding(_name, 3, _ops._jagged_to_padded_dense__no_default))
-
-composite_op(
-    "jagged_2d_to_dense(Tensor values, Tensor offsets, SymInt max_sequence_length) -> Tensor"
-)(differentiable_op("_jagged_2d_to_dense", _fake_one_level_to_dense, JaggedToPaddedDense))
-
-composite_op(
-    "jagged_1d_to_dense(Tensor values, Tensor offsets, SymInt max_sequence_length, "
-    "int padding_value) -> Tensor"
-)(differentiable_op("_jagged_1d_to_dense", _fake_one_level_to_dense, JaggedToPaddedDense))
-
-
-@composite_op(
-    "jagged_to_padded_dense_backward(Tensor grad_output, Tensor[] offsets, SymInt total_L) "
-    "-> Tensor"
+_2d_to_dense = differentiable_op(
+    "_jagged_2d_to_dense", _fake_one_level_to_dense, JaggedToPaddedDense
 )
-def jagged_to_padded_dense_backward(
-    grad_output: Tensor, offsets: list[Tensor], total_L: int
+_1d_to_dense = differentiable_op(
+    "_jagged_1d_to_dense", _fake_one_level_to_dense, JaggedToPaddedDense
+)
+
+_TO_DENSE = (
+    "(Tensor values, Tensor[] offsets, SymInt[] max_lengths, float padding_value=0) -> Tensor"
+)
+_keeping_padding = partial(
+    keeping_padding, position=3, for_negative_zero=_ops._jagged_to_padded_dense__no_default
+)
+
+
+@public.composite(_TO_DENSE, _FBGEMM, interceptor=_keeping_padding("jagged_to_padded_dense"))
+def jagged_to_padded_dense(
+    values: Tensor,
+    offsets: Sequence[Tensor],
+    max_lengths: Sequence[int],
+    padding_value: float = 0.0,
 ) -> Tensor:
+    """Pads or truncates each segment of a jagged tensor to a fixed length.
+
+    A long segment keeps its first entries, and a short one is padded on the right. A row that gets
+    no dense position is *dropped*, and its gradient is zero.
+
+    Args:
+        values: `[R, D]` or `[R]`, of any dtype.
+        offsets: One tensor for each of 1 to 8 levels. The first is `[B + 1]`. Each level indexes
+            the segments of the next, and the last indexes the rows of `values`.
+        max_lengths: The dense length of each level, `L1` to `Ln`.
+        padding_value: It is converted to the dtype of `values`. For int64 values, an integer that
+            no double holds raises: `jagged_1d_to_dense` takes those.
+
+    Returns:
+        `[B, L1, .., Ln, D]` in the dtype of `values`. It has no `D` if `values` has none.
+
+    Example:
+        >>> ops.jagged_to_padded_dense(tensor([1, 2, 3, 4]), [tensor([0, 1, 4])], [2], -1).tolist()
+        [[1, -1], [2, 3]]
+    """
+    return _to_dense(values, offsets, max_lengths, padding_value)
+
+
+@public.composite(
+    _TO_DENSE, _FBGEMM, interceptor=_keeping_padding("jagged_to_padded_dense_forward")
+)
+def jagged_to_padded_dense_forward(
+    values: Tensor,
+    offsets: Sequence[Tensor],
+    max_lengths: Sequence[int],
+    padding_value: float = 0.0,
+) -> Tensor:
+    """The same as `jagged_to_padded_dense`, under the name that FBGEMM's traced graphs use.
+
+    It turns `values [R, D]` into `[B, L1, .., Ln, D]` of the same dtype.
+
+    Example:
+        >>> ops.jagged_to_padded_dense_forward(tensor([1, 2, 3]), [tensor([0, 1, 3])], [2]).tolist()
+        [[1, 0], [2, 3]]
+    """
+    return _to_dense(values, offsets, max_lengths, padding_value)
+
+
+@public.composite("(Tensor values, Tensor offsets, SymInt max_sequence_length) -> Tensor", _FBGEMM)
+def jagged_2d_to_dense(values: Tensor, offsets: Tensor, max_sequence_length: int) -> Tensor:
+    """Pads each segment of a matrix with rows of zeros, or truncates it. It has a gradient.
+
+    Args:
+        values: `[R, D]`, of any dtype.
+        offsets: `[B + 1]`. Segment `b` is `values[offsets[b]:offsets[b + 1]]`.
+        max_sequence_length: The dense length `L`.
+
+    Returns:
+        `[B, L, D]` in the dtype of `values`.
+
+    Example:
+        >>> ops.jagged_2d_to_dense(tensor([[1, 2], [3, 4], [5, 6]]), tensor([0, 1, 3]), 2).tolist()
+        [[[1, 2], [0, 0]], [[3, 4], [5, 6]]]
+    """
+    return _2d_to_dense(values, offsets, max_sequence_length)
+
+
+@public.composite(
+    "(Tensor values, Tensor offsets, SymInt max_sequence_length, int padding_value) -> Tensor",
+    _FBGEMM,
+)
+def jagged_1d_to_dense(
+    values: Tensor, offsets: Tensor, max_sequence_length: int, padding_value: int
+) -> Tensor:
+    """Pads each segment of a vector with an integer, or truncates it. It has a gradient.
+
+    Args:
+        values: `[R]`, of any dtype.
+        offsets: `[B + 1]`. Segment `b` is `values[offsets[b]:offsets[b + 1]]`.
+        max_sequence_length: The dense length `L`.
+        padding_value: Any int64. It reaches int64 values exactly.
+
+    Returns:
+        `[B, L]` in the dtype of `values`.
+
+    Example:
+        >>> ops.jagged_1d_to_dense(tensor([1, 2, 3, 4]), tensor([0, 1, 4]), 2, 9).tolist()
+        [[1, 9], [2, 3]]
+    """
+    return _1d_to_dense(values, offsets, max_sequence_length, padding_value)
+
+
+@public.composite("(Tensor grad_output, Tensor[] offsets, SymInt total_L) -> Tensor", _FBGEMM)
+def jagged_to_padded_dense_backward(
+    grad_output: Tensor, offsets: Sequence[Tensor], total_L: int
+) -> Tensor:
+    """Computes the gradient of `jagged_to_padded_dense` for its values.
+
+    Args:
+        grad_output: `[B, L1, .., Ln, D]`, of any dtype. It has no `D` if the values were 1-D.
+        offsets: The offsets of the forward call.
+        total_L: The number of rows `R` of the values.
+
+    Returns:
+        `[R, D]` or `[R]` in the dtype of `grad_output`, with zeros in dropped rows.
+
+    Example:
+        >>> grad = tensor([[10, 20], [30, 40]])
+        >>> ops.jagged_to_padded_dense_backward(grad, [tensor([0, 1, 4])], 4).tolist()
+        [10, 30, 40, 0]
+    """
     if grad_output.dim() == len(offsets) + 1:  # The values were 1-D.
         return _to_jagged(grad_output.unsqueeze(-1), offsets, total_L).squeeze(-1)
     return _to_jagged(grad_output, offsets, total_L)
@@ -110,20 +220,45 @@ class DenseToJagged(ReverseOnly):
 
 _to_jagged = differentiable_op("_dense_to_jagged", _fake_to_jagged, DenseToJagged)
 
+_TO_JAGGED = "Tensor dense, Tensor[] x_offsets, SymInt? total_L=None"
 
-@composite_op(
-    "dense_to_jagged(Tensor dense, Tensor[] x_offsets, SymInt? total_L=None) -> (Tensor, Tensor[])"
-)
+
+@public.composite(f"({_TO_JAGGED}) -> (Tensor, Tensor[])", _FBGEMM)
 def dense_to_jagged(
-    dense: Tensor, x_offsets: list[Tensor], total_L: int | None = None
+    dense: Tensor, x_offsets: Sequence[Tensor], total_L: int | None = None
 ) -> tuple[Tensor, list[Tensor]]:
-    return _to_jagged(dense, x_offsets, total_L), x_offsets
+    """Takes the rows of each segment out of a padded tensor. It has a gradient.
+
+    Args:
+        dense: `[B, L1, .., Ln, D]`, of any dtype.
+        x_offsets: One tensor for each level, as in `jagged_to_padded_dense`.
+        total_L: The number of rows `R` to return. Without it, the op reads the last offset, which
+            waits for the GPU.
+
+    Returns:
+        The values, `[R, D]` in the dtype of `dense`, and `x_offsets`. A row that has no position
+        in `dense` is zero.
+
+    Example:
+        >>> dense = tensor([[[10], [20]], [[30], [40]]])
+        >>> values, offsets = ops.dense_to_jagged(dense, [tensor([0, 1, 4])])
+        >>> values.tolist()
+        [[10], [30], [40], [0]]
+    """
+    return _to_jagged(dense, x_offsets, total_L), [*x_offsets]
 
 
-@composite_op(
-    "dense_to_jagged_forward(Tensor dense, Tensor[] x_offsets, SymInt? total_L=None) -> Tensor"
-)
+@public.composite(f"({_TO_JAGGED}) -> Tensor", _FBGEMM)
 def dense_to_jagged_forward(
-    dense: Tensor, x_offsets: list[Tensor], total_L: int | None = None
+    dense: Tensor, x_offsets: Sequence[Tensor], total_L: int | None = None
 ) -> Tensor:
+    """The same as `dense_to_jagged`, but returns only the values.
+
+    It turns `dense [B, L1, .., Ln, D]` into `[R, D]` of the same dtype.
+
+    Example:
+        >>> dense = tensor([[[10], [20]], [[30], [40]]])
+        >>> ops.dense_to_jagged_forward(dense, [tensor([0, 1, 3])], 3).tolist()
+        [[10], [30], [40]]
+    """
     return _to_jagged(dense, x_offsets, total_L)

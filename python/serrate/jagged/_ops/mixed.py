@@ -4,13 +4,15 @@ Each takes two tensors of any dtypes, computes in the promoted one, and stores i
 first. Its last argument chooses between adding and multiplying.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from serrate._core import public
 from serrate._core.autograd import ReverseOnly, differentiable_op
-from serrate._core.registry import Kernel, composite_op, intercept_calls
+from serrate._core.registry import Kernel
 from serrate.jagged._ops.convert import fake_to_dense, pad, take
 from serrate.jagged._ops.elementwise import Constants, Gradients, fake_like_first, other_factors
 from serrate.jagged._ops.padding import keeping_padding
@@ -87,27 +89,96 @@ def _fake_to_jagged(dense: Tensor, values: Tensor, *_: Any) -> Tensor:
     return dense.new_empty(values.shape)
 
 
-for _schema, _fake, _function in (
-    (
-        "jagged_jagged_elementwise(Tensor x, Tensor y, bool multiply) -> Tensor",
-        fake_like_first,
-        JaggedJaggedElementwise,
-    ),
-    (
-        "dense_to_jagged_elementwise(Tensor dense, Tensor jagged_values, Tensor[] jagged_offsets, "
-        "bool multiply) -> Tensor",
-        _fake_to_jagged,
-        DenseToJaggedElementwise,
-    ),
-    (
-        "jagged_to_dense_elementwise(Tensor jagged_values, Tensor operation_dense, "
-        "Tensor[] jagged_offsets, SymInt[] jagged_max_lengths, float padding_value, bool multiply) "
-        "-> Tensor",
-        _fake_to_dense,
-        JaggedToDenseElementwise,
-    ),
-):
-    _name = _schema.partition("(")[0]
-    composite_op(_schema)(differentiable_op(f"_{_name}", _fake, _function, 2))
+_jagged_jagged = differentiable_op(
+    "_jagged_jagged_elementwise", fake_like_first, JaggedJaggedElementwise, 2
+)
+_to_jagged = differentiable_op(
+    "_dense_to_jagged_elementwise", _fake_to_jagged, DenseToJaggedElementwise, 2
+)
+_to_dense = differentiable_op(
+    "_jagged_to_dense_elementwise", _fake_to_dense, JaggedToDenseElementwise, 2
+)
 
-intercept_calls("jagged_to_dense_elementwise", keeping_padding("jagged_to_dense_elementwise", 4))
+
+@public.composite("(Tensor x, Tensor y, bool multiply) -> Tensor", replaces=None)
+def jagged_jagged_elementwise(x: Tensor, y: Tensor, multiply: bool) -> Tensor:
+    """Adds or multiplies the values of two jagged tensors with equal offsets. It has gradients.
+
+    Args:
+        x: `[R, D]`, as float64, float32, float16, bfloat16, int32 or int64.
+        y: `[R, D]`, in any of those dtypes.
+        multiply: Whether to multiply instead of adding.
+
+    Returns:
+        `[R, D]`, computed in the promoted dtype and stored in that of `x`.
+
+    Example:
+        >>> ops.jagged_jagged_elementwise(tensor([[2, 3]]), tensor([[4, 5]]), True).tolist()
+        [[8, 15]]
+    """
+    return _jagged_jagged(x, y, multiply)
+
+
+@public.composite(
+    "(Tensor dense, Tensor jagged_values, Tensor[] jagged_offsets, bool multiply) -> Tensor",
+    replaces=None,
+)
+def dense_to_jagged_elementwise(
+    dense: Tensor, jagged_values: Tensor, jagged_offsets: Sequence[Tensor], multiply: bool
+) -> Tensor:
+    """Runs `dense_to_jagged`, and adds or multiplies by jagged values. It has gradients.
+
+    Args:
+        dense: `[B, L1, .., Ln, D]`, as float64, float32, float16, bfloat16, int32 or int64.
+        jagged_values: `[R, D]`, in any of those dtypes.
+        jagged_offsets: One tensor for each level, as in `jagged_to_padded_dense`.
+        multiply: Whether to multiply instead of adding.
+
+    Returns:
+        `[R, D]`, computed in the promoted dtype and stored in that of `dense`.
+
+    Example:
+        >>> x, y = tensor([[1], [2], [3], [4]]), tensor([[[10], [20]], [[30], [40]]])
+        >>> offsets = [tensor([0, 1, 4])]
+        >>> ops.dense_to_jagged_elementwise(y, x, offsets, False).tolist()
+        [[11], [32], [43], [4]]
+    """
+    return _to_jagged(dense, jagged_values, jagged_offsets, multiply)
+
+
+@public.composite(
+    "(Tensor jagged_values, Tensor operation_dense, Tensor[] jagged_offsets, "
+    "SymInt[] jagged_max_lengths, float padding_value, bool multiply) -> Tensor",
+    replaces=None,
+    interceptor=keeping_padding("jagged_to_dense_elementwise", position=4),
+)
+def jagged_to_dense_elementwise(
+    jagged_values: Tensor,
+    operation_dense: Tensor,
+    jagged_offsets: Sequence[Tensor],
+    jagged_max_lengths: Sequence[int],
+    padding_value: float,
+    multiply: bool,
+) -> Tensor:
+    """Runs `jagged_to_padded_dense`, and adds or multiplies by a dense tensor. It has gradients.
+
+    Args:
+        jagged_values: `[R, D]`, as float64, float32, float16, bfloat16, int32 or int64.
+        operation_dense: `[B, L1, .., Ln, D]`, in any of those dtypes.
+        jagged_offsets: One tensor for each level, as in `jagged_to_padded_dense`.
+        jagged_max_lengths: The dense length of each level, `L1` to `Ln`.
+        padding_value: The padding, to which the operation applies too.
+        multiply: Whether to multiply instead of adding.
+
+    Returns:
+        `[B, L1, .., Ln, D]`, computed in the promoted dtype and stored in that of `jagged_values`.
+
+    Example:
+        >>> x, y = tensor([[1], [2], [3], [4]]), tensor([[[10], [20]], [[30], [40]]])
+        >>> offsets = [tensor([0, 1, 4])]
+        >>> ops.jagged_to_dense_elementwise(x, y, offsets, [2], 5, True).tolist()
+        [[[10], [100]], [[60], [120]]]
+    """
+    return _to_dense(
+        jagged_values, operation_dense, jagged_offsets, jagged_max_lengths, padding_value, multiply
+    )

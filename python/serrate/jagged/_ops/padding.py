@@ -12,13 +12,17 @@ from serrate._core.interception import Interceptor
 from serrate._core.registry import Kernel
 
 
-def keeping_padding(op: str, place: int, for_negative_zero: Kernel | None = None) -> Interceptor:
-    """PyTorch drops -0.0 where the default is 0, so such an op needs another to take that call."""
+def keeping_padding(op: str, position: int, for_negative_zero: Kernel | None = None) -> Interceptor:
+    """Makes the interceptor of an op that has its values first, and its padding at `position`.
+
+    PyTorch drops -0.0 where the default is 0. Such a call goes to `for_negative_zero`, which is the
+    same op without a default.
+    """
 
     def interceptor(call: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-        if len(args) <= place:
+        if len(args) <= position:
             return call(*args)
-        values, padding = args[0], args[place]
+        values, padding = args[0], args[position]
         if type(padding) is float:
             if padding or copysign(1, padding) > 0:
                 return call(*args)

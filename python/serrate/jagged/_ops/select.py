@@ -1,18 +1,19 @@
-"""Selecting segments. That and adding their copies back up are each other's gradient."""
+"""The op that selects segments. Its gradient sums the copies of each row, and vice versa."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from serrate._core import public
 from serrate._core.autograd import ReverseOnly, differentiable_op, gradient_op
-from serrate._core.registry import Kernel, composite_op
+from serrate._core.registry import Kernel
 
 
 def _fake_select(
     values: Tensor, lengths: Tensor, indices: Tensor, num_rows: int | None
 ) -> list[Tensor]:
-    """The last three are the selection: the segments, and the offsets on both sides."""
+    """The last three results are the segments picked, and the input's and the output's offsets."""
     size = torch.library.get_ctx().new_dynamic_size() if num_rows is None else num_rows
     return [
         values.new_empty(size, values.shape[1]),
@@ -32,7 +33,7 @@ class JaggedIndexSelect(ReverseOnly):
         rows, lengths, *selection = kernel(values, *constants)
         ctx.save_for_backward(*selection)
         ctx.values_shape = values.shape
-        ctx.set_materialize_grads(False)  # The lengths have none.
+        ctx.set_materialize_grads(False)  # The lengths have no gradient.
         return rows, lengths
 
     @staticmethod
@@ -63,11 +64,32 @@ index_add = gradient_op("_jagged_index_select_backward", _fake_index_add, Jagged
 
 
 # FBGEMM has `int?`, for which every new number of rows would compile again.
-@composite_op(
-    "jagged_index_select(Tensor values, Tensor lengths, Tensor indices, "
-    "SymInt? num_dense_output_rows=None) -> Tensor[]"
+@public.composite(
+    "(Tensor values, Tensor lengths, Tensor indices, SymInt? num_dense_output_rows=None) "
+    "-> Tensor[]",
+    public.Replaces(
+        "fbgemm", "[Gradients repeat bit for bit](jagged.md#differences-from-fbgemms-ops)"
+    ),
 )
 def jagged_index_select(
     values: Tensor, lengths: Tensor, indices: Tensor, num_dense_output_rows: int | None = None
 ) -> list[Tensor]:
+    """Concatenates chosen segments of a matrix. It has a gradient.
+
+    Args:
+        values: `[R, D]`, of any dtype.
+        lengths: `[B]`, the number of rows in each segment.
+        indices: `[n]`, the segments to select. They may repeat.
+        num_dense_output_rows: The number of rows to return. Without it, the op waits for the GPU.
+            A smaller number than the segments have truncates them, and a larger one adds zeros.
+
+    Returns:
+        The rows, `[num_dense_output_rows, D]` in the dtype of `values`, and `lengths[indices]`.
+
+    Example:
+        >>> values = tensor([[1], [2], [3]])
+        >>> rows, lengths = ops.jagged_index_select(values, tensor([1, 2]), tensor([1, 0, 0]))
+        >>> rows.tolist(), lengths.tolist()
+        ([[2], [3], [1], [1]], [2, 1, 1])
+    """
     return list(_select(values, lengths, indices, num_dense_output_rows)[:2])

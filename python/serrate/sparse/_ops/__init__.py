@@ -1,5 +1,6 @@
 """The sparse ops, with which TorchRec moves features."""
 
-from serrate.sparse._ops import columns, ids, rows, segments
-
-__all__ = ["columns", "ids", "rows", "segments"]
+from serrate.sparse._ops.columns import *
+from serrate.sparse._ops.ids import *
+from serrate.sparse._ops.rows import *
+from serrate.sparse._ops.segments import *

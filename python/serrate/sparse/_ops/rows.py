@@ -1,12 +1,16 @@
-"""Picking rows from many matrices at once."""
+"""The ops that select rows from many matrices at once."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
+from serrate._core import public
 from serrate._core.autograd import linear_op
-from serrate._core.registry import composite_op
+
+FBGEMM_SELECTION = public.Replaces(
+    "fbgemm", "[Gradients repeat bit for bit](sparse.md#differences-from-fbgemm)"
+)
 
 
 def _fake_group_select(
@@ -44,24 +48,62 @@ _group_select = linear_op("_group_index_select_dim0", _fake_group_select, _trans
 _batch_select = linear_op("_batch_index_select_dim0", _fake_batch_select, _transpose_batch)
 
 
-@composite_op("group_index_select_dim0(Tensor[] input_group, Tensor[] indices_group) -> Tensor[]")
-def group_index_select_dim0(input_group: list[Tensor], indices_group: list[Tensor]) -> list[Tensor]:
+@public.composite("(Tensor[] input_group, Tensor[] indices_group) -> Tensor[]", FBGEMM_SELECTION)
+def group_index_select_dim0(
+    input_group: Sequence[Tensor], indices_group: Sequence[Tensor]
+) -> list[Tensor]:
+    """Runs `index_select` on dim 0 for each of many tensors at once. It has gradients.
+
+    Args:
+        input_group: Tensors `[rows, ...]` of one dtype.
+        indices_group: For each of them, the rows to select, `[n]`.
+
+    Returns:
+        A tensor `[n, ...]` for each input, in its dtype.
+
+    Example:
+        >>> inputs = [tensor([[1, 2], [3, 4]]), tensor([[5], [6]])]
+        >>> results = ops.group_index_select_dim0(inputs, [tensor([1]), tensor([0, 0])])
+        >>> [each.tolist() for each in results]
+        [[[3, 4]], [[5], [5]]]
+    """
     # The dispatcher finds no kernel for a call without tensors.
     if not input_group and not indices_group:
         return []
     return _group_select(input_group, indices_group, [], False)
 
 
-@composite_op(
-    "batch_index_select_dim0(Tensor inputs, Tensor indices, SymInt[] input_num_indices, "
-    "SymInt[] input_rows, SymInt[] input_columns, bool permute_output_dim_0_1=False) -> Tensor"
+@public.composite(
+    "(Tensor inputs, Tensor indices, SymInt[] input_num_indices, SymInt[] input_rows, "
+    "SymInt[] input_columns, bool permute_output_dim_0_1=False) -> Tensor",
+    FBGEMM_SELECTION,
 )
 def batch_index_select_dim0(
     inputs: Tensor,
     indices: Tensor,
-    counts: list[int],
-    rows: list[int],
-    widths: list[int],
-    is_side_by_side: bool = False,
+    input_num_indices: Sequence[int],
+    input_rows: Sequence[int],
+    input_columns: Sequence[int],
+    permute_output_dim_0_1: bool = False,
 ) -> Tensor:
-    return _batch_select([inputs], [indices], counts, rows, widths, is_side_by_side, False)[0]
+    """Selects rows from each of many matrices that lie in one tensor. It has a gradient.
+
+    Args:
+        inputs: The flattened matrices, one after the other.
+        indices: The rows to select, `[sum(input_num_indices)]`, matrix by matrix.
+        input_num_indices: The number of rows to select from each matrix.
+        input_rows: The number of rows of each matrix.
+        input_columns: The number of columns of each matrix.
+        permute_output_dim_0_1: Whether the results lie side by side, as `[n, sum(input_columns)]`,
+            and not one after the other. Every matrix must then have `n` indices.
+
+    Returns:
+        The flattened results, in the dtype of `inputs`.
+
+    Example:
+        >>> inputs = tensor([1, 2, 3, 4, 5, 6])  # [[1, 2], [3, 4]] and [[5], [6]]
+        >>> ops.batch_index_select_dim0(inputs, tensor([1, 0]), [1, 1], [2, 2], [2, 1]).tolist()
+        [3, 4, 5]
+    """
+    sizes = input_num_indices, input_rows, input_columns
+    return _batch_select([inputs], [indices], *sizes, permute_output_dim_0_1, False)[0]

@@ -1,4 +1,4 @@
-"""Moving segments. The gradient adds their copies back up, as that of `jagged_index_select`."""
+"""The ops that permute and select segments. They share the gradient of `jagged_index_select`."""
 
 from typing import Any
 
@@ -6,11 +6,19 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from serrate._core import public
 from serrate._core.autograd import ReverseOnly, differentiable_op
-from serrate._core.registry import Kernel, composite_op, native_op
+from serrate._core.registry import Kernel
 from serrate.jagged._ops.select import index_add
+from serrate.sparse._ops.rows import FBGEMM_SELECTION
 
 Permuted = tuple[Tensor, Tensor, Tensor | None]
+
+_FBGEMM = public.Replaces(
+    "fbgemm",
+    "[Bad lists are safe](sparse.md#bad-input), and "
+    "[the 1D permutation has gradients too](sparse.md#differences-from-fbgemm)",
+)
 
 
 def _size(given: int | None) -> Any:
@@ -25,7 +33,7 @@ def _fake_moved(
     num_segments: int | None,
     total: int | None,
 ) -> tuple[Tensor | None, ...]:
-    """The last three say what was picked: `Moved` in `src/sparse/segments/mod.rs`."""
+    """The last three results are the segments picked, and the output's and the input's offsets."""
     size = _size(total)
     return (
         lengths,
@@ -142,7 +150,7 @@ class SelectByOffsets(ReverseOnly):
 
 
 def _moving(name: str, fake: Kernel) -> Kernel:
-    return differentiable_op(name, fake, MoveSegments, num_sources=2)
+    return differentiable_op(name, fake, MoveSegments, num_inputs=2)
 
 
 _permute_1d = _moving("_permute_1D_sparse_data", _fake_permute_1d)
@@ -152,79 +160,183 @@ _select_by_key = _moving("_keyed_jagged_index_select_dim1", _fake_select_by_key)
 _select_by_offsets = differentiable_op(
     "_jagged_index_select_2d_forward_v2", _fake_select_by_offsets, SelectByOffsets
 )
-native_op("expand_into_jagged_permute", _fake_expand)
+
+_BAGS = "Tensor permute, Tensor lengths, Tensor values"
+_OPTIONS = "Tensor? weights=None, SymInt? permuted_lengths_sum=None"
 
 
-@composite_op(
-    "permute_1D_sparse_data(Tensor permute, Tensor lengths, Tensor values, Tensor? weights=None, "
-    "SymInt? permuted_lengths_sum=None) -> (Tensor, Tensor, Tensor?)"
-)
-def permute_1d(
+@public.composite(f"({_BAGS}, {_OPTIONS}) -> (Tensor, Tensor, Tensor?)", _FBGEMM)
+def permute_1D_sparse_data(
     permute: Tensor,
     lengths: Tensor,
     values: Tensor,
     weights: Tensor | None = None,
-    total: int | None = None,
+    permuted_lengths_sum: int | None = None,
 ) -> Permuted:
-    return _permute_1d(values, weights, permute, lengths, total)[:3]
+    """Reorders the segments of a vector. The values and the weights have gradients.
+
+    Args:
+        permute: `[n]`. Segment `j` of the output is segment `permute[j]` of the input, which may
+            be repeated or left out.
+        lengths: `[S]`, the number of values in each segment.
+        values: `[N]`, of any dtype.
+        weights: `[N]` or `[N, D]`, of any dtype. They move with the values.
+        permuted_lengths_sum: The number of values to return. Without it, the op waits for the GPU.
+
+    Returns:
+        The lengths `[n]`, the values, and the weights or None, each in its input's dtype.
+
+    Example:
+        >>> values = tensor([10, 20, 21])
+        >>> lengths, values, _ = ops.permute_1D_sparse_data(tensor([1, 0]), tensor([1, 2]), values)
+        >>> lengths.tolist(), values.tolist()
+        ([2, 1], [20, 21, 10])
+    """
+    return _permute_1d(values, weights, permute, lengths, permuted_lengths_sum)[:3]
 
 
-@composite_op(
-    "permute_2D_sparse_data(Tensor permute, Tensor lengths, Tensor values, Tensor? weights=None, "
-    "SymInt? permuted_lengths_sum=None) -> (Tensor, Tensor, Tensor?)"
-)
-def permute_2d(
+@public.composite(f"({_BAGS}, {_OPTIONS}) -> (Tensor, Tensor, Tensor?)", _FBGEMM)
+def permute_2D_sparse_data(
     permute: Tensor,
     lengths: Tensor,
     values: Tensor,
     weights: Tensor | None = None,
-    total: int | None = None,
+    permuted_lengths_sum: int | None = None,
 ) -> Permuted:
-    return _permute_2d(values, weights, permute, lengths, total)[:3]
+    """Reorders the features of a batch of bags. The values and the weights have gradients.
+
+    Args:
+        permute: `[n]`. Feature `j` of the output is feature `permute[j]` of the input, which may
+            be repeated or left out.
+        lengths: `[T, B]`, the number of values in each bag.
+        values: `[N]`, of any dtype.
+        weights: `[N]` or `[N, D]`, of any dtype. They move with the values.
+        permuted_lengths_sum: The number of values to return. Without it, the op waits for the GPU.
+
+    Returns:
+        The lengths `[n, B]`, the values, and the weights or None, each in its input's dtype.
+
+    Example:
+        >>> lengths, values = tensor([[1, 0], [2, 1]]), tensor([10, 20, 21, 22])
+        >>> lengths, values, _ = ops.permute_2D_sparse_data(tensor([1, 0]), lengths, values)
+        >>> lengths.tolist(), values.tolist()
+        ([[2, 1], [1, 0]], [20, 21, 22, 10])
+    """
+    return _permute_2d(values, weights, permute, lengths, permuted_lengths_sum)[:3]
 
 
-@composite_op(
-    "permute_2D_sparse_data_input1D(Tensor permute, Tensor lengths, Tensor values, SymInt stride, "
-    "Tensor? weights=None, SymInt? permuted_lengths_sum=None) -> (Tensor, Tensor, Tensor?)"
-)
-def permute_flat_2d(
+@public.composite(f"({_BAGS}, SymInt stride, {_OPTIONS}) -> (Tensor, Tensor, Tensor?)", _FBGEMM)
+def permute_2D_sparse_data_input1D(
     permute: Tensor,
     lengths: Tensor,
     values: Tensor,
     stride: int,
     weights: Tensor | None = None,
-    total: int | None = None,
+    permuted_lengths_sum: int | None = None,
 ) -> Permuted:
-    return _permute_flat_2d(values, weights, permute, lengths, stride, total)[:3]
+    """The same as `permute_2D_sparse_data`, for flat `lengths [T * B]` with `B = stride`.
+
+    Returns:
+        The lengths `[n * B]`, the values, and the weights or None, each in its input's dtype.
+
+    Example:
+        >>> lengths, values = tensor([1, 0, 2, 1]), tensor([10, 20, 21, 22])
+        >>> results = ops.permute_2D_sparse_data_input1D(tensor([1, 0]), lengths, values, 2)
+        >>> results[0].tolist(), results[1].tolist()
+        ([2, 1, 1, 0], [20, 21, 22, 10])
+    """
+    return _permute_flat_2d(values, weights, permute, lengths, stride, permuted_lengths_sum)[:3]
 
 
-@composite_op(
-    "keyed_jagged_index_select_dim1(Tensor values, Tensor lengths, Tensor offsets, Tensor indices, "
-    "SymInt batch_size, Tensor? weights=None, SymInt? selected_lengths_sum=None) -> Tensor[]"
+@public.native(_fake_expand, _FBGEMM)
+def expand_into_jagged_permute(
+    permute: Tensor, input_offset: Tensor, output_offset: Tensor, output_size: int
+) -> Tensor:
+    """Turns a permutation of segments into the permutation of their elements.
+
+    Args:
+        permute: `[n]`. Segment `j` of the output is segment `permute[j]` of the input.
+        input_offset: `[n + 1]`, where each segment starts in the input.
+        output_offset: `[n + 1]`, where each segment starts in the output.
+        output_size: The number of elements.
+
+    Returns:
+        `[output_size]` in the dtype of `permute`, with
+        `out[output_offset[j] + i] = input_offset[permute[j]] + i`.
+
+    Example:
+        >>> offsets = tensor([0, 1, 3]), tensor([0, 2, 3])
+        >>> ops.expand_into_jagged_permute(tensor([1, 0]), *offsets, 3).tolist()
+        [1, 2, 0]
+    """
+
+
+@public.composite(
+    "(Tensor values, Tensor lengths, Tensor offsets, Tensor indices, SymInt batch_size, "
+    "Tensor? weights=None, SymInt? selected_lengths_sum=None) -> Tensor[]",
+    FBGEMM_SELECTION,
 )
-def select_by_key(
+def keyed_jagged_index_select_dim1(
     values: Tensor,
     lengths: Tensor,
     offsets: Tensor,
     indices: Tensor,
     batch_size: int,
     weights: Tensor | None = None,
-    total: int | None = None,
+    selected_lengths_sum: int | None = None,
 ) -> list[Tensor]:
+    """Keeps the same samples' bags of every feature. The values and the weights have gradients.
+
+    Args:
+        values: `[N]`, of any dtype.
+        lengths: `[T * B]`, the number of values in each bag, feature by feature.
+        offsets: `[T * B + 1]`, where each bag starts.
+        indices: `[n]`, the samples to keep. They may repeat.
+        batch_size: The number of samples `B`.
+        weights: `[N]`, of any dtype. They move with the values.
+        selected_lengths_sum: The number of values to return. Without it, the op waits for the GPU.
+
+    Returns:
+        The values, the lengths `[T * n]` and any weights, each in its input's dtype.
+
+    Example:
+        >>> bags = tensor([10, 20, 21, 22]), tensor([1, 0, 2, 1]), tensor([0, 1, 1, 3, 4])
+        >>> [each.tolist() for each in ops.keyed_jagged_index_select_dim1(*bags, tensor([0]), 2)]
+        [[10, 20, 21], [1, 2]]
+    """
+    total = selected_lengths_sum
     moved = _select_by_key(values, weights, lengths, offsets, indices, batch_size, total)
     return [moved[1], moved[0]] if weights is None else [moved[1], moved[0], moved[2]]
 
 
 # FBGEMM has `int?`, for which every new number of rows would compile again.
-@composite_op(
-    "jagged_index_select_2d_forward_v2(Tensor values, Tensor indices, Tensor input_offsets, "
-    "Tensor output_offsets, SymInt? num_dense_output_rows=None) -> Tensor"
+@public.composite(
+    "(Tensor values, Tensor indices, Tensor input_offsets, Tensor output_offsets, "
+    "SymInt? num_dense_output_rows=None) -> Tensor",
+    FBGEMM_SELECTION,
 )
-def select_by_offsets(
+def jagged_index_select_2d_forward_v2(
     values: Tensor,
     indices: Tensor,
-    source_ends: Tensor,
-    output_ends: Tensor,
-    total: int | None = None,
+    input_offsets: Tensor,
+    output_offsets: Tensor,
+    num_dense_output_rows: int | None = None,
 ) -> Tensor:
-    return _select_by_offsets(values, indices, source_ends, output_ends, total)
+    """Concatenates chosen segments of a matrix, given both sides' offsets. It has a gradient.
+
+    Args:
+        values: `[R, D]`, of any dtype.
+        indices: `[n]`, the segments to select. They may repeat.
+        input_offsets: `[B]`, where each segment *ends* in `values`.
+        output_offsets: `[n]`, where each selected segment *ends* in the result.
+        num_dense_output_rows: The number of rows to return. Without it, the op waits for the GPU.
+
+    Returns:
+        `[num_dense_output_rows, D]`, in the dtype of `values`.
+
+    Example:
+        >>> values, ends = tensor([[1], [2], [3]]), (tensor([1, 3]), tensor([2, 3]))
+        >>> ops.jagged_index_select_2d_forward_v2(values, tensor([1, 0]), *ends).tolist()
+        [[2], [3], [1]]
+    """
+    return _select_by_offsets(values, indices, input_offsets, output_offsets, num_dense_output_rows)
