@@ -45,7 +45,7 @@ def check_and_time_wall(case: Case) -> dict[str, Any]:
 
 def add_device_times(case: Case, result: dict[str, Any]) -> None:
     for name, function in case.contenders.items():
-        # These launch so much that reading their profile is slow.
+        # These contenders launch so much that reading their profile is slow.
         is_slow = name == PLAIN or result["times"][name]["wall_us"]["median"] > 5000
         rounds = 2 if is_slow else timing.ROUNDS
         time = timing.device_time(function, case.batches, rounds)
@@ -56,7 +56,7 @@ def add_device_times(case: Case, result: dict[str, Any]) -> None:
 def peak_bytes(function: Callable[..., Any], batch: tuple[Any, ...]) -> int:
     """The most GPU memory that a call holds at once, its result included."""
     torch.cuda.reset_peak_memory_stats()
-    # As requested: the allocator adds up to a megabyte to a block, depending on what it has cached.
+    # These are the requested bytes. The allocator may add up to a megabyte to each block.
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     function(*batch)
     return int(torch.cuda.memory_stats()["requested_bytes.all.peak"] - before)

@@ -25,7 +25,7 @@ LARGE_GPU_BYTES = 8 * 10**9
 TINY = replace(E7, rows=[20_000] * 4, batch_size=256, num_batches=8)
 LOAD_FACTOR = 0.1
 
-#: The optimizer, and whether it runs.
+#: Each case's optimizer, and whether it runs.
 CASES = {"forward": (ROWWISE, False), "step": (ROWWISE, True), "step with Adam": ("ADAM", True)}
 
 
@@ -36,14 +36,14 @@ def build(tbe: ModuleType, bags: Batches, dim: int, optimizer: str, **options: b
         device=bags.ids.device,
         cache_load_factor=LOAD_FACTOR,
         optimizer=tbe.OptimType[optimizer],
-        eps=0.1,  # So that no update hangs on the sign of a sum near zero.
+        eps=0.1,  # With this eps, no update depends on the sign of a sum near zero.
         uvm_host_mapped=True,
         **options,
     )
 
 
 def caller(module: Any, bags: Batches, gradient: Tensor | None) -> Callable[[], Tensor]:
-    """It takes the batches in its own turn, since what the cache holds depends on their order."""
+    """The caller goes through the batches itself, since the cache depends on their order."""
     batches = cycle(bags.ids)
 
     def call() -> Tensor:
@@ -61,7 +61,7 @@ def gradient_for(bags: Batches, dim: int) -> Tensor:
 
 
 def hit_rate(module: Any, call: Callable[[], Tensor], num_batches: int) -> float:
-    """Of each batch's distinct rows."""
+    """The share of each batch's distinct rows that the cache holds."""
     module.gather_uvm_cache_stats = True
     module.reset_uvm_cache_stats()
     for _ in range(num_batches):

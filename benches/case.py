@@ -14,7 +14,7 @@ PLAIN = "PyTorch"
 
 Contenders = dict[str, Callable[..., Any]]
 
-# Four times an H100's L2 cache.
+# This is four times an H100's L2 cache.
 _ROTATION_BYTES = 200 << 20
 _scale: ContextVar[float | None] = ContextVar("scale", default=None)
 
@@ -54,7 +54,7 @@ def scaled(size: int) -> int:
 
 
 def num_batches(batch_bytes: int) -> int:
-    """Enough that no call finds its input in the cache, except where launches dominate anyway."""
+    """The number that keeps each call's input out of the cache, unless launches dominate anyway."""
     if _scale.get():
         return 1
     return min(max(math.ceil(_ROTATION_BYTES / max(batch_bytes, 1)), 2), 16)

@@ -26,10 +26,10 @@ from harness import peers
 THEIRS = "FBGEMM"
 SHAPE = Shape([10**6] * 26, DCN_LENGTHS, 128, 8192)
 TINY_SHAPE = replace(SHAPE, rows=[1600] * 26, batch_size=128)
-#: By the values of `torch.set_float32_matmul_precision`.
+#: The value for `torch.set_float32_matmul_precision` under each name.
 MATMULS = {"float32": "highest", "tf32": "high"}
 
-# In a worker process.
+# Only a worker process sets this.
 _trainer: Any = None
 
 
@@ -67,16 +67,16 @@ class Contest:
         ]
         for start in starts:
             start.result()
-        stack.callback(self.by_turns, "close")
+        stack.callback(self.alternating, "close")
 
-    def by_turns(self, method: str, *arguments: Any) -> dict[str, Any]:
+    def alternating(self, method: str, *arguments: Any) -> dict[str, Any]:
         """Calls a method of each library's `Trainer`, while the other is idle."""
         workers = self.workers.items()
         return {name: each.submit(_call, method, *arguments).result() for name, each in workers}
 
     def steps(self, num_rounds: int, num_steps: int) -> dict[str, Step]:
         rounds = [
-            [self.by_turns(method, num_steps) for method in ("time", "time_with_free_lookups")]
+            [self.alternating(method, num_steps) for method in ("time", "time_with_free_lookups")]
             for _ in range(num_rounds)
         ]
         kinds = list(zip(*rounds, strict=True))
@@ -142,15 +142,15 @@ def main() -> None:
     steps, profiles = {}, {}
     with ExitStack() as stack:
         contest = Contest(stack, options)
-        print(contest.by_turns("describe")[OURS])
-        check(contest.by_turns("first_steps"))
+        print(contest.alternating("describe")[OURS])
+        check(contest.alternating("first_steps"))
         # Wall times come first, because the profiler slows every launch once it has been started.
         for matmul in matmuls:
-            contest.by_turns("use_matmuls", MATMULS[matmul])
+            contest.alternating("use_matmuls", MATMULS[matmul])
             steps[matmul] = contest.steps(options.rounds, options.steps)
         for matmul in matmuls:
-            contest.by_turns("use_matmuls", MATMULS[matmul])
-            profiles[matmul] = contest.by_turns("profile")
+            contest.alternating("use_matmuls", MATMULS[matmul])
+            profiles[matmul] = contest.alternating("profile")
 
     print(
         "\nThe library's share of the step is what free lookups would save, on the wall's clock.",

@@ -12,9 +12,9 @@ class Profile(NamedTuple):
     """Microseconds per step, by name. On the CPU, each op counts as a kernel."""
 
     kernels: Counter[str]
-    #: Those that the library's ops launched, sorts and fills included.
+    #: The kernels that the library's ops launched, sorts and fills included.
     sparse_kernels: Counter[str]
-    #: Each without the ops that it called.
+    #: Each op's time, without the ops that it called.
     host_ops: Counter[str]
 
     @classmethod

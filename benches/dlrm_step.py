@@ -110,7 +110,7 @@ class Trainer:
         )
 
     def first_steps(self) -> list[float]:
-        """Their losses, and then how far the first has moved each table.
+        """Returns the first steps' losses, and then how far the first has moved each table.
 
         Later moves would not do: Adagrad amplifies a last bit until FBGEMM disagrees with itself.
         """
@@ -134,7 +134,7 @@ class Trainer:
         self.time(NUM_BATCHES)
 
     def time(self, num_steps: int) -> float:
-        """Microseconds per step."""
+        """Returns the microseconds per step."""
         start = now()
         for _ in range(num_steps):
             next(self.losses)

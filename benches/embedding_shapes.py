@@ -16,12 +16,12 @@ NUM_BATCHES = 4
 
 @dataclass(frozen=True)
 class Shape:
-    #: Per table.
+    #: The number of rows of each table.
     rows: Sequence[int]
     lengths: Sequence[int]
     dim: int
     batch_size: int
-    #: Of the power law that ids follow. 0 is uniform.
+    #: The exponent of the power law that ids follow. 0 is uniform.
     exponent: float = 1.05
     dtype: torch.dtype = torch.float32
     #: Maps a uniform draw to a bag's share of its table's length.
@@ -58,7 +58,7 @@ SWEPT_BAGS: dict[str, tuple[int, int, Callable[[Tensor], Tensor]]] = {
     "0..1000 skewed": (1000, 1024, lambda u: u**30),
     "0..4, rarely 1000": (1000, 4096, lambda u: torch.where(u < 0.999, u * 0.004, 1)),
 }
-#: For narrow rows, whose plan changes once the GPU cannot hold all bags at a time.
+#: The sweep for narrow rows, whose plan changes once the GPU cannot hold all bags at a time.
 MANY_LONG_BAGS = {"0..200 B=4096": (200, 4096, SWEPT_BAGS["0..200"][2])}
 #: The longest bag of each feature, where one has nearly all the ids.
 ONE_HISTORY = [2] * 7 + [1000] + [2] * 8
@@ -84,7 +84,7 @@ def sweep(dims: Sequence[int] = (4, 20, 64, 128, 256, 1024)) -> dict[str, Shape]
 
 
 def random_shapes(count: int = 200, seed: int = 0) -> dict[str, Shape]:
-    """To judge plans by. Tune them with another seed."""
+    """Shapes to judge plans by. Tune the plans with another seed."""
     rng = random.Random(seed)
     shapes: dict[str, Shape] = {}
     while len(shapes) < count:
@@ -130,7 +130,7 @@ class Batches:
         counts = lengths.sum(1)
         tables = zip(self.rows, counts.tolist(), strict=True)
         self.ids = torch.cat([_draw_ids(*table, shape, device) for table in tables], 1)
-        #: Numbered through all tables.
+        #: The ids, numbered through all tables.
         self.linear_ids = self.ids + self.first_rows[:-1].repeat_interleave(counts)
 
     def distinct_rows(self) -> int:

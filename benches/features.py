@@ -31,7 +31,7 @@ class Workload:
     input_bytes: int
     output_bytes: int
     plain: Callable[..., Any] | None = None
-    #: Takes the arguments after the columns.
+    #: The packed module, which is built from the arguments after the columns.
     module: Callable[..., torch.nn.Module] | None = None
 
     def batches(self) -> list[tuple[Any, ...]]:
@@ -119,7 +119,7 @@ def wrapped(make: Maker, sizes: list[int], device: torch.device) -> Case:
 
 
 def packed(make: Maker, sizes: list[int], device: torch.device) -> Case:
-    """Beside RecIS's wrapper on the same columns, or its bare op where there is no wrapper."""
+    """Compares the module with RecIS's wrapper, or with its bare op where there is no wrapper."""
     work, is_even = make(sizes, device), len(set(sizes)) == 1
     assert work.module
     offsets = None if is_even else torch.tensor([0, *accumulate(sizes)], device=device)

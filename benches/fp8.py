@@ -16,7 +16,7 @@ def cases(device: torch.device) -> Cases:
 
 
 def fused_cat(num_rows: int, device: torch.device, pe_width: int = 64) -> Case:
-    """With power-of-two scales, for which every implementation gives the same bytes."""
+    """It uses power-of-two scales, for which every implementation gives the same bytes."""
     num_rows = shrunk(num_rows, device)
     contenders: Contenders = {OURS: torch.ops.serrate.fused_cat_fp8}
     if device.type == "cuda" and peers.is_available("trtllm"):

@@ -23,13 +23,13 @@ class Problem:
     """One op on one layout. Its functions take floating inputs of these sizes."""
 
     inputs: Sequence[Size]
-    #: Takes `torch.ops.serrate` or `torch.ops.fbgemm` first.
+    #: The call, whose first argument is `torch.ops.serrate` or `torch.ops.fbgemm`.
     with_ops: Function
     plain: Function
     #: What the op must move, and what its gradients must.
     moved: Sequence[Size]
     moved_backward: Sequence[Size] = ()
-    #: Takes the Triton module first.
+    #: The same call, whose first argument is the Triton module.
     with_triton: Function | None = None
     check: Callable[[Any, Any], None] = assert_equal
 
@@ -106,7 +106,7 @@ def backward(pose: Callable[[Layout], Problem], shape: Shape, device: torch.devi
 
 
 def assert_sums_agree(ours: Tensor | tuple[Tensor, ...], theirs: Any) -> None:
-    """To a few roundings. Peers round products or partial sums, and add in another order."""
+    """Allows a few roundings: peers round products or partial sums, and add in another order."""
     pairs = zip(ours, theirs, strict=True) if isinstance(ours, tuple) else [(ours, theirs)]
     for actual, expected in pairs:
         error = float((actual.float() - expected.float()).norm() / expected.float().norm())
@@ -192,7 +192,7 @@ def multiply(layout: Layout) -> Problem:
 
 
 def matmul(layout: Layout) -> Problem:
-    """With four heads, or as many of those as divide the width."""
+    """It has four heads, or as many of those as divide the width."""
     (offsets,), (batch_size, max_length, width) = layout.offsets, layout.dense
     num_heads = math.gcd(width, 4)
     weights, sums = Size((batch_size * num_heads, max_length)), Size((batch_size, width))
@@ -210,7 +210,7 @@ def matmul(layout: Layout) -> Problem:
 
 
 def index_select(layout: Layout) -> Problem:
-    """As many segments as there are, drawn with repeats."""
+    """It selects as many segments as there are, drawn with repeats."""
     lengths = layout.offsets[0].diff()
     indices = torch.randint_like(lengths, len(lengths))
     num_rows, dim = int(lengths[indices].sum()), layout.shape.dim

@@ -28,7 +28,7 @@ SHAPES = {
 
 
 def _swept(dim: int, dtype: torch.dtype, length: int) -> tuple[str, Shape]:
-    """With 2^26 dense elements. The longest segments are skewed."""
+    """A shape with 2^26 dense elements. The longest segments are skewed."""
     shape = Shape(2**26 // (dim * length), (length,), dim, dtype, is_skewed=length > 128)
     return f"sweep D={dim} L={length} {str(dtype)[6:]}", shape
 
@@ -57,6 +57,6 @@ class Layout:
         return [torch.randn(each, dtype=self.shape.dtype, device=self.device) for each in sizes]
 
     def bytes_of(self, *sizes: torch.Size) -> int:
-        """Of tensors of these sizes, and of the offsets."""
+        """The bytes of tensors of these sizes, and of the offsets."""
         num_elements = sum(each.numel() for each in sizes)
         return num_elements * self.shape.dtype.itemsize + sum(o.nbytes for o in self.offsets)

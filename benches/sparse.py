@@ -141,7 +141,7 @@ def permute_flat_features(device: torch.device) -> Call:
 
 
 def permute_bags(shape: Shape, device: torch.device) -> Call:
-    """From 8 ranks with batches of their own sizes."""
+    """The bags come from 8 ranks, each with its own batch size."""
     lengths, ids, _ = batch(shape, device)
     runs = torch.arange(lengths.numel(), dtype=torch.int32, device=device).view(26 * 8, -1)
     permute = runs[shuffled(len(runs), device)].flatten()
@@ -161,7 +161,7 @@ def permute_sequences(device: torch.device) -> Call:
 
 
 def select_features(device: torch.device) -> Call:
-    """How a batch whose size varies is permuted."""
+    """This is how TorchRec permutes a variable batch."""
     lengths, _, values = batch(DLRM, device)
     totals, permute = lengths.sum(1), shuffled(26, device)
     args = values, totals, complete_cumsum(totals), permute, 26, None, len(values)
@@ -185,7 +185,7 @@ def select_sequences(device: torch.device) -> Call:
 
 
 def select_by_offsets(device: torch.device) -> Call:
-    """From feature by feature to sample by sample."""
+    """It reorders the segments from feature by feature to sample by sample."""
     lengths, ids, _ = batch(DLRM, device)
     picks = torch.arange(lengths.numel(), device=device).view_as(lengths).T.flatten()
     ends = (each.flatten().cumsum(0) for each in (lengths, lengths.T))
@@ -229,7 +229,7 @@ def pooled(width: int, device: torch.device, dtype: torch.dtype = torch.float32)
 
 
 def permute_pooled(dim: int, dtype: torch.dtype, device: torch.device) -> Call:
-    """Of tables in four column shards each."""
+    """Each table has four column shards."""
     permute = shuffled(4 * 26, device).long()
     offsets = torch.arange(len(permute) + 1, device=device) * (dim // 4)
     args = pooled(26 * dim, device, dtype), offsets, permute, offsets, permute.argsort()

@@ -28,7 +28,7 @@ class Timing(NamedTuple):
 
 
 def now() -> float:
-    """In seconds, once the GPU has done its work."""
+    """The time in seconds, once the GPU has done its work."""
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
     return time.perf_counter()
@@ -42,7 +42,7 @@ def _seconds(function: Callable[..., Any], batches: Iterator[tuple[Any, ...]], c
 
 
 def wall_times(functions: Mapping[str, Callable[..., Any]], batches: Batches) -> dict[str, Timing]:
-    """Of eager calls, back to back. The functions take turns, so that drift hits all alike."""
+    """Times eager calls, back to back. The functions alternate, so that drift hits all alike."""
     rotation = cycle(batches)
     calls = {}
     for name, function in functions.items():
@@ -56,14 +56,14 @@ def wall_times(functions: Mapping[str, Callable[..., Any]], batches: Batches) ->
 
 
 def device_time(function: Callable[..., Any], batches: Batches, rounds: int) -> Timing:
-    """From the profiler, so without the gaps between launches. A round is every batch once."""
+    """The profiler's time, without the gaps between launches. A round runs every batch once."""
     _seconds(function, cycle(batches), 1)  # Whatever compiles on first use does so here.
     with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
         _seconds(function, cycle(batches), (rounds + 1) * len(batches))
     events = [event for event in profiler.events() if event.device_type.name == "CUDA"]
     events.sort(key=lambda event: event.time_range.start)
     durations = [event.time_range.elapsed_us() for event in events]
-    # Counted from the end: the first round warms up, and the profiler may miss its start.
+    # Rounds count from the end: the first warms up, and the profiler may miss its start.
     per_round = round(len(durations) / (rounds + 1))
     ends = range(len(durations), len(durations) - rounds * per_round, -per_round)
     return Timing.of([sum(durations[end - per_round : end]) / len(batches) for end in ends])

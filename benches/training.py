@@ -80,7 +80,7 @@ def step(shape: Shape, optimizer: str, device: torch.device) -> Case:
 
 
 def forward(shape: Shape, device: torch.device) -> Case:
-    """As in training, so it is recorded for a backward pass."""
+    """The lookup runs as in training, so it is recorded for a backward pass."""
     bags = Batches(shape, device)
     modules = modules_for(shape, bags, ROWWISE, device)
     batches = [(ids, bags.offsets) for ids in bags.ids]
@@ -92,7 +92,7 @@ def forward(shape: Shape, device: torch.device) -> Case:
 def modules_for(
     shape: Shape, bags: Batches, optimizer: str, device: torch.device
 ) -> dict[str, Any]:
-    """All have the same weights."""
+    """All the modules have the same weights."""
 
     def build(tbe: ModuleType, **options: bool) -> Any:
         place = tbe.EmbeddingLocation.DEVICE, tbe.ComputeDevice.CUDA
@@ -102,7 +102,7 @@ def modules_for(
             [(count, shape.dim, *place) for count in bags.rows],
             weights_precision=tbe.SparseType.from_dtype(shape.dtype),
             optimizer=tbe.OptimType[optimizer],
-            # So that no update hangs on the sign of a sum near zero.
+            # With this eps, no update depends on the sign of a sum near zero.
             eps=0.1,
             pooling_mode=tbe.PoolingMode.SUM if shape.is_pooled else tbe.PoolingMode.NONE,
             **options,

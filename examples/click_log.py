@@ -37,7 +37,7 @@ MAX_HISTORY = 50
 NUM_STEPS = 40
 BATCH_SIZE = 256
 LEARNING_RATE = 0.05
-# Far above the rounding of a gradient, whose sign Adagrad would otherwise amplify.
+# This is far above the rounding of a gradient, whose sign Adagrad would otherwise amplify.
 EPS = 1e-4
 
 

@@ -45,7 +45,7 @@ def generate_histories(successors: Tensor, device: torch.device) -> Histories:
 
 
 class JaggedAttention(nn.Module):
-    """Causal, so no item sees the padding behind it, and no mask is needed."""
+    """It is causal, so no item sees the padding behind it, and no mask is needed."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -79,7 +79,7 @@ class NextItemModel(nn.Module):
         self.scores = nn.Linear(DIM, NUM_ITEMS, device=device)
 
     def forward(self, items: Tensor, offsets: Tensor) -> Tensor:
-        """For each item, the logits of the next."""
+        """Returns, for each item, the logits of the next."""
         positions = ops.offsets_range(offsets[:-1], len(items))
         rows = self.items(items, offsets) + self.positions(positions)
         return self.scores(rows + self.attention(rows, offsets))

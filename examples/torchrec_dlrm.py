@@ -58,7 +58,7 @@ def generate_batches(rank: int) -> Iterator[Any]:
 
 
 def join_ranks(device_type: str) -> torch.device:
-    """Those that torchrun started, or else this process alone."""
+    """Joins the ranks that torchrun started, or else makes a group of this process alone."""
     device, backend = torch.device("cpu"), "gloo"
     if device_type == "cuda":
         device, backend = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))), "nccl"

@@ -52,7 +52,7 @@ def watch_peak(device: torch.device) -> Callable[[], int]:
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         return lambda: torch.cuda.max_memory_allocated() - before
-    _libc.malloc_trim(0)  # Or free pages would be used again unseen.
+    _libc.malloc_trim(0)  # Otherwise free pages would be used again unseen.
     before = resident_bytes()
     try:
         Path("/proc/self/clear_refs").write_text("5")

@@ -51,13 +51,13 @@ def is_installed(name: str) -> bool:
 
 
 def fbgemm_release() -> tuple[int, int]:
-    """Of the FBGEMM that is installed, as in (1, 9)."""
+    """The release of the FBGEMM that is installed, as in (1, 9)."""
     major, minor, *_ = importlib.import_module(_PACKAGES["fbgemm"]).__version__.split(".")
     return int(major), int(minor)
 
 
 def recis_op(name: str) -> Callable[..., Any] | None:
-    """RecIS 1.0.0 lacks some."""
+    """Returns None for an op that RecIS lacks, as 1.0.0 does some."""
     return getattr(torch.ops.recis, name, None) if is_available("recis") else None
 
 

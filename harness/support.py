@@ -33,7 +33,7 @@ ops = torch.ops.serrate
 
 
 def assert_same_bits(actual, expected):
-    """For tensors, or lists and tuples of them. Tells -0.0 from 0.0, and takes NaN as equal."""
+    """Compares tensors, or nests of them. It tells -0.0 from 0.0, and takes NaN as equal."""
     actual, expected = tree_flatten(actual)[0], tree_flatten(expected)[0]
     for ours, theirs in zip(actual, expected, strict=True):
         if not (torch.is_tensor(ours) and torch.is_tensor(theirs)):
@@ -64,7 +64,7 @@ def forbidding_syncs():
 
 @contextlib.contextmanager
 def gpu_memory_left(num_bytes):
-    """Beyond what PyTorch's memory cache holds already."""
+    """Allows only this many bytes beyond what PyTorch's memory cache holds already."""
     total = torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
     allowed = torch.cuda.memory_reserved() + num_bytes
     torch.cuda.set_per_process_memory_fraction(min(allowed / total, 1.0))
@@ -110,7 +110,7 @@ def run_python(*arguments, **options):
 
 
 def run_training(*arguments):
-    """On one thread: these models are so small that threads would mostly wait for each other."""
+    """Uses one thread: the models are so small that threads would mostly wait for each other."""
     process = run_python(*arguments, env=os.environ | ON_LOOPBACK | {"OMP_NUM_THREADS": "1"})
     assert_succeeds(process)
     return process.stdout

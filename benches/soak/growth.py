@@ -12,13 +12,13 @@ from benches.timing import now
 from harness.memory import available_bytes, quick_collections, watch_peak
 
 SCALE, LEAST_SCALE = 10, 2
-# Of the size. Time is halfway to quadratic, because a larger case falls out of the caches.
+# These are powers of the size. Time may be halfway to quadratic, as large cases miss the caches.
 TIME_EXPONENT, MEMORY_EXPONENT = 1.5, 1.15
 # Allocators round up, to huge pages at most.
 NOISE_BYTES = 2 << 20
 REPEATS = 3
 
-#: Takes a case's name and its scale.
+#: A function that builds a case from its name and its scale.
 Builder = Callable[[str, int], Case]
 
 
@@ -27,13 +27,13 @@ class Cost(NamedTuple):
     #: The most that a call holds at once, its result included.
     peak_bytes: int
     floor_bytes: int
-    #: With the inputs, and what it takes to make them.
+    #: The peak with the inputs, and with what it takes to make them.
     total_bytes: int
 
 
 def _measure(build: Builder, name: str, scale: int, device: torch.device) -> Cost:
     gc.collect()  # The last case's module may be in a cycle, with its tables.
-    torch.cuda.empty_cache()  # Or a small tensor would split, and so hold, a vast block.
+    torch.cuda.empty_cache()  # Otherwise a small tensor would split, and so hold, a vast block.
     peak = watch_peak(device)
     case = build(name, scale)
 
@@ -80,7 +80,7 @@ def _compare(build: Builder, name: str, device: torch.device, noise_seconds: flo
     excesses = _excesses(small, large, scale, noise_seconds)
     if not excesses:
         return []
-    # Falling out of a cache is one step, and so is another process's doing. A power goes on.
+    # Missing a cache costs a single jump, as does another process. A power law goes on.
     half, large = (_measure(build, name, each, device) for each in (scale // 2, scale))
     lasting = _excesses(half, large, scale / (scale // 2), noise_seconds)
     return [words for kind, words in excesses.items() if kind in lasting]

@@ -12,7 +12,7 @@ from benches.timing import now
 from harness.memory import heap_bytes, quick_collections, resident_bytes
 
 ROUNDS = 5
-# In a round, so that the least leak stands out from what allocators keep at hand.
+# With this many calls in a round, the least leak stands out from what allocators keep at hand.
 FEWEST_CALLS = 32
 SUSPECTS_CALLS = 2000
 
@@ -51,7 +51,7 @@ def _repeat(call: Call, count: int) -> float:
 
 
 def _counts(calls: Mapping[str, Call], total: int) -> dict[str, int]:
-    """All get the same time, or the few that map host memory would take it all."""
+    """All calls get the same time, or the few that map host memory would take it all."""
     rates = {name: 1 / min(_repeat(call, 4) for _ in range(2)) for name, call in calls.items()}
     share = total / sum(rates.values())
     return {name: max(math.ceil(rate * share), FEWEST_CALLS) for name, rate in rates.items()}

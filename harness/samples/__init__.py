@@ -259,7 +259,7 @@ SAMPLES = {
     "transpose_embedding_input": _transpose,
     "warp_bitonic_sort": _warp_sort,
 }
-# In every floating argument.
+# These ops have a gradient for every floating argument.
 DIFFERENTIABLE = [*(name for name in SAMPLES if "jagged" in name), *sparse.DIFFERENTIABLE]
 SAMPLES |= sparse.SAMPLES
 # These compute no tensor, so they have no result to compare, and tests of their own instead.
@@ -283,7 +283,7 @@ def with_gradients(args):
 
 
 def gradients(results, sources):
-    """Of a fixed sum of all differentiable results."""
+    """The gradients of a fixed sum of all differentiable results."""
     results = [results] if isinstance(results, torch.Tensor) else results
     results = [each for each in results if getattr(each, "requires_grad", False)]
     grads = [torch.arange(r.numel(), device=r.device).view(r.shape) % 5 - 2.0 for r in results]

@@ -14,7 +14,7 @@ def _bounds_check(size, device):
 
 
 def _cache(size, device):
-    """Of two cached tables around one that is not. Half of the ways hold a row."""
+    """A cache of two tables, with an uncached one between them. Half of the ways hold a row."""
     rows = 32 + size
     tags = torch.full((_NUM_SETS, 32), -1)
     for way, row in enumerate(range(0, 64, 2)):

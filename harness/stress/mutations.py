@@ -40,7 +40,7 @@ def wrong_dtypes(call):
 
 
 def _resized(tensor, dim, size):
-    """Cut, or with its last slice repeated."""
+    """Truncates the tensor, or repeats its last slice."""
     return tensor.index_select(dim, torch.arange(size).clamp(max=tensor.shape[dim] - 1))
 
 
@@ -202,14 +202,14 @@ def out_of_range(call):
 
 
 def _layouts_for(rank):
-    """Without those that are the same as another."""
+    """The layouts of this tensor, without those that are the same as another."""
     for_vectors = "unaligned", "every other element"
     names = for_vectors if rank == 1 else [name for name in LAYOUTS if name != "contiguous"]
     return {name: LAYOUTS[name] for name in names}
 
 
 def odd_layouts(call):
-    """The values stay."""
+    """Changes where the values lie, but not the values."""
 
     def changes(tensor):
         if tensor.numel() > 0:

@@ -32,7 +32,7 @@ def _is_refused(op, args):
 
 
 def calls_on(device):
-    """By name. They take no arguments."""
+    """Returns the calls by name. They take no arguments."""
     calls = {}
     for subject in SUBJECTS:
         call = call_of(subject)

@@ -21,7 +21,7 @@ def _with_a_list(size, device):
 _SAMPLES = {
     **samples.SAMPLES,
     **stateful.SAMPLES,
-    # Those of the wrappers, of traced graphs and of a padding of -0.0.
+    # These private ops serve the wrappers, traced graphs and a padding of -0.0.
     "_fused_multi_hash__list": samples.SAMPLES["fused_multi_hash"],
     "_jagged_to_padded_dense__no_default": samples.SAMPLES["jagged_to_padded_dense"],
     "_fused_number_mask__any_rank": samples.SAMPLES["fused_number_mask"],
@@ -35,7 +35,7 @@ _SAMPLES = {
 }
 
 
-def is_twin(name):
+def mirrors_a_public_op(name):
     """Such a private op gets the arguments of its public one."""
     return name.startswith("_") and name[1:] in OPS
 
@@ -110,7 +110,7 @@ _MAKERS = {
         f"{name}-{scene}": partial(_recorded, scene, name)
         for scene in SCENES
         for name in recorded(scene, SMALL)
-        if name.startswith("_") and not is_twin(name)
+        if name.startswith("_") and not mirrors_a_public_op(name)
     },
     # Only compiled code calls this one.
     "_embedding_forward__counted_step": _counted_step,

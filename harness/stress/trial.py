@@ -20,7 +20,7 @@ _M_PERTURB = -6
 _NAMES = {public_name(name) for name in OPS}
 # A panic, a failure inside PyTorch's C ABI, and a failed launch.
 _NO_REFUSAL = re.compile(r"internal error|has written the reason to stderr|CUDA error")
-# In our words, or in those of PyTorch, which allocates for the ops that are written in Python.
+# The message is ours, or that of PyTorch, which allocates for the ops that are written in Python.
 _OUT_OF_MEMORY = re.compile(r"(CPU|CUDA) out of memory|can't allocate memory")
 
 
@@ -34,7 +34,7 @@ class Refusal:
 
 
 def memory_of(tensor):
-    """With the gaps between its elements."""
+    """The tensor's memory, with the gaps between its elements."""
     return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
 
 
@@ -45,7 +45,7 @@ def _in_host_memory(memory, device):
 
 
 def copied(tensor, device, is_mapped=False):
-    """With the same strides and alignment."""
+    """A copy with the same strides and alignment."""
     memory = memory_of(tensor)
     if is_mapped:
         memory = _in_host_memory(memory, device)
@@ -123,7 +123,7 @@ def attempt(call, arguments, **options):
 
 @contextlib.contextmanager
 def _other_garbage(outcome, device):
-    """In new tensors, than `conftest.py` puts there."""
+    """Fills new tensors with other garbage than `conftest.py` puts there."""
     ctypes.CDLL(None).mallopt(_M_PERTURB, 0xC3)
     torch.utils.deterministic.fill_uninitialized_memory = False
     if device == "cuda":  # The memory cache hands these out again, to inputs and scratch too.
@@ -160,7 +160,7 @@ class Faults:
 
 
 class Trial(Faults):
-    """Of the mutations of one valid call. What they leave alone goes to the device only once."""
+    """Runs the mutations of one valid call. What they leave alone goes to the device only once."""
 
     def __init__(self, call, device):
         super().__init__()
@@ -190,7 +190,7 @@ class Trial(Faults):
         return outcome
 
     def run_twice(self, call):
-        """So that an element which the op does not write shows, and so does a race."""
+        """Two runs show an element that the op does not write, and they show a race."""
         outcome = self.run(call)
         if not (isinstance(outcome, Refusal) or IS_SANITIZED):
             with _other_garbage(outcome, self.device):

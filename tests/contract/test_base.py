@@ -33,6 +33,27 @@ def test_an_old_torch_is_refused(version, is_refused):
     assert (advice in process.stderr, process.returncode) == (is_refused, int(is_refused))
 
 
+def test_public_names_take_over_from_missing_private_ones():
+    script = """
+import torch
+names = "_any_requires_grad", "_dispatch_call_boxed", "_increment_version", "_is_tracing"
+hidden = {name: vars(torch._C).pop(name) for name in names}
+from serrate import embedding, ops
+vars(torch._C).update(hidden)  # PyTorch itself still needs them.
+
+x, y = torch.ones(2, 1, requires_grad=True), torch.tensor([[[3.0], [4.0]]])
+ops.jagged_dense_elementwise_mul(x, [torch.tensor([0, 2])], y)[0].sum().backward()
+assert x.grad.tolist() == [[3], [4]]
+
+spec = 2, 4, embedding.EmbeddingLocation.HOST, embedding.ComputeDevice.CPU
+tables = embedding.SplitTableBatchedEmbeddingBagsCodegen([spec], learning_rate=1, device="cpu")
+bags = torch.tensor([1]), torch.tensor([0, 1])
+(before := tables(*bags)).sum().backward()
+assert tables(*bags).equal(before - 1)
+"""
+    assert_succeeds(run_python("-c", script))
+
+
 def test_none_for_a_tensor_is_named():
     with pytest.raises(RuntimeError, match=r"^fused_cat_fp8: nope must be a tensor, got None"):
         ops.fused_cat_fp8(torch.zeros(1, 64), None)

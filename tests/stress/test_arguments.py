@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from harness.samples import DIFFERENTIABLE, SAMPLES
 from harness.samples.stateful import ALLOCATORS, OF_HOST_MEMORY
 from harness.stress import mutations
-from harness.stress.subjects import SUBJECTS, call_of, is_twin
+from harness.stress.subjects import SUBJECTS, call_of, mirrors_a_public_op
 from harness.stress.trial import Refusal, Trial, arguments_on, assert_same_outcome, attempt, copied
 from harness.support import LAYOUTS
 from harness.tensors import tensors_of
@@ -38,7 +38,7 @@ def changed_slots(call, mutated):
 
 def test_every_op_is_a_subject():
     names = {subject.partition("-")[0] for subject in SUBJECTS}
-    assert [name for name in OPS if name not in names and not is_twin(name)] == [
+    assert [name for name in OPS if name not in names and not mirrors_a_public_op(name)] == [
         "_no_derivative"  # It has no valid call.
     ]
 

@@ -205,7 +205,7 @@ def transpose_embedding_input(
     offsets: Tensor,
     nobag: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """As the op, except that the info of a pooled id is the number of its bag, `t * B + b`."""
+    """Runs the op of this name, but a pooled id's info is the number of its bag, `t * B + b`."""
     return _torch_ops._transpose_embedding_input__2022.default(
         hash_size_cumsum, total_hash_size_bits, indices, offsets, nobag
     )
