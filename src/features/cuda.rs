@@ -5,8 +5,7 @@
 use std::ptr;
 
 use super::columns::{ColumnStarts, InputColumns, Packing};
-use super::ids::IdOperands;
-use super::multi_hash::HashParameter;
+use super::operands::{HashParameter, IdOperands};
 use super::sorted::{ListOffsets, SortedLists};
 use super::strings::StringColumns;
 use crate::cuda::{self, Indices, Number, Status, Stream};

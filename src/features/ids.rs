@@ -5,9 +5,10 @@
 
 use super::columns::InputColumns;
 use super::cuda::{self, ID_BITS};
+use super::operands::IdOperands;
 use crate::common::check::{self, Item};
 use crate::common::divisor::Divisor;
-use crate::error::{Result, ensure, invalid};
+use crate::error::{Result, invalid};
 use crate::torch::{DType, Device, Op, Tensor, op};
 
 pub const MODULO: Op = op!("fused_uint64_mod(Tensor[] values, Tensor mods) -> Tensor[]", modulo);
@@ -114,52 +115,4 @@ fn packed(
     let columns = InputColumns::packed(values, offsets, operands.numel(), DType::INDICES)?;
     let operands = IdOperands::of(&operands);
     columns.with_output(values.sizes(), DType::I64, |results| fill(&columns, operands, results))
-}
-
-/// A modulus or a table id for each column.
-#[derive(Clone, Copy)]
-pub enum IdOperands<'a> {
-    Host(&'a [i64]),
-    Gpu(&'a Tensor),
-}
-
-impl<'a> IdOperands<'a> {
-    /// The tensor must be contiguous int64.
-    fn of(tensor: &'a Tensor) -> Self {
-        match tensor.device() {
-            Device::Cpu => Self::Host(tensor.elements()),
-            Device::Cuda(_) => Self::Gpu(tensor),
-        }
-    }
-
-    fn check(self, name: &str, columns_name: &str, columns: &[Tensor]) -> Result<()> {
-        let count = match self {
-            Self::Host(operands) => operands.len(),
-            Self::Gpu(operands) => operands.numel(),
-        };
-        ensure!(
-            count == columns.len(),
-            "{name} must have one entry for each of the {} {columns_name}, got {count}",
-            columns.len()
-        );
-        match (self, columns.first()) {
-            (Self::Gpu(operands), Some(first)) => check::device(name, operands, first.device()),
-            _ => Ok(()),
-        }
-    }
-
-    fn device(self) -> Device {
-        match self {
-            Self::Host(_) => Device::Cpu,
-            Self::Gpu(operands) => operands.device(),
-        }
-    }
-
-    /// Returns an empty slice if the operands are on a GPU.
-    fn on_host(self) -> &'a [i64] {
-        match self {
-            Self::Host(operands) => operands,
-            Self::Gpu(_) => &[],
-        }
-    }
 }

@@ -19,6 +19,7 @@ mod hash;
 mod ids;
 mod multi_hash;
 mod number_mask;
+mod operands;
 mod sorted;
 mod string_mask;
 mod strings;

@@ -7,16 +7,13 @@ use std::iter;
 use super::columns::InputColumns;
 use super::cpu::{self, HostColumn};
 use super::cuda;
-use crate::common::check::{self, Item};
+use super::operands::HashParameter;
+use crate::common::check;
 use crate::common::divisor::Divisor;
-use crate::cuda::upload;
-use crate::error::{Result, ensure};
-use crate::list;
-use crate::torch::{DType, Device, MaybeCopied, Op, Tensor, op};
+use crate::error::Result;
+use crate::torch::{DType, Device, Op, Tensor, op};
 
 const NAMES: [&str; 3] = ["muls", "primes", "bucket_nums"];
-/// The limit for one input. Each hash gets a tensor, so far more would exhaust the host's memory.
-const MAX_HASHES: usize = 1 << 20;
 
 pub const MULTI_HASH: Op = op!(
     "fused_multi_hash(Tensor[] inputs, Tensor[] muls, Tensor[] primes, Tensor[] bucket_nums) \
@@ -140,64 +137,4 @@ fn on_cpu(
         let shifted = remainder(product, by_prime).wrapping_add(prime);
         remainder(remainder(shifted, by_prime), by_buckets)
     })
-}
-
-/// The muls, primes or bucket counts of all inputs, as contiguous int64 on the inputs' device.
-pub enum HashParameter<'a> {
-    AsGiven(&'a [Tensor]),
-    Converted(Vec<MaybeCopied<'a>>),
-    /// Host values that were uploaded into one tensor, and the offset of each input's values in it.
-    Uploaded(Tensor, Vec<usize>),
-}
-
-impl<'a> HashParameter<'a> {
-    fn new(name: &str, list: &'a [Tensor], muls: &[Tensor], device: Device) -> Result<Self> {
-        let first = &list[0];
-        if first.device() != Device::Cpu {
-            check::device(Item(name, 0), first, device)?;
-        }
-        check::all_like(name, list, first)?;
-        let mut is_usable = first.dtype() == DType::I64 && first.device() == device;
-        for (input, (tensor, muls)) in iter::zip(list, muls).enumerate() {
-            let (count, expected) = (tensor.numel(), muls.numel());
-            ensure!(
-                count == expected,
-                "{name}[{input}] must have the {expected} entries of muls[{input}], got {count}"
-            );
-            ensure!(
-                count <= MAX_HASHES,
-                "{name}[{input}] must have at most 2^20 entries, got {count}"
-            );
-            is_usable &= tensor.is_contiguous();
-        }
-        if is_usable {
-            return Ok(Self::AsGiven(list));
-        }
-        let converted = list.iter().map(|tensor| check::int64s(Item(name, 0), tensor));
-        let converted = converted.collect::<Result<Vec<_>>>()?;
-        if first.device() == device {
-            return Ok(Self::Converted(converted));
-        }
-        let (mut words, mut offsets) = (Vec::<i64>::new(), Vec::new());
-        for tensor in &converted {
-            offsets.push(words.len());
-            list::reserve(&mut words, tensor.numel())?;
-            words.extend_from_slice(tensor.elements());
-        }
-        Ok(Self::Uploaded(upload(&words, device)?, offsets))
-    }
-
-    /// The tensor that holds an input's values, and the index at which they begin.
-    pub fn of(&self, input: usize) -> (&Tensor, usize) {
-        match self {
-            Self::AsGiven(tensors) => (&tensors[input], 0),
-            Self::Converted(tensors) => (&tensors[input], 0),
-            Self::Uploaded(tensor, offsets) => (tensor, offsets[input]),
-        }
-    }
-
-    fn on_host(&self, input: usize) -> &[i64] {
-        let (tensor, start) = self.of(input);
-        &tensor.elements()[start..]
-    }
 }

@@ -16,15 +16,6 @@ LAYERS = {
 UNCHECKED = None
 UNCHECKED = None if (ROOT / "src/embedding/tables").exists() else ("embedding",)
 
-# These uses close cycles that have yet to be removed.
-TOLERATED = {
-    (("features", "cuda"), ("features", "ids")),
-    (("features", "cuda"), ("features", "multi_hash")),
-    (("sparse", "cuda"), ("sparse", "offsets")),
-    (("sparse", "segments", "moves"), ("sparse", "segments", "cpu")),
-    (("sparse", "segments", "moves"), ("sparse", "segments", "cuda")),
-}
-
 
 def read(folder, *patterns):
     """Maps each module, such as ("jagged", "gather"), to its code without comments and tests."""
@@ -84,7 +75,7 @@ def cuda_uses(modules):
 def faults(uses):
     """Describes each use that breaks the order of the layers, and each cycle among siblings."""
     siblings = defaultdict(set)
-    for user, used in sorted(uses - TOLERATED):
+    for user, used in sorted(uses):
         depth = next((i for i, (a, b) in enumerate(zip(user, used, strict=False)) if a != b), None)
         if depth is None or (folder := user[:depth])[:1] == UNCHECKED:
             continue

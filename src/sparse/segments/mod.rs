@@ -9,11 +9,69 @@ mod ops;
 
 pub use ops::*;
 
-use self::moves::{SegmentMoves, SourceRows};
+use self::moves::{SegmentMoves, SegmentStarts, SourceRows};
 use super::offsets::{LengthPicks, Lengths};
 use crate::common::check;
 use crate::error::{Result, ensure, invalid};
 use crate::torch::{DType, Device, Tensor};
+
+impl<'a> SegmentMoves<'a> {
+    pub fn new(name: &'a str, picks: &'a Tensor, source: &'a Tensor, output: &'a Tensor) -> Self {
+        let [source, output] =
+            [source, output].map(|offsets| SegmentStarts { offsets, num_omitted: 0 });
+        Self { name, picks, source, output, is_from_lengths: false }
+    }
+
+    fn is_empty(&self) -> bool {
+        self.picks.is_empty() || self.source.offsets.is_empty()
+    }
+
+    /// Returns the output's number of rows. That is `given`, the argument `name`, or else the last
+    /// output offset, which means waiting for a GPU. On the CPU this also checks the moves, and the
+    /// other methods rely on that.
+    pub fn output_size(
+        &self,
+        name: &str,
+        given: Option<i64>,
+        num_source_rows: Option<usize>,
+    ) -> Result<usize> {
+        check::countable(self.name, self.picks)?;
+        let size = match given {
+            Some(size) => check::size(name, size)?,
+            None if self.picks.is_empty() => 0,
+            None => check::size("the last output offset", self.output.offsets.last_index()?)?,
+        };
+        if self.picks.device() == Device::Cpu {
+            cpu::check(self, (name, size), num_source_rows)?;
+        }
+        Ok(size)
+    }
+
+    /// Copies the segments into `size` rows. Rows that are in no segment are zero.
+    pub fn apply(&self, source: &SourceRows, size: usize) -> Result<Tensor> {
+        let sizes = &[size, source.width.unwrap_or(1)][..1 + usize::from(source.width.is_some())];
+        let mut output = Tensor::empty(sizes, source.tensor.dtype(), source.tensor.device())?;
+        match output.device() {
+            _ if output.is_empty() => {}
+            Device::Cpu => cpu::copy(self, source, &mut output)?,
+            Device::Cuda(gpu) if self.is_empty() => crate::cuda::zero(gpu, &mut output)?,
+            Device::Cuda(gpu) => cuda::copy(gpu, self, source, &mut output)?,
+        }
+        Ok(output)
+    }
+
+    /// Returns the source row of each output row, in the dtype of the picks.
+    pub fn origins(&self, size: usize) -> Result<Tensor> {
+        let mut origins = Tensor::empty(&[size], self.picks.dtype(), self.picks.device())?;
+        match origins.device() {
+            _ if size == 0 => {}
+            Device::Cpu => cpu::origins(self, &mut origins)?,
+            Device::Cuda(gpu) if self.is_empty() => crate::cuda::zero(gpu, &mut origins)?,
+            Device::Cuda(gpu) => cuda::origins(gpu, self, &mut origins)?,
+        }
+        Ok(origins)
+    }
+}
 
 /// The moved lengths, values and weights, followed by what the gradient needs: the picked segments
 /// as int32, the output's offsets, and the source's offsets unless the caller has them.

@@ -1,9 +1,7 @@
 //! Says which segment of a source goes where in an output.
 
-use super::{cpu, cuda};
-use crate::common::check;
 use crate::error::Result;
-use crate::torch::{Device, MaybeCopied, Tensor};
+use crate::torch::{MaybeCopied, Tensor};
 
 pub struct SegmentMoves<'a> {
     /// The argument that the picks come from, which errors name.
@@ -36,7 +34,7 @@ pub struct SourceRows<'a> {
     /// The tensor is contiguous.
     pub tensor: MaybeCopied<'a>,
     pub count: usize,
-    width: Option<usize>,
+    pub width: Option<usize>,
 }
 
 impl<'a> SourceRows<'a> {
@@ -51,63 +49,5 @@ impl<'a> SourceRows<'a> {
 
     pub fn row_bytes(&self) -> usize {
         self.width.unwrap_or(1) * self.tensor.dtype().size()
-    }
-}
-
-impl<'a> SegmentMoves<'a> {
-    pub fn new(name: &'a str, picks: &'a Tensor, source: &'a Tensor, output: &'a Tensor) -> Self {
-        let [source, output] =
-            [source, output].map(|offsets| SegmentStarts { offsets, num_omitted: 0 });
-        Self { name, picks, source, output, is_from_lengths: false }
-    }
-
-    fn is_empty(&self) -> bool {
-        self.picks.is_empty() || self.source.offsets.is_empty()
-    }
-
-    /// Returns the output's number of rows. That is `given`, the argument `name`, or else the last
-    /// output offset, which means waiting for a GPU. On the CPU this also checks the moves, and the
-    /// other methods rely on that.
-    pub fn output_size(
-        &self,
-        name: &str,
-        given: Option<i64>,
-        num_source_rows: Option<usize>,
-    ) -> Result<usize> {
-        check::countable(self.name, self.picks)?;
-        let size = match given {
-            Some(size) => check::size(name, size)?,
-            None if self.picks.is_empty() => 0,
-            None => check::size("the last output offset", self.output.offsets.last_index()?)?,
-        };
-        if self.picks.device() == Device::Cpu {
-            cpu::check(self, (name, size), num_source_rows)?;
-        }
-        Ok(size)
-    }
-
-    /// Copies the segments into `size` rows. Rows that are in no segment are zero.
-    pub fn apply(&self, source: &SourceRows, size: usize) -> Result<Tensor> {
-        let sizes = &[size, source.width.unwrap_or(1)][..1 + usize::from(source.width.is_some())];
-        let mut output = Tensor::empty(sizes, source.tensor.dtype(), source.tensor.device())?;
-        match output.device() {
-            _ if output.is_empty() => {}
-            Device::Cpu => cpu::copy(self, source, &mut output)?,
-            Device::Cuda(gpu) if self.is_empty() => crate::cuda::zero(gpu, &mut output)?,
-            Device::Cuda(gpu) => cuda::copy(gpu, self, source, &mut output)?,
-        }
-        Ok(output)
-    }
-
-    /// Returns the source row of each output row, in the dtype of the picks.
-    pub fn origins(&self, size: usize) -> Result<Tensor> {
-        let mut origins = Tensor::empty(&[size], self.picks.dtype(), self.picks.device())?;
-        match origins.device() {
-            _ if size == 0 => {}
-            Device::Cpu => cpu::origins(self, &mut origins)?,
-            Device::Cuda(gpu) if self.is_empty() => crate::cuda::zero(gpu, &mut origins)?,
-            Device::Cuda(gpu) => cuda::origins(gpu, self, &mut origins)?,
-        }
-        Ok(origins)
     }
 }

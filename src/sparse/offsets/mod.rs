@@ -1,6 +1,8 @@
 //! Turns lengths into int64 offsets, and can first pick the lengths from a longer list.
 
-use super::cuda;
+#[allow(unsafe_code)]
+mod cuda;
+
 use crate::common::check::{self, Item};
 use crate::error::Result;
 use crate::torch::{DType, Device, Tensor, parallel};
