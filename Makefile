@@ -33,7 +33,8 @@ endif
 
 NATIVE := $(shell find csrc -type f)
 SOURCES := Cargo.toml Cargo.lock pyproject.toml $(NATIVE) \
-	$(wildcard build/*.rs) build/architectures.txt $(shell find src python -type f ! -name '*.pyc')
+	$(shell find build -name '*.rs') build/architectures.txt \
+	$(shell find src python -type f ! -name '*.pyc')
 
 # The release's compiler targets glibc 2.28, whatever this machine has.
 CONDA ?= micromamba

@@ -45,7 +45,6 @@ mod python;
 #[allow(unsafe_code)]
 mod torch;
 
-#[allow(unsafe_code)]
 pub mod embedding;
 pub mod features;
 pub mod fp8;

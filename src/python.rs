@@ -10,6 +10,9 @@ mod _native {
     use crate::{driver, ops, torch};
 
     #[pymodule_export]
+    use crate::embedding::api::python::embedding;
+
+    #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
     #[pymodule_export]
     const CUDA_VERSION: &str = driver::TOOLKIT_VERSION;
@@ -23,8 +26,8 @@ mod _native {
 
     /// The schema of every Rust op, by name.
     #[pyfunction]
-    fn schemas() -> HashMap<&'static str, &'static str> {
-        ops().map(|op| (op.schema.name(), op.schema.0)).collect()
+    fn schemas() -> HashMap<&'static str, String> {
+        ops().map(|op| (op.schema.name(), op.definition())).collect()
     }
 
     /// Makes the Rust op `name` the CPU and CUDA kernel of `namespace::name`, which the caller has

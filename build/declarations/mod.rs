@@ -34,9 +34,10 @@
 //! | Methods, static members and nested types | Nothing |
 //!
 //! The tag of a field or a constant gives another Rust type. The tag of a type lists what to derive
-//! besides `Clone` and `Copy`, such as `Default` or `Pod`, and `private` hides its fields from
-//! other modules. An enum always has `Debug`, `PartialEq` and `Eq`, and its default is its first
-//! variant.
+//! The tag of a field or a constant gives another Rust type. The tag of a type lists what to derive
+//! besides `Clone` and `Copy`, such as `Default` or `Pod`. `private` hides a
+//! struct's fields from other modules, and an enum may be `non_exhaustive`. An enum always has
+//! `Debug`, `PartialEq` and `Eq`, and its default is its first variant.
 //!
 //! The reader expects clang-format's layout, and refuses with a file and a line what it does not
 //! know, such as a base class, a bit field or a field of an untagged type. It works out every size,

@@ -15,9 +15,11 @@ pub(super) fn item(declaration: &Declaration, scope: Scope) -> String {
         Kind::Enum { ty, variants } => {
             let (ty, derives) = (type_name(ty, None, scope), comment.derives());
             let default = if comment.has_option("Default") { "#[default]\n" } else { "" };
+            let open =
+                if comment.has_option("non_exhaustive") { "#[non_exhaustive]\n" } else { "" };
             let variants: String = variants.iter().map(variant).collect();
             format!(
-                "{docs}#[repr({ty})]\n#[derive({derives}, Debug, PartialEq, Eq)]\n\
+                "{docs}{open}#[repr({ty})]\n#[derive({derives}, Debug, PartialEq, Eq)]\n\
                  pub enum {name} {{\n{default}{variants}}}\n"
             )
         }
@@ -119,7 +121,7 @@ impl Comment {
 
     fn derives(&self) -> String {
         let chosen = self.options().filter_map(|option| match option {
-            "private" => None,
+            "private" | "non_exhaustive" => None,
             "Pod" => Some("bytemuck::Pod, bytemuck::Zeroable"),
             other => Some(other),
         });

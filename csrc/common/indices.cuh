@@ -17,6 +17,12 @@ struct Indices {  // [rust: private, Default]
     return is_int64 ? __ldg(reinterpret_cast<const int64_t*>(address))
                     : __ldg(reinterpret_cast<const int32_t*>(address));
   }
+
+  // Brings an entry into the L1 cache, if there is such an entry. The bits mean nothing.
+  __device__ int touch(uint32_t position) const {
+    return position < size ? __ldg(reinterpret_cast<const int*>(data + position * stride_bytes))
+                           : 0;
+  }
 };
 
 // Ids or offsets that a kernel writes.

@@ -6,11 +6,13 @@ from functools import cached_property
 import torch
 
 from harness.support import ops
+from serrate.embedding._modules.ops import Parts
 
 # What the modules' private ops write. Their schemas hide it from tracing.
 _UNDECLARED_WRITES = {
-    *("weights", "momentum1", "momentum2", "iter", "alarm"),
-    *("cache", "parts", "lxu_cache_state", "changed", "stamps", "counts", "stats"),
+    *Parts._fields,
+    *("cached_weights", "cached_momentum1", "cached_momentum2", "tables", "cached", "tags"),
+    *("changed", "stamps", "counts", "stats", "iter", "overflow_flag"),
 }
 
 

@@ -13,12 +13,12 @@ from harness.stress.call import Call
 from harness.support import ops
 from serrate import features
 from serrate.embedding import CacheAlgorithm, OptimType, PoolingMode
+from serrate.embedding._modules.ops import CacheArgs, LayoutArgs
 
 # No user sees these, and no user's values reach them unchecked.
-_TRUSTED = (
-    *("features", "tables", "shape", "dims", "segments[0]", "cache", "settings", "step"),
-    "selection",
-)
+_TRUSTED = "tables", "dims", "first_bags", "step", "optimizer", "is_cached", "selection"
+#: The ops that fill and empty a cache take its own tensors, and trust none of them.
+_TRUSTED_BESIDE_A_BATCH = *LayoutArgs._fields, *CacheArgs._fields, "located_rows"
 
 
 class _Recorder(TorchDispatchMode):
@@ -114,6 +114,8 @@ def recorded(scene, size):
     def call_of(name, args):
         # `_embedding_forward__segments` has checked the offsets against the layout.
         is_checked = scene == "uneven" and name != "_embedding_forward__segments"
-        return Call.of(name, args, trusted=(*_TRUSTED, *["offsets"] * is_checked))
+        trusted = *_TRUSTED, *["offsets"] * is_checked
+        has_batch = name.startswith("_embedding_") and not name.endswith(("populate", "write_back"))
+        return Call.of(name, args, trusted + _TRUSTED_BESIDE_A_BATCH * has_batch)
 
     return {name: call_of(name, args) for name, args in recorder.calls.items()}

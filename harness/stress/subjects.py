@@ -93,11 +93,6 @@ def _look_up_into(size):
     return _sampled("lxu_cache_lookup", size, **options)
 
 
-def _counted_step(size):
-    args = torch.rand(11), torch.tensor([3])
-    return Call.of("_embedding_forward__counted_step", args, trusted=("settings",))
-
-
 # Each makes a call from a size.
 _MAKERS = {
     **{name: partial(_sampled, name) for name in _SAMPLES},
@@ -112,8 +107,6 @@ _MAKERS = {
         for name in recorded(scene, SMALL)
         if name.startswith("_") and not mirrors_a_public_op(name)
     },
-    # Only compiled code calls this one.
-    "_embedding_forward__counted_step": _counted_step,
     # What the samples leave out.
     "block_bucketize_sparse_features-uneven": _bucketize_unevenly,
     "bounds_check_indices-fatal": _check_bounds_fatally,

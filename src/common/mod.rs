@@ -8,5 +8,3 @@ pub mod offsets;
 #[allow(unsafe_code)]
 pub mod prefetch;
 pub mod sort;
-
-pub(crate) use crate::list;

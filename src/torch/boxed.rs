@@ -30,7 +30,7 @@ pub trait IntoWord: SchemaType {
     fn into_word(self) -> u64;
 }
 
-/// A parameter of an op's function, which borrows from a value that lasts for the call.
+/// One argument of an op's function, which borrows from a value that lasts for the call.
 pub trait Argument {
     type Owner: FromWord;
     type Lent<'a>;
@@ -38,7 +38,7 @@ pub trait Argument {
     fn lend(owner: &Self::Owner) -> Self::Lent<'_>;
 }
 
-/// What an op's function returns: one value, or a tuple of any number.
+/// The results of an op's function: one value, or a tuple of any number.
 pub trait Results {
     fn types() -> Vec<String>;
     fn store(self, stack: &mut [u64]);

@@ -9,6 +9,7 @@ mod dtype;
 mod gil;
 mod op;
 pub mod parallel;
+mod parameter;
 mod schema;
 #[cfg(feature = "tch")]
 pub mod tch;
@@ -21,10 +22,13 @@ pub use dim::{Dim, collapse};
 pub use dtype::{DType, Element};
 pub use op::Op;
 pub(crate) use op::op;
-pub use tensor::{InPlace, MaybeCopied, Tensor, Undeclared, View};
+pub use parameter::SymInt;
+pub(crate) use parameter::structure;
+pub use tensor::{InPlace, MaybeCopied, Tensor, Undeclared};
 
-/// The items that the expansion of [`op!`] refers to.
+/// The items that the expansions of [`op!`] and [`structure!`] refer to.
 pub mod expansion {
     pub use super::op::{call, signature_of};
+    pub use super::parameter::{Parameter, STRUCTURE, Words};
     pub use super::schema::Schema;
 }

@@ -6,7 +6,8 @@ use std::panic::{self, AssertUnwindSafe};
 use std::slice;
 
 use super::abi;
-use super::boxed::{Argument, FromWord, Results, SchemaType};
+use super::boxed::Results;
+use super::parameter::Parameter;
 use super::schema::{Schema, Signature};
 use crate::error::{Error, Result, invalid};
 
@@ -45,10 +46,15 @@ pub struct Op {
 }
 
 impl Op {
-    /// Whether the function takes and returns what the schema says.
+    /// The schema as PyTorch takes it, with the fields of each structure spelled out.
+    pub fn definition(&self) -> String {
+        self.schema.expanded(&(self.signature)())
+    }
+
+    /// Fails unless the function takes and returns what the schema says.
     pub fn check_signature(&self) -> Result<()> {
         let function = (self.signature)();
-        if function == self.schema.signature() {
+        if function.matches(&self.schema.signature()) {
             return Ok(());
         }
         Err(Error::Bug(format!("the function of `{}` has {function:?}", self.schema.0)))
@@ -128,24 +134,24 @@ macro_rules! functions {
         functions!([$($done)* $next] $($rest)*);
     };
     (@implement $(($position:tt $A:ident))*) => {
-        impl<Func, R: Results, $($A: Argument),*> Function<($($A,)*)> for Func
+        impl<Func, R: Results, $($A: Parameter),*> Function<($($A,)*)> for Func
         where
             // The first bound infers the parameter types, and the second lends them for the call.
             Func: Fn($($A),*) -> Result<R> + Fn($($A::Lent<'_>),*) -> Result<R>,
         {
             fn signature() -> Signature {
-                Signature { arguments: vec![$($A::Owner::name()),*], results: R::types() }
+                Signature { arguments: vec![$($A::schema()),*], results: R::types() }
             }
 
             unsafe fn call(&self, schema: Schema, stack: &mut [u64]) -> Result<()> {
+                let words = &mut stack.iter();
                 // SAFETY: the caller vouches for the types. Every word is taken, and so freed,
                 // before the first failure may return.
-                let taken = unsafe { ($($A::Owner::take(stack[$position]),)*) };
-                let named = |error: Error, position| error.of_argument(schema.argument_name(position));
-                let owners = ($(taken.$position.map_err(|error| named(error, $position))?,)*);
+                let taken = unsafe { ($($A::take(words, || schema.argument_name($position)),)*) };
+                let owners = ($(taken.$position?,)*);
                 let function: &dyn Fn($($A::Lent<'_>),*) -> Result<R> = self;
                 function($($A::lend(&owners.$position)),*)?.store(stack);
-                release(0 $(+ owners.$position.num_tensors())*, owners);
+                release(0 $(+ $A::num_tensors(&owners.$position))*, owners);
                 Ok(())
             }
         }
@@ -154,13 +160,13 @@ macro_rules! functions {
 
 functions!([]
     (0 A) (1 B) (2 C) (3 D) (4 E) (5 F) (6 G) (7 H) (8 I) (9 J) (10 K) (11 L) (12 M) (13 N) (14 O)
-    (15 P) (16 Q)
+    (15 P)
 );
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::torch::Tensor;
+    use crate::torch::{InPlace, Tensor, structure};
 
     fn repeat(_input: &Tensor, _times: Option<i64>) -> Result<Vec<Tensor>> {
         Ok(Vec::new())
@@ -173,6 +179,23 @@ mod tests {
         assert!(op!("f(Tensor(a!) x, int? n) -> Tensor[]", repeat).check_signature().is_err());
         assert!(op!("f(Tensor x) -> Tensor[]", repeat).check_signature().is_err());
         assert!(op!("f(Tensor x, int? n) -> Tensor", repeat).check_signature().is_err());
+    }
+
+    structure! {
+        pub struct Span<'a> {
+            pub values: Option<&'a InPlace>,
+            pub length: i64,
+        }
+    }
+
+    #[test]
+    fn a_structure_stands_for_its_fields() {
+        let fill = op!("f(..span, bool value) -> bool", |span: Span, value: bool| {
+            Ok(span.values.is_none() && span.length > 0 && value)
+        });
+        assert!(fill.check_signature().is_ok());
+        assert_eq!(fill.definition(), "f(Tensor!? values, int length, bool value) -> bool");
+        assert!(op!("f(..input, int? n) -> Tensor[]", repeat).check_signature().is_err());
     }
 
     #[test]

@@ -1,14 +1,28 @@
 //! Reads as much of an op's schema as it takes to hold the op's function to it.
 
-/// As in `add(Tensor x, SymInt[] sizes, bool exact=False) -> (Tensor, Tensor)`.
+use super::parameter::STRUCTURE;
+
+/// An op's schema, such as `add(Tensor x, SymInt[] sizes, bool exact=False) -> (Tensor, Tensor)`.
 #[derive(Clone, Copy)]
 pub struct Schema(pub &'static str);
 
 /// The types of an op's arguments and results, as a kernel receives them.
-#[derive(Debug, PartialEq)]
+#[derive(Debug)]
 pub struct Signature {
     pub arguments: Vec<String>,
     pub results: Vec<String>,
+}
+
+impl Signature {
+    /// Compares a function's types with a schema's, which does not spell out a structure's fields.
+    pub fn matches(&self, stated: &Self) -> bool {
+        let is_alike = |(ours, theirs): (&String, &String)| {
+            ours == theirs || ours.starts_with(STRUCTURE) && theirs.starts_with(STRUCTURE)
+        };
+        self.results == stated.results
+            && self.arguments.len() == stated.arguments.len()
+            && self.arguments.iter().zip(&stated.arguments).all(is_alike)
+    }
 }
 
 impl Schema {
@@ -34,12 +48,23 @@ impl Schema {
         }
     }
 
+    /// Puts the fields of the function's structures in the places of their names.
+    pub fn expanded(self, function: &Signature) -> String {
+        let mut text = self.0.to_owned();
+        for (stated, actual) in items(self.arguments_and_results().0).zip(&function.arguments) {
+            if let Some(fields) = actual.strip_prefix(STRUCTURE) {
+                text = text.replacen(stated, fields, 1);
+            }
+        }
+        text
+    }
+
     fn arguments_and_results(self) -> (&'static str, &'static str) {
         self.0[self.name().len()..].split_once(" -> ").unwrap_or_default()
     }
 }
 
-/// `Tensor(a!)`, which an op writes, becomes `Tensor!`.
+/// The type `Tensor(a!)`, which an op writes, becomes `Tensor!`.
 fn type_of(item: &str) -> String {
     let stated = item.split(' ').next().unwrap_or(item);
     match stated.split_once('(').zip(stated.split_once("!)")) {

@@ -174,7 +174,7 @@ impl Output for Tensor {
 /// Implements [`Output`] for types that a Rust program gets as they are.
 macro_rules! unchanged {
     ($($Type:ty),*) => {$(
-        impl Output for $Type {
+        impl $crate::torch::tch::Output for $Type {
             type Tch = Self;
 
             fn into_tch(self) -> Self {

@@ -2,6 +2,7 @@
 
 import doctest
 import inspect
+from enum import Enum
 import pickle
 import re
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ import torch
 
 from harness.samples import SAMPLES
 from harness.support import HAS_TORCHSCRIPT, assert_same_bits, raises
-from serrate import features, fp8, jagged, ops, sparse
+from serrate import embedding, features, fp8, jagged, ops, sparse
 from serrate._core.registry import OPS
 
 every_function = pytest.mark.parametrize("name", ops.__all__)
@@ -79,15 +80,17 @@ def test_the_example_holds(name):
     run_examples(getattr(ops, name), name)
 
 
-@pytest.mark.parametrize("family", [features, fp8, jagged, sparse])
+@pytest.mark.parametrize("family", [embedding, features, fp8, jagged, sparse])
 def test_every_public_name_has_a_docstring_of_its_own(family):
     assert [name for name in family.__all__ if not getattr(family, name).__doc__] == []
 
 
-@pytest.mark.parametrize("family", [features, sparse])
+@pytest.mark.parametrize("family", [embedding, features, sparse])
 def test_the_examples_of_the_classes_hold(family):
     for name in family.__all__:
-        if isinstance(thing := getattr(family, name), type):
+        # Enums and errors need no example.
+        thing = getattr(family, name)
+        if isinstance(thing, type) and not issubclass(thing, (Enum, Exception, tuple)):
             run_examples(thing, name)
 
 

@@ -10,11 +10,9 @@ from harness.support import ROOT
 
 # The modules in a folder, lowest layer first. Each may use only those on earlier layers.
 LAYERS = {
-    (): "error < list driver < torch < cuda < common < embedding features fp8 jagged sparse python",
+    (): "error < list driver < torch < cuda < common < embedding features fp8 jagged sparse < python",
     ("embedding",): "tables < batch < index quantize < cache < lookup backward < api",
 }
-UNCHECKED = None
-UNCHECKED = None if (ROOT / "src/embedding/tables").exists() else ("embedding",)
 
 
 def read(folder, *patterns):
@@ -77,8 +75,9 @@ def faults(uses):
     siblings = defaultdict(set)
     for user, used in sorted(uses):
         depth = next((i for i, (a, b) in enumerate(zip(user, used, strict=False)) if a != b), None)
-        if depth is None or (folder := user[:depth])[:1] == UNCHECKED:
+        if depth is None:
             continue
+        folder = user[:depth]
         siblings[user[: depth + 1]].add(used[: depth + 1])
         if folder in LAYERS:
             layers = enumerate(LAYERS[folder].split("<"))
@@ -128,6 +127,6 @@ def test_launchers_are_generated_and_appear_only_in_cuda_modules():
     launcher = rf"\b(?:{'|'.join(launchers)})\b"
     users = {module for module, code in RUST.items() if re.search(launcher, code)}
     assert ("fp8", "cuda") in users
-    for module in sorted(it for it in users if it[:1] != UNCHECKED):
+    for module in sorted(users):
         assert "cuda" in (module[0], module[-1]), f"{'/'.join(module)} names a launcher"
         assert not re.search(f"fn {launcher}", RUST[module]), "use cuda::declarations!"

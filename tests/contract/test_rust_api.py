@@ -6,14 +6,15 @@ from harness.support import ROOT
 from serrate._core.registry import OPS
 
 
-def found(pattern, folder, files):
-    paths = (ROOT / folder).rglob(files)
+def found(pattern, *files):
+    paths = [path for each in files for path in ROOT.glob(each)]
     return {name for path in paths for name in re.findall(pattern, path.read_text(), re.MULTILINE)}
 
 
+API = "src/*/api.rs", "src/*/api/tch/functions.rs", "src/*/api/tch/cache.rs"
 # Those inside `expose!` are indented.
-FUNCTIONS = found(r"^ +fn (\w+)\(", "src", "api.rs")
-ALIASES = found(r'#\[doc\(alias = "(\w+)"\)\]', "src", "api.rs")
+FUNCTIONS = found(r"^ +fn (\w+)\(", *API)
+ALIASES = found(r'#\[doc\(alias = "(\w+)"\)\]', *API)
 
 
 def test_every_public_op_has_a_function_or_a_reason_for_none():
@@ -26,4 +27,4 @@ def test_every_public_op_has_a_function_or_a_reason_for_none():
 
 
 def test_every_function_is_tested():
-    assert FUNCTIONS - found(r"::(\w+)\(", "tests/tch", "*.rs") == set()
+    assert FUNCTIONS - found(r"::(\w+)\(", "tests/tch/*.rs") == set()

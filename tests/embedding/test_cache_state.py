@@ -175,7 +175,7 @@ def test_it_shrinks_to_fit_with_its_states(monkeypatch):
     build = partial(split, [64], "cpu", OptimType.ADAM, 10**4, [CACHED], cache_load_factor=1)
     assert 850_000 < gpu_bytes_of(build(cache_reserved_memory=500_000)) < 901_000
     with raises(
-        "the cache needs at least 65240 bytes of cpu, but may take only 9000", AssertionError
+        "the cache needs at least 65256 bytes of cpu, but may take only 9000", AssertionError
     ):
         build(cache_reserved_memory=1_490_000)
 

@@ -206,9 +206,16 @@ def test_hostile_ids_and_offsets_touch_only_rows_that_they_name(device, pooling,
     assert_same_bits(after[:, 401:], before[:, 401:])
 
 
-def test_a_buffer_that_is_too_small_is_not_overrun(device):
+def test_an_assigned_buffer_of_another_size_is_refused(device):
     module = split([4], device, OptimType.ADAM, locations=[0])
-    whole = module.weights_dev
-    module.weights_dev, before = whole[:20], whole.clone()
+    module.weights_dev = module.weights_dev[:20]
+    with pytest.raises(RuntimeError, match="weights_dev must have 160 elements for this module's"):
+        step(module, Batch(torch.arange(3), torch.tensor([0, 3])).to(device))
+
+
+def test_a_buffer_that_shrinks_unnoticed_is_not_overrun(device):
+    module = split([4], device, OptimType.ADAM, locations=[0])
+    whole = module.weights_dev.data
+    module.weights_dev.data, before = whole[:20], whole.clone()
     step(module, Batch(torch.arange(NUM_ROWS), torch.tensor([0, NUM_ROWS])).to(device))
     assert (whole != before).tolist() == [True] * 20 + [False] * 140

@@ -89,7 +89,8 @@ def test_int32_ids_and_parameters_mean_the_same(device):
     ids, mods = draw_ids((3000,), device).int(), torch.tensor([10, -7], device=device)
     expected = ops.fused_uint64_mod([ids.long()] * 2, mods)
     assert_same_bits(ops.fused_uint64_mod([ids] * 2, mods.int()), expected)
-    assert_same_bits(ops.ids_encode([ids] * 2, mods.int()), ops.ids_encode([ids.long()] * 2, mods))
+    expected = ops.ids_encode([ids.long()] * 2, mods.abs())
+    assert_same_bits(ops.ids_encode([ids] * 2, mods.abs().int()), expected)
     expected = ops.fused_multi_hash([ids.long()], *[[mods]] * 3)
     assert_same_bits(ops.fused_multi_hash([ids], *[[mods.int()]] * 3), expected)
 
@@ -126,7 +127,8 @@ def test_encode_equals_pythons(columns, device):
 
 @column_sizes
 def test_encode(sizes, device):
-    ids, table_ids = [draw_ids((size,), device) for size in sizes], draw_ids((len(sizes),), device)
+    ids = [draw_ids((size,), device) for size in sizes]
+    table_ids = torch.randint(4096, (len(sizes),), device=device)
     assert_same_bits(ops.ids_encode(ids, table_ids), _reference.ids_encode(ids, table_ids.tolist()))
 
 
@@ -256,7 +258,8 @@ def test_any_layout(layout, device):
     operands = layout(torch.tensor(mods, device=device))
     expected = _reference.fused_uint64_mod(ids, mods)
     assert_same_bits(ops.fused_uint64_mod(placed(ids), operands), expected)
-    assert_same_bits(ops.ids_encode(placed(ids), operands), _reference.ids_encode(ids, mods))
+    table_ids = layout(torch.tensor(tables := [3, 1000, 4095], device=device))
+    assert_same_bits(ops.ids_encode(placed(ids), table_ids), _reference.ids_encode(ids, tables))
     hashes = draw_hashes([3, 1, 2], device)
     expected = _reference.fused_multi_hash(ids, *map(lists, hashes))
     assert_same_bits(ops.fused_multi_hash(placed(ids), *map(placed, hashes)), expected)

@@ -123,7 +123,8 @@ def test_hash_of_every_length_at_every_alignment(name, device):
 def test_hash_reads_nothing_beside_a_tensor(name, device):
     """Each tensor is one string, and ends with its allocation, as compute-sanitizer can tell."""
     columns = [[bytes(range(100, 100 + length))] for length in range(140)]
-    texts, offsets = as_columns([[b"?" * (len(s) % 9) + s] for (s,) in columns], device)
+    _, offsets = as_columns(columns, device)
+    texts, _ = as_columns([[b"?" * (len(s) % 9) + s] for (s,) in columns], device)
     texts = [text[length % 9 :] for length, text in enumerate(texts)]
     assert lists(ops.fused_hash(texts, offsets, name)) == hashed(name, columns)
 

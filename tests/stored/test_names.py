@@ -11,6 +11,7 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
+from harness.embedding.training import bags, split
 from harness.samples import SAMPLES, stateful
 from serrate import embedding, features, ops
 from tests.stored import cases
@@ -19,10 +20,7 @@ from tests.stored.write import bytes_of
 
 pytestmark = [pytest.mark.unsanitized, pytest.mark.filterwarnings("ignore")]
 
-#: The embedding modules still store private names.
-NOT_YET_STABLE = set(cases.TABLES)
-
-MODULES = [name for name in (*cases.TABLES, *cases.OTHERS) if name not in NOT_YET_STABLE]
+MODULES = [*cases.TABLES, *cases.OTHERS]
 #: Python and PyTorch keep these loading themselves.
 OTHER_PACKAGES = {"__builtin__", "_codecs", "builtins", "collections", "copy_reg", "torch"}
 
@@ -128,3 +126,12 @@ def test_the_exported_calls_that_take_a_private_op(monkeypatch):
 
 def test_a_private_global_is_found():
     assert globals_in([features._assert]) == {"serrate.features._assert"}
+
+
+def test_the_hyperparameters_in_a_program_keep_their_order():
+    options = {"eps": 2, "beta1": 3, "beta2": 4, "weight_decay": 5, "momentum": 6, "eta": 7}
+    options |= {"max_norm": 8, "gradient_clipping": True, "max_gradient": 9, "learning_rate": 1}
+    mode, optimizer = embedding.WeightDecayMode.L2, embedding.OptimType.EXACT_ROWWISE_ADAGRAD
+    module = split([4], "cpu", optimizer, weight_decay_mode=mode, **options)
+    constants = torch.export.export(module, bags(1, device="cpu")).constants.values()
+    assert [1, 2, 3, 4, 5, 5, 0, 6, 7, 8, 9, 1, 1] in [each.tolist() for each in constants]

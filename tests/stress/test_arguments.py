@@ -38,9 +38,13 @@ def changed_slots(call, mutated):
 
 def test_every_op_is_a_subject():
     names = {subject.partition("-")[0] for subject in SUBJECTS}
-    assert [name for name in OPS if name not in names and not mirrors_a_public_op(name)] == [
-        "_no_derivative"  # It has no valid call.
-    ]
+    assert {name for name in OPS if name not in names and not mirrors_a_public_op(name)} == {
+        "_no_derivative",  # It has no valid call.
+        # These serve the first release's programs, and are written in Python.
+        "_embedding_forward",
+        "_embedding_forward__counted_step",
+        "_embedding_forward__step",
+    }
 
 
 def may_refuse_layout(call, mutated):

@@ -2,6 +2,7 @@
 
 mod bridge;
 mod cache;
+mod dense;
 mod embedding;
 mod features;
 mod fp8;
@@ -9,3 +10,4 @@ mod jagged;
 mod sparse;
 mod support;
 mod training;
+mod variable;

@@ -1,3 +1,5 @@
+use std::rc::Rc;
+
 use serrate::Error;
 use serrate::embedding::{
     Hyperparameters, OptimType, PoolingMode, Tables, TablesConfig, WeightDecayMode,
@@ -16,6 +18,7 @@ on_each_device!(
     narrow_rows,
     rounding,
     faults,
+    borrowed_offsets,
     dropped_settings,
     refusals,
 );
@@ -142,7 +145,8 @@ fn optimizers(device: Device) -> Result<(), Error> {
         let config = TablesConfig { optimizer, ..Default::default() };
         let mut tables = counting(&dims.map(|dim| [2, dim]), config, device)?;
         let h = &mut tables.hyperparameters;
-        (h.eps, h.beta1, h.beta2, h.momentum, h.eta) = (0.05, 0.6, 0.8, 0.7, 0.3);
+        (h.eps, h.beta1, h.beta2, h.eta) = (0.05, 0.6, 0.8, 0.3);
+        h.momentum = if optimizer == Sgd { 0.0 } else { 0.7 };
         h.max_norm = if optimizer == RowwiseAdagrad { 9.0 } else { 0.0 };
         let start = |w: &Tensor| [w.to_kind(Kind::Double), ints(&[0]), ints(&[0])];
         let mut expected: Vec<_> = tables.weights().iter().map(start).collect();
@@ -265,6 +269,17 @@ fn faults(device: Device) -> Result<(), Error> {
     Ok(())
 }
 
+#[expect(clippy::needless_borrows_for_generic_args, reason = "programs pass such references")]
+fn borrowed_offsets(device: Device) -> Result<(), Error> {
+    let (ints, _) = vectors_on(device);
+    let tables = counting(&[[2, 2]], TablesConfig::default(), device)?;
+    let (ids, offsets) = (&ints(&[1]), &ints(&[0, 1]));
+    assert_holds(&tables.forward(ids, &offsets, None)?, &[2, 3]);
+    assert_holds(&tables.forward(ids, &Rc::new(offsets.copy()), None)?, &[2, 3]);
+    assert_holds(&tables.forward(ids, &mut offsets.copy(), None)?, &[2, 3]);
+    Ok(())
+}
+
 fn dropped_settings(device: Device) -> Result<(), Error> {
     let (ints, floats) = vectors_on(device);
     let error_of = |change: fn(&mut Hyperparameters)| -> Result<String, Error> {
@@ -275,8 +290,9 @@ fn dropped_settings(device: Device) -> Result<(), Error> {
         assert_holds(&tables.weights()[0], &[0]);
         Ok(error.to_string())
     };
-    assert!(error_of(|h| h.weight_decay = 0.5)?.contains("weight_decay must be 0 for Sgd"));
-    assert!(error_of(|h| h.max_norm = 2.0)?.contains("max_norm must be 0 for Sgd, got 2"));
+    assert!(error_of(|h| h.weight_decay = 0.5)?.contains("SGD has no weight decay"));
+    assert!(error_of(|h| h.max_norm = 2.0)?.contains("SGD caps no norm, got max_norm=2.0"));
+    assert!(error_of(|h| h.momentum = 0.9)?.contains("SGD has no momentum, got momentum=0.9"));
     Ok(())
 }
 
@@ -294,10 +310,11 @@ fn refusals(device: Device) -> Result<(), Error> {
     refuses(&[[i64::MAX, 8192]; 3], |_| (), "at most 2^48 rows");
     refuses(&[[1 << 48, 16]], |_| (), "out of memory");
     refuses(&[[1, 1], [1, 2]], |c| c.pooling_mode = PoolingMode::None, "of the first table, 1");
-    refuses(&[[1, 1]; 2], |c| c.feature_table_map = Some(vec![0, 0]), "each number from 0 to 1");
-    refuses(&[[1, 1]], |c| c.feature_table_map = Some(vec![0, 1]), "no other, got [0, 1]");
+    refuses(&[[1, 1]; 2], |c| c.feature_table_map = Some(vec![0, 0]), "the numbers from 0 to 1");
+    refuses(&[[1, 1]], |c| c.feature_table_map = Some(vec![0, 1]), "from 0 to 0, got [0, 1]");
     refuses(&[[1, 1]], |c| c.weights_kind = Kind::Double, "weights_kind must be float32 or");
-    refuses(&[[1, 1]], |c| c.output_kind = Kind::Uint8, "output_kind must be Float");
+    refuses(&[[1, 1]], |c| c.output_kind = Kind::Uint8, "output_kind must be float32 or");
+    refuses(&[[1, 1]], |c| c.optimizer = OptimType::KeepGradient, "Use DenseTables");
 
     let mut tables = counting(&[[1, 2]], TablesConfig::default(), device)?;
     let error = tables.backward(&floats(&[1, 1]), &ints(&[0]), &ints(&[0, 1]), None).unwrap_err();

@@ -154,7 +154,7 @@ def test_serrate_trains_every_table(jobs, name, library):
     called = {f"torch.ops.{op.replace('::', '.')}" for op in ops if op.startswith("fbgemm::")}
     assert called - jobs[library].served_names() == set()
     if scenario.sharding != "unsharded" or scenario.module == "fused bags":
-        assert "serrate::_embedding_forward" in ops
+        assert "serrate::_embedding_forward__lookup" in ops
         assert called
     if scenario.sharding not in ("unsharded", "planned"):
         kinds = {"dense" if each == DP else "update" for each in scenario.shardings}

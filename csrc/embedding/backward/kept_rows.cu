@@ -3,20 +3,19 @@
 //
 // A warp owns an entry, and a lane every 32nd of its columns. Memory limits the speed.
 
-#include "embedding/backward/storage.cuh"
+#include "common/indices.cuh"
+#include "common/launch.cuh"
+#include "embedding/cache/rows.cuh"
+#include "embedding/tables/readers.cuh"
 
 namespace serrate::embedding {
 
-struct KeptRowsArgs {
+struct KeptRowsArgs {  // [rust]
   Indices keys;
-  Layout layout;
-  Storage weights;
-  CachedRows cache;
+  EntryWeights weights;
   float* rows;
   uint64_t width;
 };
-
-static_assert(sizeof(KeptRowsArgs) == 248);
 
 namespace {
 
@@ -26,8 +25,7 @@ __global__ __launch_bounds__(kThreads) void kept_rows_kernel(
     const __grid_constant__ KeptRowsArgs args) {
   const int64_t position = thread_in_grid() / kWarpSize;
   if (position >= args.keys.size) return;
-  const auto [data, dim, format] =
-      weights_of(args.keys[position], position, args.layout, args.weights, args.cache);
+  const auto [data, dim, format] = args.weights.of(args.keys[position], position);
   const AnyRow row = AnyRow::at(data, format, dim);
   for (uint32_t column = threadIdx.x % kWarpSize; column < args.width; column += kWarpSize) {
     args.rows[position * args.width + column] =

@@ -1,10 +1,10 @@
-// The optimizers. Each is a type whose `update` changes one Row, which has its summed gradient.
+// The optimizers. Each is a type whose `update` changes one TeamRow, which has its summed gradient.
 // A whole block calls it, so a reduction over the row must not depend on the row's values.
-// `src/embedding/backward/optimizers.rs` has their twins.
+// `src/embedding/backward/optimizers.rs` has the same arithmetic for the CPU.
 #pragma once
 
-#include "embedding/backward/row.cuh"
 #include "embedding/backward/step.cuh"
+#include "embedding/tables/team_row.cuh"
 
 namespace serrate::embedding {
 
@@ -16,7 +16,7 @@ constexpr struct {
   __device__ float operator()(const Element& element) const { return element.weight; }
 } kWeight;
 
-// What an optimizer keeps for each row.
+// Names the states that an optimizer keeps for each row.
 template <Extent Momentum1 = Extent::kNone, Extent Momentum2 = Extent::kNone>
 struct WithStates {
   static constexpr Extent kExtent1 = Momentum1, kExtent2 = Momentum2;
@@ -111,39 +111,40 @@ struct Lars : WithStates<Extent::kPerColumn> {
   }
 };
 
-enum class Optimizer : uint8_t {
-  kNone,
-  kSgd,
-  kAdagrad,
-  kRowwiseAdagrad,
-  kAdam,
-  kPartialRowwiseAdam,
-  kLamb,
-  kPartialRowwiseLamb,
-  kLars,
+// A fused optimizer. `docs/training.md` has the formulas.
+enum class OptimType : uint8_t {  // [rust: non_exhaustive]
+  kKeepGradient,        // It makes no update, and leaves the gradient to another optimizer.
+  kSgd,                 // It has no state.
+  kAdagrad,             // It keeps each element's sum of squared gradients.
+  kRowwiseAdagrad,      // It keeps one such sum for each row.
+  kAdam,                // It keeps both moments of each element.
+  kPartialRowwiseAdam,  // It is Adam with one second moment for each row.
+  kLamb,                // It is Adam, with each row's step scaled to the row's norm.
+  kPartialRowwiseLamb,  // It is LAMB with one second moment for each row.
+  kLarsSgd,             // It is SGD with momentum, with each row's step scaled to the row's norm.
 };
 
 // Calls `function` with a value of the optimizer's type.
 template <class Function>
-cudaError_t with_optimizer(Optimizer optimizer, Function function) {
+cudaError_t with_optimizer(OptimType optimizer, Function function) {
   switch (optimizer) {
-    case Optimizer::kNone:
+    case OptimType::kKeepGradient:
       return function(KeepGradient{});
-    case Optimizer::kSgd:
+    case OptimType::kSgd:
       return function(Sgd{});
-    case Optimizer::kAdagrad:
+    case OptimType::kAdagrad:
       return function(Adagrad{});
-    case Optimizer::kRowwiseAdagrad:
+    case OptimType::kRowwiseAdagrad:
       return function(RowwiseAdagrad{});
-    case Optimizer::kAdam:
+    case OptimType::kAdam:
       return function(Adam<Extent::kPerColumn>{});
-    case Optimizer::kPartialRowwiseAdam:
+    case OptimType::kPartialRowwiseAdam:
       return function(Adam<Extent::kPerRow>{});
-    case Optimizer::kLamb:
+    case OptimType::kLamb:
       return function(Lamb<Extent::kPerColumn>{});
-    case Optimizer::kPartialRowwiseLamb:
+    case OptimType::kPartialRowwiseLamb:
       return function(Lamb<Extent::kPerRow>{});
-    case Optimizer::kLars:
+    case OptimType::kLarsSgd:
       return function(Lars{});
   }
   return cudaErrorInvalidValue;

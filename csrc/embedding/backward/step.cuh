@@ -3,27 +3,21 @@
 
 namespace serrate::embedding {
 
-// What a module keeps between steps.
-struct Settings {
+// Exported programs hold these floats, so their order is part of the stored format.
+struct Step {  // [rust: Pod]
   float learning_rate;
   float eps;
   float beta1;
   float beta2;
-  float weight_decay;     // of Adam, LAMB and LARS
-  float l2_decay;         // of row-wise Adagrad
-  float decoupled_decay;  // likewise
+  float weight_decay;  // Adam, LAMB and LARS use this decay.
+  float l2_decay;      // Row-wise Adagrad uses this one and the next.
+  float decoupled_decay;
   float momentum;
   float eta;
-  float max_norm;      // or zero
-  float max_gradient;  // or infinity
-};
-
-// A copy that a forward pass makes for its backward pass.
-struct Step : Settings {
-  float unbias1;  // 1 / (1 - beta1^step)
+  float max_norm;      // Zero means no limit.
+  float max_gradient;  // Infinity means no limit.
+  float unbias1;       // This is 1 / (1 - beta1^step).
   float unbias2;
 };
-
-static_assert(sizeof(Step) == 52);
 
 }  // namespace serrate::embedding

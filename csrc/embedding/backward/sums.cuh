@@ -8,13 +8,16 @@
 // and nothing is atomic: the order of the additions follows from the ids, so the bits repeat.
 #pragma once
 
-#include "embedding/backward/entries.cuh"
-#include "embedding/backward/team.cuh"
+#include "embedding/backward/gradient.cuh"
+#include "embedding/batch/entries.cuh"
+#include "embedding/tables/team.cuh"
 
 namespace serrate::embedding {
 
-// The logarithm of the number of chunks in a chunk of the next level.
-constexpr int kFanInShift = 5;
+// A block of the update owns the runs that begin in a tile of at most this many entries.
+constexpr int kMaxTileSize = 128;  // [rust]
+// A chunk of the next level is made of 2^kFanInShift chunks.
+constexpr int kFanInShift = 5;  // [rust: u32]
 
 // The items of a run on one level: `count` from `first` on, with a gap after `num_before_gap`.
 struct Ends {
@@ -38,12 +41,12 @@ struct Chunk {
   __device__ uint32_t operator[](uint32_t i) const { return first + i; }
 };
 
-struct Summer {
-  Entries entries;
-  Gradient gradient;
-  float* chunk_sums;     // a row for each chunk of level 0, set only if that is inside a run
-  uint32_t stride;       // of those rows
-  uint32_t chunk_shift;  // the logarithm of the number of entries in such a chunk
+struct RunSums {  // [rust]
+  EntryList entries;
+  OutputGradient gradient;
+  float* chunk_sums;     // Each chunk of level 0 has a row, which is set if it is inside a run.
+  uint32_t stride;       // Those rows are this many floats apart.
+  uint32_t chunk_shift;  // Such a chunk has 2^chunk_shift entries.
   uint32_t num_levels;
 
   __host__ __device__ uint32_t entries_shift(uint32_t level) const {
@@ -54,14 +57,14 @@ struct Summer {
     return entries.keys.size >> entries_shift(level);
   }
 
-  // The key of the run that a chunk lies in, or `none`.
+  // Returns the key of the run that a chunk lies in, or `none`.
   __device__ int64_t key_of(uint32_t level, uint32_t chunk, int64_t none) const {
     if (chunk >= num_chunks(level)) return none;
     const int64_t key = entries.keys[chunk << entries_shift(level)];
     return key == entries.keys[((chunk + 1) << entries_shift(level)) - 1] ? key : none;
   }
 
-  // A chunk's sum takes the place of its first part's, which nobody else needs.
+  // A chunk's sum overwrites that of its first child, which nobody else needs.
   __device__ float* sum_of(uint32_t level, uint32_t chunk) const {
     return chunk_sums + uint64_t{chunk << level * kFanInShift} * stride;
   }
@@ -83,11 +86,12 @@ struct Summer {
     with_float(gradient.format, [&](auto scalar) {
       using Scalar = decltype(scalar);
       const auto locate = [&](uint32_t position) {
-        const auto [piece, factor] = entries.source(position);
-        return Term<Scalar>{static_cast<const Vector<Scalar, N>*>(gradient.data)[piece].at, factor};
+        const auto [vector, factor] = entries.source(position);
+        return Term<Scalar>{static_cast<const Vector<Scalar, N>*>(gradient.data)[vector].at,
+                            factor};
       };
-      // A loop of its own, because clipping would double the instructions of the usual one.
-      const auto clip = [&](float value) { return Gradient::clip(value, limit); };
+      // Clipping has a loop of its own, because it would double the instructions of the usual one.
+      const auto clip = [&](float value) { return OutputGradient::clip(value, limit); };
       if (limit < INFINITY) return add<Scalar, 1>(slice, items, sums, locate, clip);
       add<Scalar, RowsInFlight>(slice, items, sums, locate, unchanged);
     });
@@ -139,7 +143,5 @@ struct Summer {
     }
   }
 };
-
-static_assert(sizeof(Summer) == 96);
 
 }  // namespace serrate::embedding

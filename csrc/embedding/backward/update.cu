@@ -1,5 +1,4 @@
-// The backward pass with its optimizer: each row that was looked up gets the sum of its gradients,
-// and one update.
+// Gives each row that was looked up the sum of its gradients, and one update by the optimizer.
 //
 // The entries arrive sorted by row. First a launch for each level of `sums.cuh` sums its chunks.
 // In `update_kernel` a block owns the runs that begin in its tile of entries. It locates their
@@ -15,65 +14,65 @@
 
 #include "embedding/backward/optimizers.cuh"
 #include "embedding/backward/sums.cuh"
+#include "embedding/cache/rows.cuh"
 
 namespace serrate::embedding {
 
-struct UpdateArgs {
-  Summer summer;
-  Layout layout;
-  Storage parts[kNumParts];
-  CachedRows cache;
-  Indices run_starts;    // or none; with these, the weights' buffer has a row for each run in turn
-  int64_t* alarm;        // or null; set if a row finds no room in its buffer
-  const uint64_t* seed;  // or null, to round to the nearest
-  uint32_t tile_size;    // at most kMaxTileSize
-  uint32_t num_threads;  // a power of two, and at least a team for the widest row
-  uint32_t piece_width;  // 4 if that divides every width and address, and else 1
-  Optimizer optimizer;
+struct UpdateArgs {  // [rust]
+  RunSums runs;
+  TableList tables;
+  Buffers parts[kNumParts];
+  CachedEntries cache;
+  Indices run_starts;     // With these, the weights' buffer has a row for each run in turn.
+  int64_t* flag;          // Unless it is null, it is set if a row finds no room in its buffer.
+  const uint64_t* seed;   // Without a seed, rows are rounded to the nearest.
+  uint32_t tile_size;     // It is at most kMaxTileSize.
+  uint32_t num_threads;   // It is a power of two, and at least a team for the widest row.
+  uint32_t vector_width;  // It is 4 if that divides every width and address, and else 1.
+  Format format;          // This is the tables' format.
+  OptimType optimizer;
+  Extent states[2];  // The launcher refuses any but the optimizer's.
   bool prefetches;
 };
 
-static_assert(sizeof(UpdateArgs) == 440);
-
 namespace {
 
-constexpr int kMaxTileSize = 128;
 constexpr int kChunkThreads = 128;
 
 template <int N>
 __global__ __launch_bounds__(kMaxTeamSize) void chunks_kernel(
     const __grid_constant__ UpdateArgs args, const Team team) {
   constexpr int kRowsInFlight = N == 1 ? 1 : 4;
-  const Summer& summer = args.summer;
+  const RunSums& runs = args.runs;
   const uint32_t chunk = thread_in_grid() >> team.shift;
-  const int64_t key = summer.key_of(0, chunk, args.layout.num_rows);
-  if (key == args.layout.num_rows) return;
+  const int64_t key = runs.key_of(0, chunk, args.tables.no_key);
+  if (key == args.tables.no_key) return;
 
-  const Slice<N> slice = {team, static_cast<uint32_t>(args.layout.table_of(key).dim)};
-  const Chunk entries = {chunk << summer.chunk_shift, 1u << summer.chunk_shift};
+  const Slice<N> slice = {team, args.tables.table_of(key).dim()};
+  const Chunk entries = {chunk << runs.chunk_shift, 1u << runs.chunk_shift};
   Eight<float> sums = {};
-  summer.add_entries<kRowsInFlight>(slice, entries, summer.gradient.limit(), sums);
-  slice.write(summer.sum_of(0, chunk), [&](int i) { return sums.at[i]; });
+  runs.add_entries<kRowsInFlight>(slice, entries, runs.gradient.limit(), sums);
+  slice.write(runs.sum_of(0, chunk), [&](int i) { return sums.at[i]; });
 }
 
 // Only latency counts on the upper levels, so a thread takes one column and loads it all at once.
 __global__ __launch_bounds__(kChunkThreads) void upper_chunks_kernel(
     const __grid_constant__ UpdateArgs args, const uint32_t level, const uint32_t columns_shift) {
-  const Summer& summer = args.summer;
+  const RunSums& runs = args.runs;
   const uint32_t chunk = thread_in_grid() >> columns_shift;
   const uint32_t column = thread_in_grid() & ((1 << columns_shift) - 1);
-  const int64_t key = summer.key_of(level, chunk, args.layout.num_rows);
-  if (key == args.layout.num_rows || column >= args.layout.table_of(key).dim) return;
+  const int64_t key = runs.key_of(level, chunk, args.tables.no_key);
+  if (key == args.tables.no_key || column >= args.tables.table_of(key).dim()) return;
 
-  float parts[1 << kFanInShift], sum = 0;
+  float children[1 << kFanInShift], sum = 0;
 #pragma unroll
   for (int i = 0; i < 1 << kFanInShift; ++i) {
-    parts[i] = summer.sum_of(level - 1, (chunk << kFanInShift) + i)[column];
+    children[i] = runs.sum_of(level - 1, (chunk << kFanInShift) + i)[column];
   }
   finish_issuing_loads();
 #pragma unroll
-  for (const float part : parts) sum += part;
-  summer.sum_of(level, chunk)[column] = sum;
+  for (const float child : children) sum += child;
+  runs.sum_of(level, chunk)[column] = sum;
 }
 
 __device__ void prefetch(const void* address) {
@@ -86,7 +85,7 @@ struct Tile {
   uint8_t* addresses[kMaxTileSize + 1][kNumParts];
   Noise noises[kMaxTileSize + 1];
   uint32_t starts[kMaxTileSize + 1];
-  uint16_t dims[kMaxTileSize + 1];  // zero for a run without a row
+  uint16_t dims[kMaxTileSize + 1];  // It is zero for a run without a row.
   uint32_t num_runs;
   uint32_t max_dim;
 
@@ -120,32 +119,31 @@ struct Tile {
   }
 
   // A row of another format is left to another launch.
+  template <class Optimizer>
   __device__ void locate(const UpdateArgs& args, Format format, uint32_t run) {
     dims[run] = 0;
-    const int64_t key = args.summer.entries.keys[starts[run]];
-    if (key == args.layout.num_rows) return;
+    const int64_t key = args.runs.entries.keys[starts[run]];
+    if (key == args.tables.no_key) return;
     const int32_t location = args.cache.location_at(starts[run]);
-    TableLayout table = args.layout.table_of(key);
-    uint64_t row = key - table.first_row;
+    Table table = args.tables.table_of(key);
+    uint64_t row = key - table.first_key;
     if (args.run_starts.size > 0) {
       row = SegmentRange::all(args.run_starts).find(starts[run], args.run_starts);
-      table.places[kWeights] = {kDevice, 0};
+      table.parts[kWeights].start = 0;
     }
+    constexpr Extent kExtents[] = {Extent::kPerColumn, Optimizer::kExtent1, Optimizer::kExtent2};
     bool has_room = true;
 #pragma unroll
     for (int part = 0; part < kNumParts; ++part) {
-      const Storage& storage = args.parts[part];
-      if (storage.extent == Extent::kNone) continue;
+      if (kExtents[part] == Extent::kNone) continue;
       uint8_t* address = addresses[run][part] =
-          args.cache.holds(part, location) ? args.cache.locate(part, location, table.dim)
-                                           : storage.locate(table.places[part], row, table.dim);
+          args.cache.locate(part, location, args.parts[part], table.parts[part], row);
       has_room &= address != nullptr;
-      if (storage.extent == Extent::kPerRow && args.prefetches && address) prefetch(address);
+      if (kExtents[part] == Extent::kPerRow && args.prefetches && address) prefetch(address);
     }
     if (args.seed) noises[run] = Noise::for_row(__ldg(args.seed), key);
-    const Format stored = (location == kCacheMiss ? args.parts : args.cache.parts)[kWeights].format;
-    if (has_room && stored == format) dims[run] = table.dim;
-    if (!has_room && args.alarm) *args.alarm = 1;
+    if (has_room && args.cache.weights_format(location, table) == format) dims[run] = table.dim();
+    if (!has_room && args.flag) *args.flag = 1;
   }
 };
 
@@ -153,7 +151,7 @@ struct Tile {
 template <int N, class Optimizer>
 __device__ void update_row(const UpdateArgs& args, const Tile& tile, Format format, Team team,
                            uint32_t run, float limit) {
-  constexpr int kRowsInFlight = N == 1 ? 1 : 3;  // More would spill.
+  constexpr int kRowsInFlight = N == 1 ? 1 : 3;  // More would spill registers.
   const Slice<N> slice = {team, tile.dims[run]};
   uint8_t* const* addresses = tile.addresses[run];
   // The weights travel to the L2 cache during the sum, and hold no registers meanwhile.
@@ -162,9 +160,9 @@ __device__ void update_row(const UpdateArgs& args, const Tile& tile, Format form
     prefetch(addresses[kWeights] + (column << size_shift(format)));
   }
   const uint32_t start = tile.starts[run], end = slice.dim > 0 ? tile.starts[run + 1] : start;
-  const auto sums = args.summer.sum_run<kRowsInFlight>(slice, start, end, limit);
+  const auto sums = args.runs.sum_run<kRowsInFlight>(slice, start, end, limit);
 
-  Row<N> row = {slice};
+  TeamRow<N> row = {slice};
 #pragma unroll
   for (int i = 0; i < kColumnsPerMember; ++i) row.elements[i].gradient = sums.at[i];
   if constexpr (std::is_same_v<Optimizer, KeepGradient>) {
@@ -185,14 +183,14 @@ template <int N, class Optimizer>
 __global__ __launch_bounds__(kMaxTeamSize) void update_kernel(
     const __grid_constant__ UpdateArgs args, const Format format) {
   __shared__ Tile tile;
-  const Gradient& gradient = args.summer.gradient;
+  const OutputGradient& gradient = args.runs.gradient;
   if (threadIdx.x == blockDim.x - 1 && gradient.step) tile.step = *gradient.step;
-  if (threadIdx.x < kWarpSize) tile.find_runs(args.summer.entries.keys, args.tile_size);
+  if (threadIdx.x < kWarpSize) tile.find_runs(args.runs.entries.keys, args.tile_size);
   __syncthreads();
   uint32_t max_dim = 0;
 #pragma unroll 1
   for (uint32_t run = threadIdx.x; run < tile.num_runs; run += blockDim.x) {
-    tile.locate(args, format, run);
+    tile.locate<Optimizer>(args, format, run);
     max_dim = max(max_dim, uint32_t{tile.dims[run]});
   }
   if (max_dim > 0) atomicMax(&tile.max_dim, max_dim);
@@ -211,8 +209,8 @@ __global__ __launch_bounds__(kMaxTeamSize) void update_kernel(
 
 template <int N>
 cudaError_t sum_chunks(const UpdateArgs& args, uint32_t level, cudaStream_t stream) {
-  const Team team = Team::for_width(args.summer.stride);
-  const int64_t num_chunks = args.summer.num_chunks(level);
+  const Team team = Team::for_width(args.runs.stride);
+  const int64_t num_chunks = args.runs.num_chunks(level);
   if (level == 0) {
     const int num_threads = std::max<int>(team.size(), kChunkThreads);
     const Grid grid = Grid::of_threads(num_chunks << team.shift, num_threads);
@@ -225,21 +223,21 @@ cudaError_t sum_chunks(const UpdateArgs& args, uint32_t level, cudaStream_t stre
 
 template <int N>
 cudaError_t update(const UpdateArgs& args, cudaStream_t stream) {
-  for (uint32_t level = 0; level < args.summer.num_levels; ++level) {
+  for (uint32_t level = 0; level < args.runs.num_levels; ++level) {
     if (const auto failure = sum_chunks<N>(args, level, stream)) return failure;
   }
-  const int64_t num_entries = args.summer.entries.keys.size;
+  const int64_t num_entries = args.runs.entries.keys.size;
   const Grid tiles = {ceil_div(num_entries, args.tile_size), int(args.num_threads)};
   return with_optimizer(args.optimizer, [&](auto optimizer) {
-    const bool has_its_states = args.parts[kMomentum1].extent == optimizer.kExtent1 &&
-                                args.parts[kMomentum2].extent == optimizer.kExtent2;
+    const bool has_its_states =
+        args.states[0] == optimizer.kExtent1 && args.states[1] == optimizer.kExtent2;
     if (!has_its_states) return cudaErrorInvalidValue;
-    const auto update_rows_of = [&](const Storage& weights) {
-      return launch(update_kernel<N, decltype(optimizer)>, tiles, stream, args, weights.format);
+    const auto update_rows_in = [&](Format format) {
+      return launch(update_kernel<N, decltype(optimizer)>, tiles, stream, args, format);
     };
-    const auto status = update_rows_of(args.parts[kWeights]);
-    if (status || !args.cache.differ_from(args.parts[kWeights])) return status;
-    return update_rows_of(args.cache.parts[kWeights]);
+    const auto status = update_rows_in(args.format);
+    if (status || !args.cache.differ_from(args.format)) return status;
+    return update_rows_in(args.cache.parts[kWeights].format);
   });
 }
 
@@ -247,7 +245,7 @@ cudaError_t update(const UpdateArgs& args, cudaStream_t stream) {
 
 extern "C" cudaError_t serrate_update(const UpdateArgs& args, cudaStream_t stream) {
   if (args.tile_size > kMaxTileSize) return cudaErrorInvalidValue;
-  return args.piece_width == 4 ? update<4>(args, stream) : update<1>(args, stream);
+  return args.vector_width == 4 ? update<4>(args, stream) : update<1>(args, stream);
 }
 
 }  // namespace serrate::embedding

@@ -1,44 +1,43 @@
-// The gradient of each id's weight: the dot product of its row and its bag's gradient.
+// The gradient of each id's weight is the dot product of its row and its bag's gradient.
 //
 // The entries are in the ids' order. A warp owns 32 of them, and locates their rows, one per lane.
 // Then teams of up to 32 lanes, sized to the widest of those, take four rows at a time. The rows'
 // bytes limit the speed. Results repeat bit for bit.
 
-#include "embedding/backward/entries.cuh"
-#include "embedding/backward/storage.cuh"
-#include "embedding/backward/team.cuh"
+#include "embedding/backward/gradient.cuh"
+#include "embedding/batch/entries.cuh"
+#include "embedding/cache/rows.cuh"
+#include "embedding/tables/readers.cuh"
+#include "embedding/tables/team.cuh"
 
 namespace serrate::embedding {
 
-struct WeightGradientsArgs {
-  Entries entries;
-  Gradient gradient;
-  Layout layout;
-  Storage weights;
-  CachedRows cache;
+struct WeightGradientsArgs {  // [rust]
+  EntryList entries;
+  OutputGradient gradient;
+  EntryWeights weights;
   float* results;
-  uint32_t piece_width;
+  uint32_t vector_width;
+  Format format;  // This is the tables' format.
 };
-
-static_assert(sizeof(WeightGradientsArgs) == 288);
 
 namespace {
 
 constexpr int kThreads = 128;
 constexpr int kRowsInFlight = 4;
 
+// An id's row, and the start of its bag's gradient.
 struct Pair {
   const uint8_t* row;
-  uint32_t piece;
-  uint16_t dim;  // zero for an id without a row
+  uint32_t vector;
+  uint16_t dim;  // It is zero for an id without a row.
   Format format;
 };
 
 __device__ Pair pair_at(const WeightGradientsArgs& args, int64_t position) {
   if (position >= args.entries.keys.size) return {};
-  const auto [row, dim, format] =
-      weights_of(args.entries.keys[position], position, args.layout, args.weights, args.cache);
-  return {row, args.entries.source(position).piece, dim, format};
+  const auto [row, dim, format] = args.weights.of(args.entries.keys[position], position);
+  return {row, args.entries.source(position).vector, dim, format};
 }
 
 // Adds N columns of several pairs' products to `dots`.
@@ -53,7 +52,7 @@ __device__ void multiply(const WeightGradientsArgs& args, const Pair* pairs, uin
   for (int i = 0; i < kRowsInFlight; ++i) {
     const bool is_inside = column < pairs[i].dim;
     const uint8_t* gradient = static_cast<const uint8_t*>(args.gradient.data) +
-                              (uint64_t{pairs[i].piece} * N << size_shift(format));
+                              (uint64_t{pairs[i].vector} * N << size_shift(format));
     rows[i] = Row::at(is_inside ? pairs[i].row : nullptr, pairs[i].format, pairs[i].dim);
     row_bits[i] = rows[i].template load<N>(column);
     gradient_bits[i] = AnyRow{{is_inside ? gradient : nullptr}, format}.load<N>(column);
@@ -65,7 +64,9 @@ __device__ void multiply(const WeightGradientsArgs& args, const Pair* pairs, uin
     const auto values = rows[i].template decode<N>(row_bits[i]);
     const auto gradients = AnyRow{{}, format}.decode<N>(gradient_bits[i]);
 #pragma unroll
-    for (int j = 0; j < N; ++j) dots[i] += values.at[j] * Gradient::clip(gradients.at[j], limit);
+    for (int j = 0; j < N; ++j) {
+      dots[i] += values.at[j] * OutputGradient::clip(gradients.at[j], limit);
+    }
   }
 }
 
@@ -105,16 +106,13 @@ __global__ __launch_bounds__(kThreads) void weight_gradients_kernel(
 
 extern "C" cudaError_t serrate_weight_gradients(const WeightGradientsArgs& args,
                                                 cudaStream_t stream) {
-  const auto launch_for = [&](auto row) {
-    using Row = decltype(row);
-    const auto kernel =
-        args.piece_width == 4 ? weight_gradients_kernel<4, Row> : weight_gradients_kernel<1, Row>;
-    return launch(kernel, Grid::of_threads(args.entries.keys.size, kThreads), stream, args);
-  };
-  if (args.cache.differ_from(args.weights)) return launch_for(AnyRow{});
-  if (args.weights.format == Format::kInt8) return launch_for(Int8Row{});
-  return with_float(args.weights.format,
-                    [&](auto scalar) { return launch_for(FloatRow<decltype(scalar)>{}); });
+  return with_trainable_row(
+      args.format, args.weights.cache.differ_from(args.format), [&](auto row) {
+        using Row = decltype(row);
+        const auto kernel = args.vector_width == 4 ? weight_gradients_kernel<4, Row>
+                                                   : weight_gradients_kernel<1, Row>;
+        return launch(kernel, Grid::of_threads(args.entries.keys.size, kThreads), stream, args);
+      });
 }
 
 }  // namespace serrate::embedding

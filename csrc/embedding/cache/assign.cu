@@ -10,21 +10,21 @@
 
 namespace serrate::embedding {
 
-struct AssignArgs {
-  Indices sets;  // sorted; the number of sets for a row that is no miss
-  Indices rows;  // distinct, and ascending within a set
-  Cells<int64_t> tags;
-  Cells<int32_t> changed;  // per location; without these, any row may have changed
-  Usage usage;
-  // Per entry. Both lists of rows hold kNoRow before the plan.
+struct AssignArgs {  // [rust]
+  Indices sets;      // They are sorted. A row that is no miss has the number of sets.
+  Indices rows;      // They are distinct, and ascend within a set.
+  Strided<int64_t> tags;
+  Strided<int32_t> changed;  // Without these flags, any row may have changed.
+  UsageRecord usage;
+  // The plan has an item for each entry. Both lists of rows hold kNoRow before it is made.
   int32_t* locations;
   int64_t* arriving;
-  int64_t* leaving;  // only a row that must be written back
+  int64_t* leaving;  // Only a row that must be written back counts as leaving.
 };
 
-static_assert(sizeof(AssignArgs) == 328 && kWays == kWarpSize);
-
 namespace {
+
+static_assert(kWays == kWarpSize);
 
 constexpr int kThreads = 128;
 constexpr int kEntriesPerWarp = 8;
@@ -32,7 +32,7 @@ constexpr int kEntriesPerWarp = 8;
 struct Miss {
   static constexpr int32_t kNone = INT32_MAX;
 
-  int64_t rarity = INT64_MAX;  // the complement of its count
+  int64_t rarity = INT64_MAX;  // This is the complement of its count.
   int32_t entry = kNone;
 
   __device__ bool precedes(const Miss& other) const {
@@ -40,7 +40,7 @@ struct Miss {
   }
 };
 
-// The set's first 32 misses, by falling count and then by row. The whole warp calls this.
+// Returns the set's first 32 misses, by falling count and then by row. The whole warp calls this.
 __device__ Miss leading_misses(const AssignArgs& args, int64_t first_entry, uint32_t set) {
   Miss leading;
   for (int64_t entry = first_entry + threadIdx.x % kWarpSize;; entry += kWarpSize) {
@@ -49,7 +49,7 @@ __device__ Miss leading_misses(const AssignArgs& args, int64_t first_entry, uint
       next.entry = entry;
       next.rarity = ~args.usage.count_of(args.rows[entry]);
     }
-    if (!args.usage.counts.exist()) return next;
+    if (!args.usage.counts.exists()) return next;
     const bool may_have_more = __all_sync(kWholeWarp, next.entry != Miss::kNone);
 
     // Against a rising list and a falling one, the lesser in each lane are the least of both.
@@ -64,17 +64,17 @@ __device__ Miss leading_misses(const AssignArgs& args, int64_t first_entry, uint
 
 // The whole warp calls this.
 __device__ void plan_set(const AssignArgs& args, int64_t first_entry, uint32_t set) {
-  const Usage& usage = args.usage;
+  const UsageRecord& usage = args.usage;
   uint32_t location = set * kWays + threadIdx.x % kWarpSize;
   int64_t worth = usage.worth(location, args.tags[location]);
   const Miss miss = leading_misses(args, first_entry, set);
   sort_as_warp<Order::kAscending>(worth, location);
 
-  if (miss.entry == Miss::kNone || worth == Usage::kMustStay) return;
-  if (usage.counts.exist() && worth > ~miss.rarity) return;
+  if (miss.entry == Miss::kNone || worth == kMustStay) return;
+  if (usage.counts.exists() && worth > ~miss.rarity) return;
   args.locations[miss.entry] = location;
   args.arriving[miss.entry] = args.rows[miss.entry];
-  const bool has_changed = !args.changed.exist() || args.changed[location];
+  const bool has_changed = !args.changed.exists() || args.changed[location];
   if (has_changed) args.leaving[miss.entry] = args.tags[location];
 }
 
@@ -97,11 +97,11 @@ __global__ __launch_bounds__(kThreads) void commit_kernel(const __grid_constant_
   if (row != kNoRow) {
     const uint32_t location = args.locations[entry];
     args.tags[location] = row;
-    if (args.changed.exist()) args.changed[location] = false;
+    if (args.changed.exists()) args.changed[location] = false;
     args.usage.touch(location);
   }
   const int num_placed = __syncthreads_count(row != kNoRow);
-  if (threadIdx.x == 0) args.usage.stats.add(Stats::kLeftOut, -num_placed);
+  if (threadIdx.x == 0) add_to(args.usage.stats, Stat::kLeftOut, -num_placed);
 }
 
 }  // namespace

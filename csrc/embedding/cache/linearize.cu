@@ -1,4 +1,4 @@
-// For each id, its row among the rows of all cached tables, or else their number.
+// Gives each id its row among the rows of all cached tables, or else the number of those rows.
 //
 // A thread owns an id, and searches for its feature. Memory limits the speed.
 
@@ -6,10 +6,10 @@
 
 namespace serrate::embedding {
 
-// Where each feature's ids begin.
-struct FeatureStarts {
+// The position of each feature's first id.
+struct FeatureStarts {  // [rust]
   Indices offsets;
-  Indices first_bags;  // of each feature; or none, for `batch_size` bags each
+  Indices first_bags;  // Without these, each feature has `batch_size` bags.
   int64_t batch_size;
 
   __device__ int64_t operator[](int64_t feature) const {
@@ -18,15 +18,13 @@ struct FeatureStarts {
   }
 };
 
-struct CacheLinearizeArgs {
+struct CacheLinearizeArgs {  // [rust]
   Indices ids;
   FeatureStarts starts;
-  Indices first_rows;  // of each feature's table, negative unless it is cached; then their number
-  int64_t first_position;  // of `ids`, among those that the offsets count
+  Indices first_rows;      // This is FBGEMM's `cache_hash_size_cumsum`.
+  int64_t first_position;  // The offsets count this many ids in front of `ids`.
   int64_t* rows;
 };
-
-static_assert(sizeof(CacheLinearizeArgs) == 152);
 
 namespace {
 

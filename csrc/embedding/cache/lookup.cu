@@ -1,4 +1,4 @@
-// The location of each row in the cache, and the unlocking of locations. A thread owns an entry.
+// Finds the location of each row in the cache, and unlocks locations. A thread owns an entry.
 // The L2 cache's rate limits the lookup's speed: a set is 256 bytes.
 
 #include "common/indices.cuh"
@@ -7,22 +7,20 @@
 
 namespace serrate::embedding {
 
-struct CacheLookupArgs {
+struct CacheLookupArgs {  // [rust]
   Indices rows;
-  Indices num_rows;  // one entry: how many get a location; or none, for all
-  int64_t invalid_row;
-  Tags tags;
-  Stats stats;
-  Cells<int32_t> locations;
+  Indices num_rows;     // If it has an entry, only that many rows get a location.
+  int64_t invalid_row;  // [rust: i64]
+  TagMatrix tags;
+  Strided<int32_t> stats;
+  Strided<int32_t> locations;
 };
 
-struct UnlockArgs {
+struct UnlockArgs {  // [rust]
   Indices locations;
-  Cells<int32_t> locks;
-  uint32_t* unlocked;  // a bit for each location, and zero at the launch
+  Strided<int32_t> locks;
+  uint32_t* unlocked;  // It has a bit for each location, and is zero at the launch.
 };
-
-static_assert(sizeof(CacheLookupArgs) == 160 && sizeof(UnlockArgs) == 72);
 
 namespace {
 
@@ -38,9 +36,9 @@ __global__ __launch_bounds__(kThreads) void cache_lookup_kernel(
     args.locations[index] = location;
     is_miss = location == kCacheMiss && row != args.invalid_row;
   }
-  if (!args.stats.exist()) return;
+  if (!args.stats.exists()) return;
   const int num_misses = __syncthreads_count(is_miss);
-  if (threadIdx.x == 0) args.stats.add(Stats::kLookupMisses, num_misses);
+  if (threadIdx.x == 0) add_to(args.stats, Stat::kLookupMisses, num_misses);
 }
 
 // Of the threads with one location, the one that sets its bit unlocks it.

@@ -1,5 +1,5 @@
-// For each distinct row of a batch, its set if the cache lacks it, and else the number of sets.
-// The row's use goes on record.
+// Gives each distinct row of a batch its set if the cache lacks it, and else the number of sets.
+// It also records the row's use.
 //
 // A thread owns a row. The L2 cache's rate limits the speed: a set is 256 bytes.
 
@@ -9,24 +9,22 @@
 
 namespace serrate::embedding {
 
-struct SurveyArgs {
+struct SurveyArgs {  // [rust]
   Indices rows;
-  Indices num_rows;        // one entry: how many of `rows` count
-  Indices multiplicities;  // only beside `usage.counts`
-  int64_t invalid_row;
-  Tags tags;
-  Usage usage;
+  Indices num_rows;        // Its one entry says how many of `rows` count.
+  Indices multiplicities;  // They come with `usage.counts`.
+  int64_t invalid_row;     // [rust: i64]
+  TagMatrix tags;
+  UsageRecord usage;
   int32_t* sets;
 };
-
-static_assert(sizeof(SurveyArgs) == 312);
 
 namespace {
 
 constexpr int kThreads = 128;
 
 __global__ __launch_bounds__(kThreads) void survey_kernel(const __grid_constant__ SurveyArgs args) {
-  const Usage& usage = args.usage;
+  const UsageRecord& usage = args.usage;
   const int64_t index = thread_in_grid(), num_rows = min(args.num_rows[0], args.rows.size);
   const int64_t row = index < num_rows ? args.rows[index] : kNoRow;
   if (usage.counts.has(row)) usage.counts[row] += args.multiplicities[index];
@@ -37,16 +35,16 @@ __global__ __launch_bounds__(kThreads) void survey_kernel(const __grid_constant_
   const bool is_miss = is_valid && !hits;
   if (index < args.rows.size) args.sets[index] = is_miss ? set : args.tags.num_sets.value;
 
-  if (!usage.stats.exist()) return;
+  if (!usage.stats.exists()) return;
   const int num_misses = __syncthreads_count(is_miss);
   if (threadIdx.x == 0) {
-    usage.stats.add(Stats::kMisses, num_misses);
-    usage.stats.add(Stats::kLeftOut, num_misses);  // Until they get a way.
+    add_to(usage.stats, Stat::kMisses, num_misses);
+    add_to(usage.stats, Stat::kLeftOut, num_misses);  // The commit takes off those that get a way.
   }
   if (index == 0) {
-    usage.stats.add(Stats::kCalls, 1);
-    usage.stats.add(Stats::kRequested, args.rows.size);
-    usage.stats.add(Stats::kDistinct, num_rows);
+    add_to(usage.stats, Stat::kCalls, 1);
+    add_to(usage.stats, Stat::kRequested, args.rows.size);
+    add_to(usage.stats, Stat::kDistinct, num_rows);
   }
 }
 

@@ -4,26 +4,26 @@
 
 #include "common/access.cuh"
 #include "common/divisor.cuh"
+#include "embedding/batch/rows.cuh"
 
 namespace serrate::embedding {
 
-constexpr int kWays = 32;
-constexpr int kCacheMiss = -1;
-constexpr int64_t kNoRow = -1;
+constexpr int kWays = 32;       // [rust]
+constexpr int kCacheMiss = -1;  // [rust: i32] This is the location of a row that the cache lacks.
 
 // The row in each way, for a kernel that changes none.
-struct Tags {
-  const int64_t* rows;  // [sets, ways], contiguous and 16-byte aligned
+struct TagMatrix {      // [rust]
+  const int64_t* rows;  // They are `[sets, ways]`, contiguous and aligned to 16 bytes.
   Divisor num_sets;
 
-  // MurmurHash3's finaliser.
+  // This is MurmurHash3's finaliser.
   __device__ uint32_t set_of(uint64_t row) const {
     row = (row ^ row >> 33) * 0xff51afd7ed558ccd;
     row = (row ^ row >> 33) * 0xc4ceb9fe1a85ec53;
     return num_sets.narrow_remainder(row ^ row >> 33);
   }
 
-  // A bit for each way of the set that holds the row.
+  // Returns a bit for each way of the set that holds the row.
   __device__ uint32_t ways_with(int64_t row, uint32_t set) const {
     uint32_t ways = 0;
 #pragma unroll 8
@@ -41,22 +41,20 @@ struct Tags {
   }
 };
 
-// What the cache writes in place, at any strides: a value for each location, or a vector.
+// A tensor of any strides that the cache writes in place: a value for each location, or a vector.
 template <class T>
-struct Cells {
-  T* data;  // or null
+struct Strided {  // [rust]
+  T* data;
   uint64_t set_stride;
   uint64_t way_stride;
   uint64_t size;
 
-  __device__ bool exist() const { return size > 0; }
+  __device__ bool exists() const { return size > 0; }
   __device__ bool has(uint64_t index) const { return index < size; }
 
   __device__ T& operator[](uint64_t index) const {
     return data[index / kWays * set_stride + index % kWays * way_stride];
   }
 };
-
-static_assert(sizeof(Tags) == 24 && sizeof(Cells<int32_t>) == 32);
 
 }  // namespace serrate::embedding

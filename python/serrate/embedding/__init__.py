@@ -10,7 +10,11 @@ from torch import Tensor
 
 from serrate.embedding import _ops  # noqa: F401  It registers the ops.
 from serrate.embedding._modules.dense import DenseTableBatchedEmbeddingBagsCodegen
-from serrate.embedding._modules.enums import (
+from serrate.embedding._modules.split import (
+    DoesNotHavePrefix,
+    SplitTableBatchedEmbeddingBagsCodegen,
+)
+from serrate.embedding.enums import (
     BoundsCheckMode,
     CacheAlgorithm,
     ComputeDevice,
@@ -22,10 +26,6 @@ from serrate.embedding._modules.enums import (
     SparseType,
     UVMCacheStatsIndex,
     WeightDecayMode,
-)
-from serrate.embedding._modules.split import (
-    DoesNotHavePrefix,
-    SplitTableBatchedEmbeddingBagsCodegen,
 )
 
 __all__ = [
@@ -53,6 +53,14 @@ __all__ = [
     "split_embedding_nobag_codegen_forward_unweighted_cuda",
     "transpose_embedding_input",
 ]
+
+# Pickles must name the public path of a class.
+for _class in (
+    DenseTableBatchedEmbeddingBagsCodegen,
+    DoesNotHavePrefix,
+    SplitTableBatchedEmbeddingBagsCodegen,
+):
+    _class.__module__ = __name__
 
 _torch_ops = torch.ops.serrate
 _FP32 = 0

@@ -5,8 +5,8 @@ use std::{iter, mem};
 use bytemuck::{cast_slice, cast_slice_mut};
 
 use super::Sort;
-use crate::common::list;
 use crate::error::Result;
+use crate::list;
 use crate::torch::{DType, Device, Tensor, parallel};
 
 /// A key, and the bits of its value.

@@ -1,77 +1,107 @@
-//! The backward pass on the CPU. A task is a stretch of whole runs of the sorted entries.
+//! The backward pass on the CPU. A task takes consecutive whole runs of the sorted entries.
 
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use bytemuck::{cast_slice, cast_slice_mut};
+use bytemuck::{bytes_of, cast_slice_mut};
 use multiversion::multiversion;
 
-use super::cached::{CachedRows, Home};
-use super::entries::{Entries, Source};
-use super::optimizers::{Optimizer, Row, dot};
-use super::rounding::{self, Noise};
+use super::optimizers::{OptimType, RowState, dot};
 use super::step::Step;
-use super::storage::{NUM_PARTS, Place, Storage, TableLayout};
 use super::{Backward, Update};
 use crate::common::number::Wide;
 use crate::common::prefetch::prefetch_front;
-use crate::embedding::format::Format;
+use crate::embedding::batch::{Entries, GradientSource};
+use crate::embedding::cache::rows::CachedRows;
+use crate::embedding::tables::{Format, NUM_PARTS, Noise, Region, Storage, Table, TableSet};
 use crate::error::Result;
-use crate::torch::{Tensor, parallel};
+use crate::torch::{InPlace, Tensor, parallel};
 
 /// How far ahead rows and gradients are requested from memory, and how much of each.
 const RUNS_AHEAD: usize = 8;
 const ENTRIES_AHEAD: usize = 12;
 const PREFETCH_BYTES: usize = 1024;
-/// A longer run is summed in parts, or a hot row's sum would swallow its later terms.
+/// A longer run is summed in chunks, or a hot row's sum would swallow its later terms.
 const CHUNK: usize = 256;
 
-/// What every task reads.
-struct Reader<'a> {
-    call: &'a Backward<'a>,
+pub fn count_step(settings: &Tensor, count: &InPlace, step: &mut Tensor) {
+    let (settings, number) =
+        (Step::read(Some(settings)), count.elements::<i64>()[0].wrapping_add(1));
+    // SAFETY: no slice is in use.
+    unsafe { count.store_index(&[0], number) };
+    step.bytes_mut().copy_from_slice(bytes_of(&settings.numbered(number as f64)));
+}
+
+/// Finds the rows of entries.
+struct RowFinder<'a> {
     keys: &'a [i64],
-    tables: &'a [TableLayout],
-    gradient: &'a [u8],
-    step: Step,
+    tables: &'a [Table],
+    no_key: i64,
+    max_dim: usize,
     cached: &'a CachedRows<'a>,
-    /// Of each entry in the cache, if there is one.
+    /// With a cache, each entry has one.
     locations: &'a [i32],
 }
 
-impl<'a> Reader<'a> {
-    fn new(call: &'a Backward, keys: &'a [i64], cached: &'a CachedRows) -> Self {
-        let (tables, gradient) = (cast_slice(call.lookup.tables.bytes()), call.gradient.bytes());
-        let locations = cached.locations_on_host();
-        Self { call, keys, tables, gradient, step: Step::read(call.step), cached, locations }
+impl<'a> RowFinder<'a> {
+    fn new(tables: &TableSet<'a>, keys: &'a [i64], cached: &'a CachedRows) -> Self {
+        let (no_key, max_dim, locations) =
+            (tables.no_key as i64, tables.max_dim, cached.locations_on_cpu());
+        Self { keys, tables: tables.tables_on_cpu(), no_key, max_dim, cached, locations }
     }
 
-    /// With the row's number in it.
+    /// The table that holds this entry's key, and the row within that table.
     #[inline(always)]
-    fn table_at(&self, position: usize) -> Option<(&TableLayout, usize)> {
-        let key = *self
-            .keys
-            .get(position)
-            .filter(|&&key| key < self.call.lookup.batch.shape.num_rows as i64)?;
-        let table = &self.tables[TableLayout::number_of(self.tables, key)];
-        Some((table, (key - table.first_row) as usize))
+    fn table_at(&self, position: usize) -> Option<(&Table, usize)> {
+        let key = *self.keys.get(position).filter(|&&key| key < self.no_key)?;
+        let table = &self.tables[Table::number_of(self.tables, key)];
+        Some((table, (key - table.first_key) as usize))
+    }
+
+    /// Decodes an entry's weights into the front of `buffer`, and returns that front.
+    #[inline(always)]
+    fn load<'b>(
+        &self,
+        position: usize,
+        weights: &Storage,
+        buffer: &'b mut [f32],
+    ) -> Option<&'b [f32]> {
+        let (table, row) = self.table_at(position)?;
+        let (stored, format) =
+            self.cached.locate(0, self.locations.get(position), (weights, table.weights(), row))?;
+        // SAFETY: the row lies inside its buffer, which an op that calls this does not write.
+        format.load(unsafe { &*stored }, &mut buffer[..table.dim()]);
+        Some(&buffer[..table.dim()])
+    }
+
+    fn task_len(&self) -> usize {
+        parallel::task_len(self.keys.len(), 2 * size_of::<f32>() * self.max_dim)
+    }
+}
+
+/// Reads the gradient of the output.
+struct GradientReader<'a> {
+    call: &'a Backward<'a>,
+    gradient: &'a [u8],
+    step: Step,
+}
+
+impl<'a> GradientReader<'a> {
+    fn new(call: &'a Backward) -> Self {
+        Self { call, gradient: call.gradient.bytes(), step: Step::read(call.step) }
     }
 
     #[inline(always)]
-    fn locate(&self, position: usize, part: usize, home: Home) -> Option<(*mut [u8], Format)> {
-        self.cached.locate(self.locations.get(position), part, home)
-    }
-
-    #[inline(always)]
-    fn stored_gradient(&self, source: Source, dim: usize) -> Option<&[u8]> {
+    fn stored_gradient(&self, source: GradientSource, dim: usize) -> Option<&[u8]> {
         let size = self.call.gradient.dtype().size();
         self.gradient
-            .get(source.piece as usize * self.call.pieces.width * size..)?
+            .get(source.vector as usize * self.call.gradient_layout.vector_width * size..)?
             .get(..dim * size)
     }
 
-    /// Clipped, and as long as `buffer`.
+    /// Returns as many clipped values as `buffer` holds.
     #[inline(always)]
-    fn gradient<'b>(&'b self, source: Source, buffer: &'b mut [f32]) -> &'b [f32] {
+    fn gradient<'b>(&'b self, source: GradientSource, buffer: &'b mut [f32]) -> &'b [f32] {
         let (dtype, limit) = (self.call.gradient.dtype(), self.step.max_gradient);
         let bytes = self.stored_gradient(source, buffer.len()).expect("entries point into it");
         if limit == f32::INFINITY {
@@ -83,7 +113,12 @@ impl<'a> Reader<'a> {
     }
 
     #[inline(always)]
-    fn sum(&self, sources: impl Iterator<Item = Source>, sums: &mut [f32], buffer: &mut [f32]) {
+    fn sum(
+        &self,
+        sources: impl Iterator<Item = GradientSource>,
+        sums: &mut [f32],
+        buffer: &mut [f32],
+    ) {
         sums.fill(0.0);
         for source in sources {
             let terms = sums.iter_mut().zip(self.gradient(source, buffer));
@@ -92,7 +127,7 @@ impl<'a> Reader<'a> {
     }
 }
 
-pub fn update(
+pub(super) fn update(
     call: &Backward,
     entries: &Entries,
     update: &Update,
@@ -100,64 +135,68 @@ pub fn update(
 ) -> Result<()> {
     let keys = entries.keys.indices()?;
     let run_starts = update.run_starts.map(Tensor::indices).transpose()?;
-    let seed = update.seed.map(|seed| seed.elements::<i64>()[0].cast_unsigned());
-    let (reader, sources) = (Reader::new(call, &keys, cached), entries.sources());
-
-    let task_len = parallel::task_len(keys.len(), 8 * call.lookup.batch.shape.max_dim);
+    let target = Target {
+        rows: RowFinder::new(&call.rows.batch.tables, &keys, cached),
+        parts: &update.parts,
+        run_starts: run_starts.as_deref(),
+        seed: update.seed.map(|seed| seed.elements::<i64>()[0].cast_unsigned()),
+    };
+    let (reader, sources, task_len) =
+        (GradientReader::new(call), entries.sources(), target.rows.task_len());
     let start_of_task = |task: usize| match keys.get(task * task_len) {
         Some(first) => keys.partition_point(|key| key < first),
         None => keys.len(),
     };
     parallel::for_each(0..keys.len().div_ceil(task_len), |task| {
         let positions = start_of_task(task)..start_of_task(task + 1);
-        let target = Target { parts: &update.parts, run_starts: run_starts.as_deref(), seed };
-        update_runs(&reader, &sources, positions, update.optimizer, target);
+        update_runs(&reader, &sources, positions, update.optimizer, &target);
     });
     Ok(())
 }
 
+/// The rows that an update writes.
 struct Target<'a> {
+    rows: RowFinder<'a>,
     parts: &'a [Storage<'a>; NUM_PARTS],
     run_starts: Option<&'a [i64]>,
     seed: Option<u64>,
 }
 
 impl Target<'_> {
-    /// The width, the format and the parts of the row at which a run starts.
+    /// Returns the width, the format and the parts of the row at which a run starts.
     #[inline(always)]
-    fn locate(
-        &self,
-        reader: &Reader,
-        position: usize,
-    ) -> Option<(usize, Format, [*mut [u8]; NUM_PARTS])> {
-        let (&TableLayout { dim, mut places, .. }, mut row) = reader.table_at(position)?;
+    fn locate(&self, position: usize) -> Option<(usize, Format, [*mut [u8]; NUM_PARTS])> {
+        let (table, mut row) = self.rows.table_at(position)?;
+        let mut weights = *table.weights();
         if let Some(starts) = self.run_starts {
-            (row, places[0]) =
-                (starts.partition_point(|&start| start <= position as i64) - 1, Place::at(0));
+            (row, weights.start) =
+                (starts.partition_point(|&start| start <= position as i64) - 1, 0);
         }
-        let home = |part: usize| Home { storage: &self.parts[part], place: places[part], row, dim };
-        let (weights, format) = reader.locate(position, 0, home(0))?;
-        let state = |part| reader.locate(position, part, home(part)).map(|(bytes, _)| bytes);
-        Some((dim, format, [weights, state(1)?, state(2)?]))
+        let location = self.rows.locations.get(position);
+        let locate = |part: usize, region: &Region| {
+            self.rows.cached.locate(part, location, (&self.parts[part], region, row))
+        };
+        let (weights, format) = locate(0, &weights)?;
+        let state = |part: usize| locate(part, &table.parts[part]).map(|(bytes, _)| bytes);
+        Some((table.dim(), format, [weights, state(1)?, state(2)?]))
     }
 }
 
 #[multiversion(targets("x86_64+avx2+f16c+fma"))]
 fn update_runs(
-    reader: &Reader,
-    sources: &impl Fn(usize) -> Source,
+    reader: &GradientReader,
+    sources: &impl Fn(usize) -> GradientSource,
     positions: Range<usize>,
-    optimizer: Optimizer,
-    target: Target,
+    optimizer: OptimType,
+    target: &Target,
 ) {
-    let [mut sums, mut row, mut scratch] =
-        [(); 3].map(|_| vec![0.0; reader.call.lookup.batch.shape.max_dim]);
+    let [mut sums, mut row, mut scratch] = [(); 3].map(|_| vec![0.0; target.rows.max_dim]);
     let (last, mut end) = (positions.end.saturating_sub(1), positions.start);
     let mut runs =
-        reader.keys[positions].chunk_by(|left, right| left == right).filter_map(|keys| {
+        target.rows.keys[positions].chunk_by(|left, right| left == right).filter_map(|keys| {
             let run = end..end + keys.len();
             end = run.end;
-            let (dim, format, parts) = target.locate(reader, run.start)?;
+            let (dim, format, parts) = target.locate(run.start)?;
             parts.iter().for_each(|&part| prefetch_front(part, PREFETCH_BYTES));
             Some((run, dim, format, parts))
         });
@@ -185,27 +224,28 @@ fn update_runs(
         let (stored, momentum1, momentum2) =
             unsafe { (&mut *stored, &mut *momentum1, &mut *momentum2) };
         let (momentum1, momentum2) = (cast_slice_mut(momentum1), cast_slice_mut(momentum2));
-        format.decode(stored, weights);
-        optimizer.update(Row { gradient, weights, momentum1, momentum2 }, &reader.step);
-        let noise = target.seed.map(|seed| Noise::of(seed, reader.keys[run.start].cast_unsigned()));
-        rounding::store(weights, format, noise, stored);
+        format.load(stored, weights);
+        optimizer.update(RowState { gradient, weights, momentum1, momentum2 }, &reader.step);
+        let noise =
+            target.seed.map(|seed| Noise::of(seed, target.rows.keys[run.start].cast_unsigned()));
+        format.store(weights, noise, stored);
     }
 }
 
-pub fn weight_gradients(
+pub(super) fn weight_gradients(
     call: &Backward,
     entries: &Entries,
-    weights: Storage,
-    cached: &CachedRows,
+    (weights, cached): (Storage, &CachedRows),
     results: &mut Tensor,
 ) -> Result<()> {
     let keys = entries.keys.indices()?;
-    let (reader, sources) = (Reader::new(call, &keys, cached), entries.sources());
-    let task_len = parallel::task_len(keys.len(), 8 * call.lookup.batch.shape.max_dim);
+    let rows = RowFinder::new(&call.rows.batch.tables, &keys, cached);
+    let (reader, sources, task_len) =
+        (GradientReader::new(call), entries.sources(), rows.task_len());
     parallel::for_each(
         results.elements_mut().chunks_mut(task_len).enumerate(),
         |(task, results)| {
-            multiply(&reader, &sources, &weights, task * task_len, results);
+            multiply(&reader, &sources, (&rows, &weights), task * task_len, results);
         },
     );
     Ok(())
@@ -213,23 +253,38 @@ pub fn weight_gradients(
 
 #[multiversion(targets("x86_64+avx2+f16c+fma"))]
 fn multiply(
-    reader: &Reader,
-    sources: &impl Fn(usize) -> Source,
-    weights: &Storage,
+    reader: &GradientReader,
+    sources: &impl Fn(usize) -> GradientSource,
+    rows: (&RowFinder, &Storage),
     first: usize,
     results: &mut [f32],
 ) {
-    let mut buffers: [_; 2] =
-        std::array::from_fn(|_| vec![0.0; reader.call.lookup.batch.shape.max_dim]);
+    let (rows, weights) = rows;
+    let [mut row, mut buffer] = [(); 2].map(|_| vec![0.0; rows.max_dim]);
     results.fill(0.0);
     for (position, result) in (first..).zip(results) {
-        let Some((table, row)) = reader.table_at(position) else { continue };
-        let home = Home { storage: weights, place: table.places[0], row, dim: table.dim };
-        let Some((stored, format)) = reader.locate(position, 0, home) else { continue };
-        let [values, buffer] = buffers.each_mut().map(|buffer| &mut buffer[..table.dim]);
-        // SAFETY: the row lies inside its buffer, and this op writes to neither.
-        format.decode(unsafe { &*stored }, values);
-        let source = sources(position);
-        *result = dot(values, reader.gradient(source, buffer)) * source.factor;
+        if let Some(values) = rows.load(position, weights, &mut row) {
+            let source = sources(position);
+            *result =
+                dot(values, reader.gradient(source, &mut buffer[..values.len()])) * source.factor;
+        }
     }
+}
+
+pub fn kept_rows(
+    tables: &TableSet,
+    keys: &Tensor,
+    (weights, cached): (Storage, &CachedRows),
+    copy: &mut [f32],
+) -> Result<()> {
+    let keys = keys.indices()?;
+    let rows = RowFinder::new(tables, &keys, cached);
+    let (task_len, width) = (rows.task_len(), tables.max_dim);
+    parallel::for_each(copy.chunks_mut(task_len * width).enumerate(), |(task, copy)| {
+        copy.fill(0.0);
+        for (position, row) in (task * task_len..).zip(copy.chunks_mut(width)) {
+            rows.load(position, &weights, row);
+        }
+    });
+    Ok(())
 }

@@ -1,169 +1,222 @@
-//! The schemas of the backward pass. All begin alike, and only the modules call them.
+//! The ops of the backward pass, which only the modules call.
 
-#![expect(clippy::too_many_arguments, reason = "a schema has no structs")]
+#![expect(clippy::too_many_arguments, reason = "a schema lists them all")]
 
-use super::cached::CachedRows;
-use super::optimizers::Optimizer;
-use super::storage::Storage;
-use super::{Request, step};
+use super::optimizers::OptimType;
+use super::step::Step;
+use super::{Backward, BatchRows, GradientArgs, Update, cpu, cuda};
 use crate::common::check;
-use crate::error::Result;
-use crate::torch::{Op, Tensor, Undeclared, op};
+use crate::embedding::batch::{Batch, BatchArgs, Entries};
+use crate::embedding::cache::rows::{CacheArgs, CachedRows, LocatedArgs, Purpose};
+use crate::embedding::index::{RunOutputs, Runs};
+use crate::embedding::tables::{Format, LayoutArgs, Storage, Weights, WeightsArgs, overlap};
+use crate::error::{Result, ensure};
+use crate::torch::{DType, Device, Op, Tensor, Undeclared, op, structure};
 
+// None declares a write, or the compiler of an exported program would clone the tables.
 pub const OPS: &[Op] = &[
-    step::BEGIN,
-    // It declares no write, or `torch.compile` would clone the tables.
+    op!("_embedding_backward__count_step(Tensor step, Tensor iter) -> Tensor", count_step),
     op!(
-        "_embedding_backward__update(Tensor grad_output, Tensor? step, Tensor tables, \
-         Tensor features, int[] shape, Tensor indices, Tensor offsets, Tensor[] segments, \
-         bool reports_faults, Tensor? per_sample_weights, int optimizer, Tensor[] weights, \
-         Tensor[] momentum1, Tensor[] momentum2, Tensor[] cache, Tensor? seed, \
-         Tensor? is_trained) -> ()",
+        "_embedding_backward__update(..layout, ..batch, ..gradient, ..parts, ..cache, \
+         int optimizer, Tensor? seed, Tensor? is_trained) -> ()",
         update,
     ),
     op!(
-        "_embedding_backward__dense(Tensor grad_output, Tensor? step, Tensor tables, \
-         Tensor features, int[] shape, Tensor indices, Tensor offsets, Tensor[] segments, \
-         bool reports_faults, Tensor? per_sample_weights, Tensor weights) -> Tensor",
+        "_embedding_backward__dense(..layout, ..batch, ..gradient, Tensor weights) -> Tensor",
         dense_gradient,
     ),
     op!(
-        "_embedding_backward__sparse(Tensor grad_output, Tensor? step, Tensor tables, \
-         Tensor features, int[] shape, Tensor indices, Tensor offsets, Tensor[] segments, \
-         bool reports_faults, Tensor? per_sample_weights, Tensor weights, \
-         SymInt? total_unique_indices, Tensor alarm) -> (Tensor, Tensor)",
+        "_embedding_backward__sparse(..layout, ..batch, ..gradient, SymInt? total_unique_indices, \
+         Tensor overflow_flag) -> (Tensor, Tensor)",
         sparse_gradient,
     ),
     op!(
-        "_embedding_backward__sample_weights(Tensor grad_output, Tensor? step, Tensor tables, \
-         Tensor features, int[] shape, Tensor indices, Tensor offsets, Tensor[] segments, \
-         bool reports_faults, Tensor[] weights, Tensor[] cache, \
-         Tensor? feature_requires_grad) -> Tensor",
+        "_embedding_backward__sample_weights(..layout, ..batch, ..gradient, ..weights, ..cache, \
+         ..kept, Tensor? feature_requires_grad) -> Tensor",
         sample_weight_gradients,
     ),
     op!(
-        "_embedding_backward__kept_rows(Tensor tables, Tensor features, int[] shape, \
-         Tensor indices, Tensor offsets, Tensor[] segments, bool reports_faults, \
-         SymInt vbe_output_size, Tensor[] weights, Tensor[] cache) -> Tensor",
-        kept_rows,
+        "_embedding_backward__kept_rows(..layout, ..batch, ..weights, ..cache) -> Tensor",
+        kept_rows
     ),
 ];
 
-/// `is_trained` is zero for each feature whose table is frozen.
+structure! {
+    /// The two buffers of each part of the tables, for an update to write.
+    pub struct PartsArgs<'a> {
+        pub dev_weights: &'a Undeclared,
+        pub uvm_weights: &'a Undeclared,
+        pub dev_momentum1: Option<&'a Undeclared>,
+        pub uvm_momentum1: Option<&'a Undeclared>,
+        pub dev_momentum2: Option<&'a Undeclared>,
+        pub uvm_momentum2: Option<&'a Undeclared>,
+    }
+}
+
+/// Adds one to `count`, and returns `settings` with the bias corrections of that step.
+fn count_step(settings: &Tensor, count: &Undeclared) -> Result<Tensor> {
+    let device = settings.device();
+    Step::check("step", settings, device)?;
+    check::counter("iter", count, device)?;
+    let mut step = Tensor::empty(settings.sizes(), DType::F32, device)?;
+    match device {
+        Device::Cpu => cpu::count_step(settings, count, &mut step),
+        Device::Cuda(gpu) => cuda::count_step(gpu, settings, count, &mut step)?,
+    }
+    Ok(step)
+}
+
+/// The layout must be one for this optimizer. `is_trained` is zero for each frozen feature.
 pub fn update(
-    gradient: &Tensor,
-    step: Option<&Tensor>,
-    tables: &Tensor,
-    features: &Tensor,
-    shape: &[i64],
-    ids: &Tensor,
-    offsets: &Tensor,
-    segments: &[Tensor],
-    reports_faults: bool,
-    sample_weights: Option<&Tensor>,
+    layout: LayoutArgs,
+    batch: BatchArgs,
+    gradient: GradientArgs,
+    parts: PartsArgs,
+    cache: CacheArgs,
     optimizer: i64,
-    weights: &[Undeclared],
-    momentum1: &[Undeclared],
-    momentum2: &[Undeclared],
-    cache: &[Undeclared],
     seed: Option<&Tensor>,
     is_trained: Option<&Tensor>,
 ) -> Result<()> {
-    let (optimizer, device) = (Optimizer::fused(optimizer)?, features.device());
-    let [extent1, extent2] = optimizer.states();
+    let (optimizer, rows) = (OptimType::fused(optimizer)?, BatchRows::new(layout, batch, cache)?);
+    let Batch { device, tables, .. } = rows.batch;
+    let weights = [parts.dev_weights, parts.uvm_weights].map(Some);
+    let state = |pair| Storage::to_write("the optimizer's state", pair, DType::F32, device);
     let parts = [
-        Storage::of_weights(weights, device)?,
-        Storage::of_state(momentum1, extent1, device)?,
-        Storage::of_state(momentum2, extent2, device)?,
+        Storage::to_write("the weights", weights, tables.format.dtype(), device)?,
+        state([parts.dev_momentum1, parts.uvm_momentum1])?,
+        state([parts.dev_momentum2, parts.uvm_momentum2])?,
     ];
-    let request = Request { tables, features, shape, ids, offsets, segments, reports_faults };
-    request.with_gradient((gradient, step), &parts, cache)?.update(
-        sample_weights,
-        optimizer,
-        parts,
-        seed,
-        is_trained,
-    )
+    // The CPU borrows each part of a row on its own.
+    let are_apart = [(0, 1), (0, 2), (1, 2)].into_iter().all(|(one, other)| {
+        let (ours, theirs) = (parts[one].spans(), parts[other].spans());
+        !ours.iter().any(|span| theirs.iter().any(|their| overlap(span, their)))
+    });
+    ensure!(are_apart, "the weights and their states must not share memory");
+    ensure!(gradient.step.is_some(), "an update needs a step");
+    seed.map_or(Ok(()), |seed| check::counter("seed", seed, device))?;
+
+    let backward = Backward::new(rows, gradient, &parts)?;
+    let update = Update { optimizer, parts, seed, run_starts: None, flag: None };
+    backward.apply(&backward.sorted_entries(is_trained)?, &update)
 }
 
-fn dense_gradient(
-    gradient: &Tensor,
-    step: Option<&Tensor>,
-    tables: &Tensor,
-    features: &Tensor,
-    shape: &[i64],
-    ids: &Tensor,
-    offsets: &Tensor,
-    segments: &[Tensor],
-    reports_faults: bool,
-    sample_weights: Option<&Tensor>,
+/// The result is like `weights`, and zero in the rows that were not looked up.
+pub fn dense_gradient(
+    layout: LayoutArgs,
+    batch: BatchArgs,
+    gradient: GradientArgs,
     weights: &Tensor,
 ) -> Result<Tensor> {
-    let request = Request { tables, features, shape, ids, offsets, segments, reports_faults };
-    request.with_gradient((gradient, step), &[], &[])?.dense_gradient(sample_weights, weights)
+    let backward =
+        Backward::new(BatchRows::new(layout, batch, CacheArgs::default())?, gradient, &[])?;
+    let entries = backward.sorted_entries(None)?;
+    let mut rows = backward.zeros(weights.sizes())?;
+    backward.apply(&entries, &Update::storing_gradient(&mut rows))?;
+    Ok(rows)
 }
 
+/// Returns the distinct keys and their gradients, for tables of one width. Spare rows are zero, and
+/// may have the key after the last. Without `num_distinct`, this waits for a GPU to count them.
 fn sparse_gradient(
-    gradient: &Tensor,
-    step: Option<&Tensor>,
-    tables: &Tensor,
-    features: &Tensor,
-    shape: &[i64],
-    ids: &Tensor,
-    offsets: &Tensor,
-    segments: &[Tensor],
-    reports_faults: bool,
-    sample_weights: Option<&Tensor>,
-    weights: &Tensor,
+    layout: LayoutArgs,
+    batch: BatchArgs,
+    gradient: GradientArgs,
     num_distinct: Option<i64>,
-    alarm: &Undeclared,
+    overflow_flag: &Undeclared,
 ) -> Result<(Tensor, Tensor)> {
-    let request = Request { tables, features, shape, ids, offsets, segments, reports_faults };
-    request.with_gradient((gradient, step), &[], &[])?.sparse_gradient(
-        sample_weights,
-        weights.dtype(),
-        num_distinct,
-        alarm,
-    )
+    let backward =
+        Backward::new(BatchRows::new(layout, batch, CacheArgs::default())?, gradient, &[])?;
+    let Batch { device, tables, .. } = backward.rows.batch;
+    check::counter("overflow_flag", overflow_flag, device)?;
+    let entries = backward.sorted_entries(None)?;
+    let runs = |capacity| {
+        let wanted = RunOutputs { starts: true, ..RunOutputs::default() };
+        Runs::of(entries.keys.copy_as(entries.keys.dtype())?, capacity, DType::I64, wanted)
+    };
+    let count = || -> Result<usize> {
+        let has_padding =
+            !entries.keys.is_empty() && entries.keys.last_index()? == tables.no_key as i64;
+        Ok(runs(0)?.count.last_index()? as usize - usize::from(has_padding))
+    };
+    let capacity = match num_distinct {
+        Some(stated) => check::size("total_unique_indices", stated)?,
+        None => count()?,
+    };
+    if device == Device::Cpu && num_distinct.is_some() {
+        let count = count()?;
+        ensure!(capacity >= count, "total_unique_indices must be at least {count}, got {capacity}");
+    }
+    let Runs { values: keys, starts, .. } = runs(capacity)?;
+    let mut rows = backward.zeros(&[capacity, tables.max_dim])?;
+    let update = Update::storing_gradient(&mut rows);
+    backward.apply(
+        &entries,
+        &Update { run_starts: starts.as_ref(), flag: Some(overflow_flag), ..update },
+    )?;
+    Ok((keys, rows))
 }
 
-/// In place of the row cache's tensors, `cache` may have [`kept_rows`] and each id's row in them.
+impl Backward<'_> {
+    /// Allocates the gradient of some weights.
+    fn zeros(&self, sizes: &[usize]) -> Result<Tensor> {
+        let Batch { device, tables, .. } = self.rows.batch;
+        let dtype = tables.format.dtype();
+        ensure!(Format::FLOATS.contains(&dtype), "only float weights have a gradient, got {dtype}");
+        Tensor::zeros(sizes, dtype, device)
+    }
+}
+
+/// The results of [`kept_rows`], if they are given, stand in for the tables and the cache.
 pub fn sample_weight_gradients(
-    gradient: &Tensor,
-    step: Option<&Tensor>,
-    tables: &Tensor,
-    features: &Tensor,
-    shape: &[i64],
-    ids: &Tensor,
-    offsets: &Tensor,
-    segments: &[Tensor],
-    reports_faults: bool,
-    weights: &[Undeclared],
-    cache: &[Undeclared],
+    layout: LayoutArgs,
+    batch: BatchArgs,
+    gradient: GradientArgs,
+    weights: WeightsArgs,
+    cache: CacheArgs,
+    kept: LocatedArgs,
     wanted: Option<&Tensor>,
 ) -> Result<Tensor> {
-    let weights = Storage::of_weights(weights, features.device())?;
-    let request = Request { tables, features, shape, ids, offsets, segments, reports_faults };
-    let kept: Option<&[_; 2]> = cache.try_into().ok();
-    let cache = if kept.is_some() { &[] } else { cache };
-    let backward = request.with_gradient((gradient, step), &[weights], cache)?;
-    let kept = kept.map(|kept| CachedRows::of_kept(kept, &backward.lookup.batch)).transpose()?;
-    backward.sample_weight_gradients(weights, kept, wanted)
+    let rows = BatchRows::new(layout, batch, cache)?;
+    let weights = Weights::of_module(weights, rows.batch.tables)?;
+    let backward = Backward::new(rows, gradient, &[weights.storage()])?;
+    let batch = &backward.rows.batch;
+    let entries = Entries::of(batch, backward.gradient_layout, None, wanted)?;
+    let mut results = Tensor::empty(batch.bags.ids.sizes(), DType::F32, batch.device)?;
+    if results.is_empty() {
+        return Ok(results);
+    }
+    let cached = &match CachedRows::of_kept(kept, batch)? {
+        Some(rows) => rows,
+        None => backward.rows.cached(&entries.keys, Purpose::Reading)?,
+    };
+    let rows = (weights.storage(), cached);
+    match batch.device {
+        Device::Cpu => cpu::weight_gradients(&backward, &entries, rows, &mut results)?,
+        Device::Cuda(gpu) => cuda::weight_gradients(gpu, &backward, &entries, rows, &mut results)?,
+    }
+    Ok(results)
 }
 
+/// Copies a batch's rows, for a backward pass that will come after an update of the tables. The
+/// copy is float32 `[ids, max_dim]`, with zeros where an id has no row or a narrower one.
 fn kept_rows(
-    tables: &Tensor,
-    features: &Tensor,
-    shape: &[i64],
-    ids: &Tensor,
-    offsets: &Tensor,
-    segments: &[Tensor],
-    reports_faults: bool,
-    vbe_output_size: i64,
-    weights: &[Undeclared],
-    cache: &[Undeclared],
+    layout: LayoutArgs,
+    batch: BatchArgs,
+    weights: WeightsArgs,
+    cache: CacheArgs,
 ) -> Result<Tensor> {
-    let weights = Storage::of_weights(weights, features.device())?;
-    let request = Request { tables, features, shape, ids, offsets, segments, reports_faults };
-    request.checked(check::size("vbe_output_size", vbe_output_size)?, cache)?.kept_rows(weights)
+    let rows = BatchRows::new(layout, batch, cache)?;
+    let Batch { device, ref tables, .. } = rows.batch;
+    let (weights, keys) =
+        (Weights::of_module(weights, *tables)?, Entries::keys_of(&rows.batch, None)?);
+    let mut copy = Tensor::empty(&[keys.numel(), tables.max_dim], DType::F32, device)?;
+    if copy.is_empty() {
+        return Ok(copy);
+    }
+    let rows = (weights.storage(), &rows.cached(&keys, Purpose::Reading)?);
+    match device {
+        Device::Cpu => cpu::kept_rows(tables, &keys, rows, copy.elements_mut())?,
+        Device::Cuda(gpu) => cuda::kept_rows(gpu, tables, &keys, rows, &mut copy)?,
+    }
+    Ok(copy)
 }

@@ -1,77 +1,93 @@
-//! The optimizers on the CPU, and the states that each one has.
+//! The list of optimizers, and their arithmetic on the CPU.
 //! `csrc/embedding/backward/optimizers.cuh` has the same arithmetic.
 
 use super::step::Step;
-use super::storage::Extent;
+use crate::cuda;
+use crate::embedding::tables::Extent;
 use crate::error::{Result, invalid};
 
-/// Python names one by its position here.
-#[repr(u8)]
-#[derive(Clone, Copy, PartialEq)]
-pub enum Optimizer {
-    /// Stores the gradient in place of the weights.
-    None,
-    Sgd,
-    Adagrad,
-    RowwiseAdagrad,
-    Adam,
-    PartialRowwiseAdam,
-    Lamb,
-    PartialRowwiseLamb,
-    Lars,
+cuda::declarations!("embedding/backward/optimizers.cuh");
+
+/// What a module must know of an optimizer.
+pub struct OptimizerInfo {
+    pub code: OptimType,
+    /// Its name in FBGEMM's `EmbOptimType`.
+    pub name: &'static str,
+    pub states: [Extent; 2],
+    /// The names that PyTorch's optimizers have for its states, if they have any.
+    pub state_names: Option<&'static [&'static str]>,
+    /// Whether it corrects the bias of its moments, and so needs the number of each step.
+    pub counts_steps: bool,
 }
 
-/// A state has a value for each column, one for the row, or none.
-pub struct Row<'a> {
+/// All optimizers, in the order of their codes.
+pub const OPTIMIZERS: [OptimizerInfo; 9] = {
+    use Extent::{None as Absent, PerColumn, PerRow};
+    use OptimType as Type;
+
+    const fn info(
+        code: OptimType,
+        name: &'static str,
+        states: [Extent; 2],
+        state_names: Option<&'static [&'static str]>,
+    ) -> OptimizerInfo {
+        OptimizerInfo {
+            code,
+            name,
+            states,
+            state_names,
+            counts_steps: !matches!(states[1], Absent),
+        }
+    }
+    const MOMENTS: Option<&[&str]> = Some(&["exp_avg", "exp_avg_sq"]);
+    [
+        info(Type::KeepGradient, "NONE", [Absent, Absent], None),
+        info(Type::Sgd, "EXACT_SGD", [Absent, Absent], Some(&[])),
+        info(Type::Adagrad, "EXACT_ADAGRAD", [PerColumn, Absent], Some(&["sum"])),
+        info(Type::RowwiseAdagrad, "EXACT_ROWWISE_ADAGRAD", [PerRow, Absent], Some(&["sum"])),
+        info(Type::Adam, "ADAM", [PerColumn, PerColumn], MOMENTS),
+        info(Type::PartialRowwiseAdam, "PARTIAL_ROWWISE_ADAM", [PerColumn, PerRow], MOMENTS),
+        info(Type::Lamb, "LAMB", [PerColumn, PerColumn], MOMENTS),
+        info(Type::PartialRowwiseLamb, "PARTIAL_ROWWISE_LAMB", [PerColumn, PerRow], MOMENTS),
+        info(Type::LarsSgd, "LARS_SGD", [PerColumn, Absent], None),
+    ]
+};
+
+/// A row in float32. A state has a value for each column, one for the whole row, or none.
+pub struct RowState<'a> {
     pub gradient: &'a mut [f32],
     pub weights: &'a mut [f32],
     pub momentum1: &'a mut [f32],
     pub momentum2: &'a mut [f32],
 }
 
-impl Optimizer {
-    pub fn fused(code: i64) -> Result<Self> {
-        use Optimizer::*;
-        let all = [
-            Sgd,
-            Adagrad,
-            RowwiseAdagrad,
-            Adam,
-            PartialRowwiseAdam,
-            Lamb,
-            PartialRowwiseLamb,
-            Lars,
-        ];
-        let found = all.into_iter().find(|&optimizer| optimizer as i64 == code);
-        found.ok_or_else(|| invalid!("optimizer must be from 1 to {}, got {code}", all.len()))
+impl OptimType {
+    pub(crate) fn info(self) -> &'static OptimizerInfo {
+        OPTIMIZERS.iter().find(|info| info.code == self).expect("every optimizer is listed")
     }
 
-    pub fn states(self) -> [Extent; 2] {
-        use Extent::{None, PerColumn, PerRow};
-        match self {
-            Self::None | Self::Sgd => [None, None],
-            Self::Adagrad | Self::Lars => [PerColumn, None],
-            Self::RowwiseAdagrad => [PerRow, None],
-            Self::Adam | Self::Lamb => [PerColumn, PerColumn],
-            Self::PartialRowwiseAdam | Self::PartialRowwiseLamb => [PerColumn, PerRow],
-        }
+    /// The optimizer of this code, which must be one that updates.
+    pub(super) fn fused(code: i64) -> Result<Self> {
+        let found = OPTIMIZERS[1..].iter().find(|info| info.code as i64 == code);
+        let error = || invalid!("optimizer must be from 1 to {}, got {code}", OPTIMIZERS.len() - 1);
+        found.map(|info| info.code).ok_or_else(error)
     }
 
     #[inline(always)]
-    pub fn update(self, mut row: Row, step: &Step) {
+    pub(super) fn update(self, mut row: RowState, step: &Step) {
         match self {
-            Self::None => row.weights.copy_from_slice(row.gradient),
+            Self::KeepGradient => row.weights.copy_from_slice(row.gradient),
             Self::Sgd => row.descend(1.0, step.learning_rate),
             Self::Adagrad => row.adagrad(step),
             Self::RowwiseAdagrad => row.rowwise_adagrad(step),
             Self::Adam | Self::PartialRowwiseAdam => row.adam(step),
             Self::Lamb | Self::PartialRowwiseLamb => row.lamb(step),
-            Self::Lars => row.lars(step),
+            Self::LarsSgd => row.lars(step),
         }
     }
 }
 
-impl Row<'_> {
+impl RowState<'_> {
     #[inline(always)]
     fn descend(&mut self, kept: f32, rate: f32) {
         self.weights.iter_mut().zip(&*self.gradient).for_each(|(w, g)| *w = kept * *w - rate * g);
@@ -157,7 +173,7 @@ fn ratio(dividend: f32, divisor: f32) -> f32 {
     if divisor == 0.0 { 0.0 } else { dividend / divisor }
 }
 
-/// In several sums, which the compiler may not split by itself.
+/// Keeps several sums, since the compiler may not split one by itself.
 #[inline(always)]
 pub fn dot(left: &[f32], right: &[f32]) -> f32 {
     let ((left, left_rest), (right, right_rest)) = (left.as_chunks::<8>(), right.as_chunks::<8>());

@@ -1,30 +1,23 @@
-//! The twin of `Cells` in `csrc/embedding/cache/tags.cuh`.
+//! A tensor of any strides that the cache writes in place.
 
 use std::marker::PhantomData;
 use std::ptr;
 
-use super::tags::WAYS;
+use super::tags::{Strided, WAYS};
 use crate::common::check;
 use crate::error::Result;
 use crate::torch::{Device, Element, InPlace};
 
-/// What the cache writes in place, at any strides: a value for each location, or a vector.
-#[repr(C)]
+/// A value for each location, or a vector. The default has no cell.
 #[derive(Clone, Copy)]
-pub struct Cells<'a, T> {
-    data: *mut T,
-    set_stride: usize,
-    way_stride: usize,
-    len: usize,
-    tensor: PhantomData<&'a InPlace>,
-}
+pub struct Cells<'a, T>(pub Strided<T>, PhantomData<&'a InPlace>);
 
 // SAFETY: every access is `unsafe`, and its caller keeps other threads away.
 unsafe impl<T> Sync for Cells<'_, T> {}
 
 impl<T> Default for Cells<'_, T> {
     fn default() -> Self {
-        Self { data: ptr::null_mut(), set_stride: 0, way_stride: 0, len: 0, tensor: PhantomData }
+        Self(Strided { data: ptr::null_mut(), set_stride: 0, way_stride: 0, size: 0 }, PhantomData)
     }
 }
 
@@ -45,21 +38,18 @@ impl<'a, T: Element> Cells<'a, T> {
         let (data, strides) = tensor.as_strided_target();
         let way_stride = strides[sizes.len() - 1];
         let set_stride = if sizes.len() == 2 { strides[0] } else { way_stride.wrapping_mul(WAYS) };
-        Ok(Self {
-            data: data.cast(),
-            set_stride,
-            way_stride,
-            len: tensor.numel(),
-            tensor: PhantomData,
-        })
+        Ok(Self(
+            Strided { data: data.cast(), set_stride, way_stride, size: tensor.numel() },
+            PhantomData,
+        ))
     }
 
     pub fn len(&self) -> usize {
-        self.len
+        self.0.size
     }
 
-    pub fn exist(&self) -> bool {
-        self.len > 0
+    pub fn exists(&self) -> bool {
+        self.len() > 0
     }
 
     /// # Safety
@@ -82,7 +72,8 @@ impl<'a, T: Element> Cells<'a, T> {
     }
 
     fn address(&self, index: usize) -> Option<*mut T> {
-        let offset = || index / WAYS * self.set_stride + index % WAYS * self.way_stride;
-        (index < self.len).then(|| self.data.wrapping_add(offset()))
+        let Strided { data, set_stride, way_stride, size } = self.0;
+        let offset = || index / WAYS * set_stride + index % WAYS * way_stride;
+        (index < size).then(|| data.wrapping_add(offset()))
     }
 }

@@ -1,12 +1,64 @@
-//! The location of each row in the cache, and the unlocking of locations.
+//! FBGEMM's ops that move no row: they number ids through the cached tables, locate those rows in
+//! the cache, and unlock locations.
 
 use super::cells::Cells;
-use super::tags::{DeviceTags, HostTags, MISS, Tags, WAYS};
-use super::usage::{Stat, Stats};
+use super::tags::{Tags, WAYS};
+use super::usage::stats_of;
+use super::{cpu, cuda};
 use crate::common::check;
-use crate::cuda::{self, Indices, Status, Stream};
+use crate::embedding::batch::{Bags, count_features};
 use crate::error::{Result, ensure};
 use crate::torch::{DType, Device, InPlace, Op, Tensor, op, parallel};
+
+pub const LINEARIZE: Op = op!(
+    "linearize_cache_indices(Tensor cache_hash_size_cumsum, Tensor indices, Tensor offsets, \
+     Tensor? B_offsets=None, SymInt max_B=-1, SymInt indices_base_offset=0) -> Tensor",
+    linearize,
+);
+
+/// An id before all bags is the first feature's, and one after them the last one's.
+pub fn linearize(
+    first_rows: &Tensor,
+    ids: &Tensor,
+    offsets: &Tensor,
+    first_bags: Option<&Tensor>,
+    _max_batch_size: i64,
+    first_position: i64,
+) -> Result<Tensor> {
+    let device = first_rows.device();
+    let num_features = count_features("cache_hash_size_cumsum", first_rows, 1, device)?;
+    let bags @ Bags { batch_size, .. } =
+        Bags::with_first_bags(ids, offsets, first_bags, num_features, device)?;
+    let first_position = check::size("indices_base_offset", first_position)?;
+
+    let mut rows = Tensor::empty(ids.sizes(), DType::I64, device)?;
+    match device {
+        _ if rows.is_empty() => {}
+        Device::Cpu => {
+            let (first_rows, ids, offsets) =
+                (first_rows.indices()?, ids.indices()?, offsets.indices()?);
+            let first_bags = first_bags.map(Tensor::indices).transpose()?;
+            let start_of = |feature: usize| {
+                let bag = first_bags
+                    .as_ref()
+                    .map_or(feature * batch_size, |all| all[feature].max(0) as usize);
+                offsets[bag.min(offsets.len() - 1)]
+            };
+            let later_starts: Vec<_> = (1..num_features).map(start_of).collect();
+            parallel::fill(rows.elements_mut(), 2 * size_of::<i64>(), |at| {
+                let position = (first_position + at) as i64;
+                match first_rows[later_starts.partition_point(|&start| start <= position)] {
+                    first_row @ 0.. if ids[at] >= 0 => first_row.wrapping_add(ids[at]),
+                    _ => first_rows[num_features],
+                }
+            });
+        }
+        Device::Cuda(gpu) => {
+            cuda::linearize(gpu, (bags, first_bags), first_rows, first_position, &mut rows)?
+        }
+    }
+    Ok(rows)
+}
 
 pub const LOOK_UP: Op = op!(
     "_lxu_cache_lookup(Tensor linear_cache_indices, Tensor lxu_cache_state, int invalid_index, \
@@ -25,7 +77,7 @@ pub fn look_up(
 ) -> Result<()> {
     let device = rows.device();
     check::indices("linear_cache_indices", rows, device)?;
-    let (tags, stats) = (Tags::new(state, device)?, Stats::of(stats, device)?);
+    let (tags, stats) = (Tags::new(state, device)?, stats_of(stats, device)?);
     if let Some(num_rows) = num_rows {
         check::indices("num_uniq_cache_indices", num_rows, device)?;
         check::sizes("num_uniq_cache_indices", num_rows, &[1])?;
@@ -37,47 +89,12 @@ pub fn look_up(
         Device::Cpu => {
             let stated = num_rows.map(Tensor::last_index).transpose()?.unwrap_or(i64::MAX);
             let rows = rows.part(0..stated.clamp(0, rows.numel() as i64) as usize)?;
-            look_up_on_cpu(&rows, invalid_row, &tags, stats, locations)
+            cpu::look_up(&rows, invalid_row, &tags, stats, locations)
         }
         Device::Cuda(gpu) => {
-            let (rows, num_rows) = (Indices::of(rows), Indices::optional(num_rows));
-            let args = LookupArgs {
-                rows,
-                num_rows,
-                invalid_row,
-                tags: tags.on_device(),
-                stats,
-                locations,
-            };
-            // SAFETY: shapes, dtypes and devices have been checked, and any row hashes to a set.
-            unsafe { cuda::launch(gpu, serrate_cache_lookup, &args) }
+            cuda::look_up(gpu, (rows, num_rows), invalid_row, &tags, stats, locations)
         }
     }
-}
-
-fn look_up_on_cpu(
-    rows: &Tensor,
-    invalid_row: i64,
-    tags: &Tags,
-    stats: Stats,
-    locations: Cells<i32>,
-) -> Result<()> {
-    let mut found = Tensor::empty(rows.sizes(), DType::I32, Device::Cpu)?;
-    let found = found.elements_mut();
-    let num_misses = {
-        let (rows, tags) = (rows.indices()?, tags.on_host());
-        parallel::fill(found, HostTags::SEARCH_BYTES, |index| match rows[index] {
-            row if row == invalid_row => MISS,
-            row => tags.locate(row),
-        });
-        rows.iter().zip(&*found).filter(|&(&row, &at)| at == MISS && row != invalid_row).count()
-    };
-    // SAFETY: the arguments' slices have ended with the block above.
-    unsafe {
-        found.iter().enumerate().for_each(|(index, &at)| locations.update(index, |_| at));
-        stats.add(Stat::LookupMisses, num_misses as i32);
-    }
-    Ok(())
 }
 
 pub const UNLOCK: Op = op!(
@@ -98,55 +115,10 @@ pub fn unlock(locks: &InPlace, locations: &Tensor) -> Result<()> {
     let num_sets = locks.sizes()[0];
     let locks = Cells::<i32>::of_ways(NAME, locks, num_sets, device)?;
     check::indices("lxu_cache_locations", locations, device)?;
-    // A bit for each location.
     let mut unlocked = Tensor::zeros(&[num_sets], DType::I32, device)?;
     match device {
         _ if locations.is_empty() => Ok(()),
-        Device::Cpu => {
-            let sets = unlocked.elements_mut::<i32>();
-            for location in locations.indices()?.iter().map(|&location| location as usize) {
-                if let Some(ways) = sets.get_mut(location / WAYS) {
-                    *ways |= 1 << (location % WAYS);
-                }
-            }
-            for at in (0..locks.len()).filter(|at| sets[at / WAYS] >> (at % WAYS) & 1 == 1) {
-                // SAFETY: the slice of the locations has ended with its loop.
-                unsafe { locks.update(at, |count| count.wrapping_sub(1)) };
-            }
-            Ok(())
-        }
-        Device::Cuda(gpu) => {
-            let args = UnlockArgs {
-                locations: Indices::of(locations),
-                locks,
-                unlocked: unlocked.as_mut_ptr(),
-            };
-            // SAFETY: there is a word for each set, and the kernel checks the locations.
-            unsafe { cuda::launch(gpu, serrate_cache_unlock, &args) }
-        }
+        Device::Cpu => cpu::unlock(locations, locks, unlocked.elements_mut()),
+        Device::Cuda(gpu) => cuda::unlock(gpu, locations, locks, &mut unlocked),
     }
-}
-
-#[repr(C)]
-struct LookupArgs<'a> {
-    rows: Indices,
-    num_rows: Indices,
-    invalid_row: i64,
-    tags: DeviceTags,
-    stats: Stats<'a>,
-    locations: Cells<'a, i32>,
-}
-
-#[repr(C)]
-struct UnlockArgs<'a> {
-    locations: Indices,
-    locks: Cells<'a, i32>,
-    unlocked: *mut u8,
-}
-
-const _: () = assert!(size_of::<LookupArgs>() == 160 && size_of::<UnlockArgs>() == 72);
-
-unsafe extern "C" {
-    fn serrate_cache_lookup(args: &LookupArgs, stream: Stream) -> Status;
-    fn serrate_cache_unlock(args: &UnlockArgs, stream: Stream) -> Status;
 }

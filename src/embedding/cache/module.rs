@@ -2,97 +2,90 @@
 
 use super::Cache;
 use super::cells::Cells;
-use super::usage::Stats;
+use super::moves::{Directory, PartTensors};
+use super::usage::stats_of;
 use crate::common::check;
-use crate::embedding::backward::{self, NUM_PARTS};
-use crate::embedding::batch::{BadIds, Batch};
-use crate::embedding::segments::Segments;
-use crate::error::{Result, ensure, invalid};
-use crate::torch::{InPlace, Op, Tensor, Undeclared, op};
+use crate::embedding::batch::{Batch, BatchArgs, Entries};
+use crate::embedding::tables::{LayoutArgs, NUM_PARTS};
+use crate::error::{Result, ensure};
+use crate::torch::{InPlace, Op, Tensor, Undeclared, op, structure};
 
-pub const ROWS: Op = op!(
-    "_embedding_forward__cached_rows(Tensor features, int[] shape, Tensor indices, Tensor offsets, \
-     Tensor[] segments, bool reports_faults, SymInt vbe_output_size, Tensor is_cached) -> Tensor",
-    rows,
-);
-
-/// The row of each id, after the lookup's repairs. The layout's rows are the cached ones alone.
-#[expect(clippy::too_many_arguments, reason = "a schema has no structs")]
-fn rows(
-    features: &Tensor,
-    shape: &[i64],
-    ids: &Tensor,
-    offsets: &Tensor,
-    segments: &[Tensor],
-    reports_faults: bool,
-    vbe_output_size: i64,
-    is_cached: &Tensor,
-) -> Result<Tensor> {
-    let segments = Segments::of(segments, check::size("vbe_output_size", vbe_output_size)?)?;
-    let batch =
-        Batch::new((features, shape), (ids, offsets), segments, BadIds::of(reports_faults))?;
-    backward::keys_of(&batch, Some(is_cached))
+structure! {
+    /// A module's cached tables, and their cache. The lists have an entry for each cached part.
+    pub struct StoreArgs<'a> {
+        pub first_rows: &'a Tensor,
+        pub feature_of_row: &'a Tensor,
+        pub dim_offsets: &'a Tensor,
+        pub tables: &'a [Undeclared],
+        pub starts: &'a [Tensor],
+        pub cached: &'a [Undeclared],
+        pub tags: &'a InPlace,
+    }
 }
 
-// These two declare no writes, and are never traced.
+structure! {
+    /// The module's record of which rows have changed, and of when and how often they were used.
+    pub struct UsageArgs<'a> {
+        pub changed: &'a InPlace,
+        pub stamps: &'a InPlace,
+        pub clock: &'a InPlace,
+        pub counts: Option<&'a InPlace>,
+    }
+}
+
+pub const ROWS: Op =
+    op!("_embedding_forward__cached_rows(..layout, ..batch, Tensor is_cached) -> Tensor", rows);
+
+/// Returns the row of each id, after the lookup's repairs. The layout is the cache's view of it.
+fn rows(layout: LayoutArgs, batch: BatchArgs, is_cached: &Tensor) -> Result<Tensor> {
+    Entries::keys_of(&Batch::new(layout, batch)?, Some(is_cached))
+}
+
 pub const POPULATE: Op = op!(
-    "_embedding_forward__populate(Tensor[] directory, Tensor[] parts, Tensor lxu_cache_state, \
-     Tensor? seed, Tensor rows, Tensor changed, Tensor stamps, Tensor clock, int num_held, \
-     Tensor? counts, Tensor? stats) -> ()",
+    "_embedding_forward__populate(..store, ..usage, Tensor rows, int num_held, Tensor? seed, \
+     Tensor(a!)? stats) -> ()",
     populate,
 );
 
-pub const WRITE_BACK: Op = op!(
-    "_embedding_forward__write_back(Tensor[] directory, Tensor[] parts, Tensor lxu_cache_state, \
-     Tensor? seed) -> ()",
-    write_back,
-);
-
-#[expect(clippy::too_many_arguments, reason = "a schema has no structs")]
 fn populate(
-    directory: &[Tensor],
-    parts: &[Undeclared],
-    state: &Undeclared,
-    seed: Option<&Tensor>,
+    store: StoreArgs,
+    usage: UsageArgs,
     rows: &Tensor,
-    changed: &Undeclared,
-    stamps: &Undeclared,
-    clock: &Undeclared,
     num_held: i64,
-    counts: Option<&Undeclared>,
-    stats: Option<&Undeclared>,
+    seed: Option<&Tensor>,
+    stats: Option<&InPlace>,
 ) -> Result<()> {
-    let mut cache = cache_of(directory, parts, state, seed)?;
+    let mut cache = store.checked(seed)?;
     let (device, num_sets) = (cache.device(), cache.tags.num_sets());
-    cache.changed = Cells::of_ways("changed", changed, num_sets, device)?;
-    cache.usage.stamps = Cells::of_ways("lxu_state", stamps, num_sets, device)?;
-    cache.usage.clock = Cells::of_vector("clock", clock, 1, device)?;
-    cache.usage.num_held = check::size("num_held", num_held)? as u64;
-    cache.usage.stats = Stats::of(stats.map(|stats| &**stats), device)?;
-    counts.map_or(Ok(()), |counts| cache.count_in("lxu_state", counts))?;
+    cache.changed = Cells::of_ways("changed", usage.changed, num_sets, device)?;
+    cache.usage.stamps = Cells::of_ways("lxu_state", usage.stamps, num_sets, device)?;
+    cache.usage.clock = Cells::of_vector("clock", usage.clock, 1, device)?;
+    cache.usage.num_held = check::size("num_held", num_held)?;
+    cache.usage.stats = stats_of(stats, device)?;
+    usage.counts.map_or(Ok(()), |counts| cache.count_in("lxu_state", counts))?;
     cache.populate(rows)
 }
 
-fn write_back(
-    directory: &[Tensor],
-    parts: &[Undeclared],
-    state: &Undeclared,
-    seed: Option<&Tensor>,
-) -> Result<()> {
-    cache_of(directory, parts, state, seed)?.write_back()
+pub const WRITE_BACK: Op =
+    op!("_embedding_forward__write_back(..store, Tensor? seed) -> ()", write_back);
+
+fn write_back(store: StoreArgs, seed: Option<&Tensor>) -> Result<()> {
+    store.checked(seed)?.write_back()
 }
 
-/// `parts` has the tables, their starts and the cached rows of each in turn.
-fn cache_of<'a>(
-    directory: &'a [Tensor],
-    parts: &'a [Undeclared],
-    state: &'a InPlace,
-    seed: Option<&'a Tensor>,
-) -> Result<Cache<'a>> {
-    let ([first_rows, features, dim_offsets], (parts, [])) = (directory, parts.as_chunks()) else {
-        return Err(invalid!("directory and parts must come from an embedding module"));
-    };
-    ensure!(parts.len() <= NUM_PARTS, "a row has at most {NUM_PARTS} parts, got {}", parts.len());
-    let parts = parts.iter().map(|[tables, starts, cached]| (&**tables, &***starts, &**cached));
-    Cache::new([first_rows, features, dim_offsets], parts, state, seed)
+impl<'a> StoreArgs<'a> {
+    fn checked(self, seed: Option<&'a Tensor>) -> Result<Cache<'a>> {
+        let Self { first_rows, feature_of_row, dim_offsets, tables, starts, cached, tags } = self;
+        ensure!(
+            tables.len() <= NUM_PARTS,
+            "a row has at most {NUM_PARTS} parts, got {}",
+            tables.len()
+        );
+        check::same_length(("tables", tables.len()), ("starts", starts.len()))?;
+        check::same_length(("tables", tables.len()), ("cached", cached.len()))?;
+        let part =
+            |n: usize| PartTensors { tables: &tables[n], starts: &starts[n], cached: &cached[n] };
+        let directory = Directory::new(first_rows, feature_of_row, dim_offsets, tags.device())?;
+        Cache::new(directory, (0..tables.len()).map(part), tags, seed)
+    }
 }

@@ -1,12 +1,40 @@
-//! What is behind FBGEMM's ops that move rows. Their callers draw the seeds, and clamp the rows.
+//! FBGEMM's ops that choose and move rows. Their callers draw the seeds, and clamp the rows.
 
-#![expect(clippy::too_many_arguments, reason = "a schema has no structs")]
+#![expect(clippy::too_many_arguments, reason = "FBGEMM's schemas")]
 
-use super::Cache;
 use super::cells::Cells;
-use super::usage::{Stats, Usage};
+use super::moves::{Directory, PartTensors};
+use super::tags::Tags;
+use super::usage::{Usage, stats_of};
+use super::{Cache, Survey};
+use crate::common::check;
 use crate::error::Result;
 use crate::torch::{InPlace, Op, Tensor, op};
+
+pub const FIND_UNCACHED: Op = op!(
+    "lru_cache_find_uncached(Tensor unique_indices, Tensor unique_indices_length, int max_indices, \
+     Tensor lxu_cache_state, int time_stamp, Tensor(a!) lru_state) -> (Tensor, Tensor)",
+    find_uncached,
+);
+
+/// Returns sets and rows: first the misses by set, and then all else with the number of sets.
+pub fn find_uncached(
+    rows: &Tensor,
+    num_rows: &Tensor,
+    invalid_row: i64,
+    state: &Tensor,
+    stamp: i64,
+    stamps: &InPlace,
+) -> Result<(Tensor, Tensor)> {
+    let device = rows.device();
+    check::indices("unique_indices", rows, device)?;
+    check::indices("unique_indices_length", num_rows, device)?;
+    check::sizes("unique_indices_length", num_rows, &[1])?;
+    let tags = &Tags::new(state, device)?;
+    let stamps = Cells::of_ways("lru_state", stamps, tags.num_sets(), device)?;
+    let usage = &Usage { stamps, stamp, ..Usage::default() };
+    Survey { rows, num_rows, multiplicities: None, invalid_row, tags, usage }.sorted_by_set()
+}
 
 pub const LRU_POPULATE: Op = op!(
     "_lru_cache_populate(Tensor(a!) weights, Tensor cache_hash_size_cumsum, \
@@ -47,15 +75,15 @@ pub fn lru_populate(
     stats: Option<&InPlace>,
     locks: Option<&InPlace>,
 ) -> Result<()> {
-    let mut cache =
-        Cache::new([first_rows, features, dim_offsets], [(tables, starts, cached)], state, seed)?;
+    let directory = Directory::new(first_rows, features, dim_offsets, state.device())?;
+    let mut cache = Cache::new(directory, [PartTensors { tables, starts, cached }], state, seed)?;
     let (device, num_sets) = (cache.device(), cache.tags.num_sets());
     let locks =
         locks.map(|locks| Cells::of_ways("lxu_cache_locking_counter", locks, num_sets, device));
     cache.usage = Usage {
         stamps: Cells::of_ways("lru_state", stamps, num_sets, device)?,
         locks: locks.transpose()?.unwrap_or_default(),
-        stats: Stats::of(stats, device)?,
+        stats: stats_of(stats, device)?,
         stamp,
         ..Usage::default()
     };
@@ -74,8 +102,8 @@ pub fn lfu_populate(
     rows: &Tensor,
     counts: &InPlace,
 ) -> Result<()> {
-    let mut cache =
-        Cache::new([first_rows, features, dim_offsets], [(tables, starts, cached)], state, seed)?;
+    let directory = Directory::new(first_rows, features, dim_offsets, state.device())?;
+    let mut cache = Cache::new(directory, [PartTensors { tables, starts, cached }], state, seed)?;
     cache.count_in("lfu_state", counts)?;
     cache.populate(rows)
 }
@@ -90,6 +118,6 @@ pub fn flush(
     cached: &InPlace,
     seed: Option<&Tensor>,
 ) -> Result<()> {
-    Cache::new([first_rows, features, dim_offsets], [(tables, starts, cached)], state, seed)?
-        .write_back()
+    let directory = Directory::new(first_rows, features, dim_offsets, state.device())?;
+    Cache::new(directory, [PartTensors { tables, starts, cached }], state, seed)?.write_back()
 }

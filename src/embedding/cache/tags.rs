@@ -1,25 +1,18 @@
-//! Which row each way holds, as `csrc/embedding/cache/tags.cuh` finds it.
+//! The tags say which row each way holds. `csrc/embedding/cache/tags.cuh` searches them alike.
 
 use crate::common::check;
 use crate::common::divisor::Divisor;
+use crate::cuda;
 use crate::error::{Result, ensure};
 use crate::torch::{DType, Device, MaybeCopied, Tensor};
 
-pub const WAYS: usize = 32;
-/// The location of a row that the cache lacks.
-pub const MISS: i32 = -1;
-pub const NO_ROW: i64 = -1;
-/// So that a location fits an int32.
-const MAX_SETS: usize = (1 << 31) / WAYS;
+cuda::declarations!("embedding/cache/tags.cuh");
 
-/// As they are when an op begins.
+/// With no more sets than this, a location fits an int32.
+pub const MAX_SETS: usize = (1 << 31) / WAYS;
+
+/// The tags as they are when an op begins.
 pub struct Tags<'a>(MaybeCopied<'a>);
-
-#[repr(C)]
-pub struct DeviceTags {
-    rows: *const u8,
-    num_sets: Divisor,
-}
 
 pub struct HostTags<'a> {
     sets: &'a [[i64; WAYS]],
@@ -46,13 +39,13 @@ impl<'a> Tags<'a> {
         self.0.sizes()[0]
     }
 
-    /// Contiguous, so by location.
+    /// They are contiguous, and so go by location.
     pub fn rows(&self) -> &Tensor {
         &self.0
     }
 
-    pub fn on_device(&self) -> DeviceTags {
-        DeviceTags { rows: self.0.as_ptr(), num_sets: self.num_sets().into() }
+    pub fn on_device(&self) -> TagMatrix {
+        TagMatrix { rows: self.0.as_ptr(), num_sets: self.num_sets().into() }
     }
 
     pub fn on_host(&self) -> HostTags<'_> {
@@ -68,10 +61,10 @@ pub fn set_of(row: i64, num_sets: Divisor) -> usize {
 }
 
 impl HostTags<'_> {
-    /// What a search for one row reads.
+    /// A search for one row reads this much.
     pub const SEARCH_BYTES: usize = size_of::<[i64; WAYS]>();
 
-    /// The row's set, and a bit for each way there that holds it.
+    /// Returns the row's set, and a bit for each way there that holds it.
     pub fn search(&self, row: i64) -> (usize, u32) {
         let set = set_of(row, self.num_sets);
         let add_way = |ways: u32, &resident| ways << 1 | u32::from(resident == row);
@@ -81,7 +74,7 @@ impl HostTags<'_> {
     pub fn locate(&self, row: i64) -> i32 {
         match self.search(row) {
             (set, ways @ 1..) if row >= 0 => (set * WAYS) as i32 + ways.trailing_zeros() as i32,
-            _ => MISS,
+            _ => CACHE_MISS,
         }
     }
 }

@@ -6,7 +6,7 @@ pub mod sorts;
 pub mod transpose;
 pub mod unique;
 
-pub use runs::{Runs, Wanted};
+pub use runs::{RunOutputs, Runs};
 
 use crate::torch::Op;
 

@@ -1,6 +1,6 @@
-//! The distinct ids of a batch.
+//! Finds the distinct ids of a batch.
 
-use super::runs::{Runs, Wanted};
+use super::runs::{RunOutputs, Runs};
 use crate::common::check;
 use crate::common::sort::Sort;
 use crate::error::{Result, invalid};
@@ -58,13 +58,13 @@ pub fn distinct(
     wants_positions: bool,
 ) -> Result<Distinct> {
     check::countable("linear_indices", ids)?;
-    // As upstream, one value more, which keeps the padding id -1 apart from the largest.
+    // Like FBGEMM, this sorts one value more, which keeps the padding id -1 apart from the largest.
     let sort = Sort::up_to(ids, check::size("max_indices", max_id)? as u64 + 1);
     let (sorted, positions) = match wants_positions {
         true => sort.with_positions().map(|(sorted, positions)| (sorted, Some(positions)))?,
         false => (sort.keys()?, None),
     };
-    let wanted = Wanted { lengths: wants_counts, ..Wanted::default() };
+    let wanted = RunOutputs { lengths: wants_counts, ..RunOutputs::default() };
     let runs = Runs::of(sorted, ids.numel(), ids.dtype(), wanted)?;
     Ok((runs.values, runs.count, runs.lengths, positions))
 }

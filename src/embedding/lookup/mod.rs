@@ -1,38 +1,42 @@
-//! The lookups: dense or split tables, pooled with or without weights, or not pooled.
+//! Looks up rows in FBGEMM's tensors or a module's tables, and pools them or returns each.
 
 mod cpu;
+#[allow(unsafe_code)]
 mod cuda;
 pub mod module;
 mod ops;
-mod padded_rows;
-mod plan;
-mod tables;
+pub mod plan;
 
-pub use module::FORWARD;
 pub use ops::OPS;
-pub use tables::{Storage, as_sums};
 
-use self::cuda::Extras;
-use self::tables::Tables;
-use super::bags::{self, Bags};
-use super::batch::Pooling;
-use super::columns::{FeatureColumns, row_width};
-use super::format::{DeviceFloats, Format};
-use super::int8;
+use super::batch::{BadIds, Bags, PooledColumns, PoolingMode, Segments, checked_sample_weights};
+use super::batch::{count_features, row_width};
+use super::quantize::{encode_output, padded};
+use super::tables::{Format, OutputMatrix, Weights};
 use crate::common::check;
 use crate::error::{Result, ensure, invalid};
-use crate::torch::{Device, Tensor};
+use crate::torch::{DType, Device, MaybeCopied, Tensor};
 
-/// What every lookup is given, as it arrives.
-pub struct Request<'a> {
-    pub storage: Storage<'a>,
+/// The arguments that FBGEMM's six lookups share, as they arrive.
+pub struct FbgemmLookup<'a> {
+    pub dev_weights: &'a Tensor,
+    pub split: Option<SplitTensors<'a>>,
     pub weights_offsets: &'a Tensor,
     pub ids: &'a Tensor,
     pub offsets: &'a Tensor,
     pub output_dtype: i64,
 }
 
-impl<'a> Request<'a> {
+/// The further tensors of a split lookup. A caller passes any empty tensor for one that is unused.
+#[derive(Clone, Copy)]
+pub struct SplitTensors<'a> {
+    pub uvm_weights: &'a Tensor,
+    pub placements: &'a Tensor,
+    pub cache_weights: &'a Tensor,
+    pub cache_locations: &'a Tensor,
+}
+
+impl<'a> FbgemmLookup<'a> {
     /// Returns `[batch_size, total_dim]`.
     pub fn pool(
         self,
@@ -51,66 +55,111 @@ impl<'a> Request<'a> {
             dim_offsets.numel()
         );
         let total_dim = row_width("total_D", total_dim)?;
-        let columns = FeatureColumns { dim_offsets, total_dim, padding: 0 };
-        let pooling = pooling_of(pooling_mode)?;
-        padded_rows::refuse_in_pooled(&lookup.tables, columns)?;
+        let columns = PooledColumns { dim_offsets, total_dim, padding: 0 };
+        let pooling = match pooling_mode {
+            0 | 1 => PoolingMode::of(pooling_mode)?,
+            _ => {
+                return Err(invalid!(
+                    "pooling_mode must be 0 (SUM) or 1 (MEAN), got {pooling_mode}"
+                ));
+            }
+        };
+        padded::refuse_in_pooled(&lookup.weights, columns, lookup.device)?;
 
         let mut output = lookup.empty_output(&[batch_size, total_dim])?;
         match lookup.device {
             _ if output.is_empty() => {}
             Device::Cpu => cpu::pool(&lookup, columns, pooling, &mut output)?,
             Device::Cuda(gpu) => {
-                let target = DeviceFloats::of(&output, lookup.float_format());
-                cuda::pool(gpu, &lookup, columns, pooling, target, Extras::default())?;
+                let target = OutputMatrix::of(&output, lookup.float_format());
+                cuda::pool(gpu, &lookup, columns, pooling, target, Default::default())?;
             }
         }
-        finish(output, lookup.output_format, Some(columns))
+        encode_output(output, lookup.output_format, Some(columns))
     }
 
     /// Returns `[num_ids, dim]`.
     pub fn gather(self, dim: i64) -> Result<Tensor> {
         let lookup = self.checked(None)?;
         let dim = row_width("D", dim)?;
-        padded_rows::refuse(&lookup.tables, dim)?;
+        padded::refuse(&lookup.weights, lookup.bags.num_features, dim, lookup.device)?;
         let mut output = lookup.empty_output(&[lookup.bags.ids.numel(), dim])?;
         match lookup.device {
             _ if output.is_empty() => {}
             Device::Cpu => cpu::gather(&lookup, &mut output)?,
-            Device::Cuda(gpu) => cuda::gather(gpu, &lookup, &mut output, Extras::default())?,
+            Device::Cuda(gpu) => cuda::gather(gpu, &lookup, &mut output, Default::default())?,
         }
-        finish(output, lookup.output_format, None)
+        encode_output(output, lookup.output_format, None)
     }
 
     fn checked(self, sample_weights: Option<&'a Tensor>) -> Result<Lookup<'a>> {
-        let device = self.storage.dev_weights.device();
-        let num_features =
-            bags::count_features("weights_offsets", self.weights_offsets, 0, device)?;
-        let bags = Bags::new(self.ids, self.offsets, num_features, device)?;
-        let tables = Tables::new(self.storage, self.weights_offsets, &bags, sample_weights)?;
-        let output_format = match (tables.format, Format::of_output(self.output_dtype)?) {
-            (Format::F64, Format::F32) => Format::F64,
-            (Format::F64, _) => {
-                let code = self.output_dtype;
-                return Err(invalid!("output_dtype must be 0 for float64 tables, got {code}"));
-            }
-            (_, format) => format,
-        };
-        Ok(Lookup { device, tables, bags, output_format })
+        let Self { dev_weights, split, weights_offsets, ids, offsets, output_dtype } = self;
+        let device = dev_weights.device();
+        let num_features = count_features("weights_offsets", weights_offsets, 0, device)?;
+        let bags = Bags::new(ids, offsets, num_features, device)?;
+        let on_host = split.map(|split| (split.uvm_weights, split.placements));
+        let weights = Weights::of_fbgemm(dev_weights, on_host, weights_offsets)?;
+        let cache = split.map(|split| (split.cache_weights, split.cache_locations));
+        let mut output_format =
+            Format::of_sparse_type("output_dtype", output_dtype, Format::TRAINABLE)?;
+        if weights.format == Format::F64 {
+            ensure!(
+                output_dtype == 0,
+                "output_dtype must be 0 for float64 tables, got {output_dtype}"
+            );
+            output_format = Format::F64;
+        }
+        Lookup::new(weights, bags, cache, sample_weights, output_format)
     }
 }
 
 /// The checked arguments of a lookup, all on one device.
 struct Lookup<'a> {
     device: Device,
-    tables: Tables<'a>,
+    weights: Weights<'a>,
     bags: Bags<'a>,
+    cache: Option<LocatedRows<'a>>,
+    /// They are contiguous, and have the format of the sums.
+    sample_weights: Option<MaybeCopied<'a>>,
     output_format: Format,
+    /// Only a module has these two.
+    segments: Option<Segments<'a>>,
+    bad_ids: BadIds,
 }
 
-impl Lookup<'_> {
-    /// What the kernel writes. Codes need a whole row's range, so they are a second step.
+/// The cache's rows, which are contiguous, and each id's location among them.
+struct LocatedRows<'a> {
+    rows: MaybeCopied<'a>,
+    format: Format,
+    locations: &'a Tensor,
+}
+
+impl<'a> Lookup<'a> {
+    fn new(
+        weights: Weights<'a>,
+        bags: Bags<'a>,
+        cache: Option<(&'a Tensor, &'a Tensor)>,
+        sample_weights: Option<&'a Tensor>,
+        output_format: Format,
+    ) -> Result<Self> {
+        let cache = cache.filter(|(rows, _)| !rows.is_empty());
+        Ok(Self {
+            device: bags.ids.device(),
+            cache: cache
+                .map(|cache| LocatedRows::new(cache, weights.format, bags.ids))
+                .transpose()?,
+            sample_weights: checked_sample_weights(sample_weights, bags.ids, weights.format)?,
+            weights,
+            bags,
+            output_format,
+            segments: None,
+            bad_ids: BadIds::Padding,
+        })
+    }
+
+    /// The format that the kernel writes. Quantising needs a whole row, so it is a second step.
     fn float_format(&self) -> Format {
-        if self.output_format == Format::Int8 { Format::F32 } else { self.output_format }
+        if self.output_format.is_quantized() { Format::F32 } else { self.output_format }
     }
 
     fn empty_output(&self, sizes: &[usize]) -> Result<Tensor> {
@@ -118,18 +167,18 @@ impl Lookup<'_> {
     }
 }
 
-/// Turns what the kernel has written into a result of that format.
-fn finish(output: Tensor, format: Format, columns: Option<FeatureColumns>) -> Result<Tensor> {
-    match format {
-        Format::Int8 => int8::quantize_lookup(&output, columns),
-        _ => Ok(output),
-    }
-}
-
-fn pooling_of(mode: i64) -> Result<Pooling> {
-    match mode {
-        0 => Ok(Pooling::Sum),
-        1 => Ok(Pooling::Mean),
-        _ => Err(invalid!("pooling_mode must be 0 (SUM) or 1 (MEAN), got {mode}")),
+impl<'a> LocatedRows<'a> {
+    fn new(
+        (rows, locations): (&'a Tensor, &'a Tensor),
+        of_tables: Format,
+        ids: &Tensor,
+    ) -> Result<Self> {
+        check::device("lxu_cache_weights", rows, ids.device())?;
+        let allowed = if of_tables == Format::F64 { &[DType::F64] } else { Format::FLOATS };
+        let format = Format::of("lxu_cache_weights", rows, allowed)?;
+        check::rank("lxu_cache_weights", rows, 2)?;
+        check::indices("lxu_cache_locations", locations, ids.device())?;
+        check::sizes("lxu_cache_locations", locations, ids.sizes())?;
+        Ok(Self { rows: rows.contiguous()?, format, locations })
     }
 }

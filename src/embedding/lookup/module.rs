@@ -1,139 +1,96 @@
-//! The modules' lookup, which knows where tables end, counts faults and takes uneven batches.
+//! The modules' lookup, which knows where tables end, counts faults and takes variable batches.
 
 use std::borrow::Cow;
 
-use super::cuda::{self, Extras, Faults};
-use super::tables::Tables;
-use super::{Lookup, Storage, cpu, finish};
+use super::{Lookup, cpu, cuda};
 use crate::common::check;
-use crate::cuda::{optional_in_place, upload};
-use crate::embedding::bags::Bags;
-use crate::embedding::batch::{BadIds, Batch, Field, Pooling};
-use crate::embedding::columns::FeatureColumns;
-use crate::embedding::faults::Repaired;
-use crate::embedding::format::{DeviceFloats, Format};
-use crate::embedding::segments::Segments;
-use crate::error::{Error, Result, ensure};
-use crate::torch::{DType, Device, InPlace, Op, Tensor, Undeclared, op};
+use crate::cuda::upload;
+use crate::embedding::batch::{Bags, Batch, BatchArgs, PooledColumns, PoolingMode, Repaired};
+use crate::embedding::cache::rows::LocatedArgs;
+use crate::embedding::quantize::encode_output;
+use crate::embedding::tables::{Format, LayoutArgs, OutputMatrix, Weights, WeightsArgs};
+use crate::error::{Error, Result};
+use crate::torch::{DType, Device, InPlace, Op, Tensor, op, structure};
+
+structure! {
+    /// What becomes of a batch's faults.
+    pub struct ReportArgs<'a> {
+        /// Whether the first fault is an error. That makes the host wait for a GPU.
+        pub is_fatal: bool,
+        /// This int64 gets the number of faults.
+        pub fault_count: Option<&'a InPlace>,
+        /// This int64 becomes 1 if there is a fault and a count.
+        pub fault_flag: Option<&'a InPlace>,
+    }
+}
 
 pub const FORWARD: Op = op!(
-    "_embedding_forward(Tensor dev_weights, Tensor uvm_weights, Tensor features, int[] shape, \
-     Tensor indices, Tensor offsets, Tensor[] segments, Tensor? per_sample_weights, \
-     int output_dtype, SymInt vbe_output_size, Tensor(a!)? vbe_output, bool is_fatal, \
-     Tensor(b!) warning, Tensor? alarm, Tensor[] cache) -> Tensor",
+    "_embedding_forward__lookup(..layout, ..batch, ..weights, ..cache, ..report, int output_dtype, \
+     Tensor(a!)? vbe_output) -> Tensor",
     forward,
 );
 
-/// With an `alarm`, counts the faults into `warning`, and sets the alarm if there is one. With
-/// `vbe_output`, the result is empty.
-///
-/// `warning` is not optional, because Inductor fails on a call whose mutable arguments are all None.
-#[expect(clippy::too_many_arguments, reason = "a schema has no structs")]
+/// With `vbe_output`, the result is empty.
 pub fn forward(
-    dev_weights: &Tensor,
-    uvm_weights: &Tensor,
-    features: &Tensor,
-    shape: &[i64],
-    ids: &Tensor,
-    offsets: &Tensor,
-    segments: &[Tensor],
-    sample_weights: Option<&Tensor>,
+    layout: LayoutArgs,
+    batch: BatchArgs,
+    weights: WeightsArgs,
+    cache: LocatedArgs,
+    report: ReportArgs,
     output_dtype: i64,
-    vbe_output_size: i64,
     vbe_output: Option<&InPlace>,
-    is_fatal: bool,
-    warning: &InPlace,
-    alarm: Option<&Undeclared>,
-    cache: &[Tensor],
 ) -> Result<Tensor> {
-    let segments = Segments::of(segments, check::size("vbe_output_size", vbe_output_size)?)?;
-    let bad_ids = BadIds::of(is_fatal || alarm.is_some());
-    let batch = Batch::new((features, shape), (ids, offsets), segments, bad_ids)?;
-    let device = batch.device;
-    check::device("the weights", dev_weights, device)?;
-    let (placements, starts) =
-        (batch.field(Field::Placements)?, batch.field(Field::WeightsOffsets)?);
-    let storage = Storage::of_module([dev_weights, uvm_weights], &placements, cache)?;
-    let tables = Tables::new(storage, &starts, &batch.bags, sample_weights)?;
-    ensure!(tables.format != Format::F64, "the weights must not be float64");
-    let output_format = match segments {
-        Some(_) => Format::of_float_output(output_dtype)?,
-        None => Format::of_output(output_dtype)?,
-    };
-    let lookup = Lookup { device, tables, bags: batch.bags, output_format };
+    let batch @ Batch { device, tables, bags, segments, bad_ids, .. } = Batch::new(layout, batch)?;
+    let allowed = if segments.is_some() { Format::FLOATS } else { Format::TRAINABLE };
+    let output_format = Format::of_sparse_type("output_dtype", output_dtype, allowed)?;
+    let (weights, cache) =
+        (Weights::of_module(weights, tables)?, cache.located_rows.zip(cache.locations));
+    let lookup = Lookup::new(weights, bags, cache, batch.sample_weights, output_format)?;
+    let lookup = Lookup { segments, bad_ids, ..lookup };
     if let Some(buffer) = vbe_output {
         check::device("vbe_output", buffer, device)?;
         check::dtype("vbe_output", buffer, &[output_format.dtype()])?;
         check::sizes("vbe_output", buffer, &batch.output_sizes())?;
         buffer.check_is_plain("vbe_output")?;
     }
-    let alarm = alarm.map(|alarm| &**alarm);
-    let report = Report { is_fatal, warning: alarm.and(Some(warning)), alarm };
-    for counter in report.warning.iter().chain(&report.alarm) {
+    for counter in report.fault_count.iter().chain(&report.fault_flag) {
         check::counter("bounds_check_warning", counter, device)?;
     }
 
-    let dim_offsets = batch.field(Field::DimOffsets)?;
-    let call = Call {
-        batch: &batch,
-        columns: FeatureColumns {
-            dim_offsets: &dim_offsets,
-            total_dim: batch.shape.total_dim,
-            padding: 0,
-        },
-        vbe_output,
-        report,
-    };
+    let columns =
+        PooledColumns { dim_offsets: tables.dim_offsets, total_dim: tables.total_dim, padding: 0 };
+    let call = ModuleCall { batch: &batch, columns, vbe_output, report };
     let output = match device {
         Device::Cpu => call.on_cpu(lookup)?,
         Device::Cuda(gpu) => call.on_gpu(gpu, &lookup)?,
     };
-    finish(output, output_format, (batch.shape.pooling != Pooling::None).then_some(call.columns))
+    encode_output(output, output_format, (batch.pooling != PoolingMode::None).then_some(columns))
 }
 
-/// What becomes of faults.
-struct Report<'a> {
-    is_fatal: bool,
-    warning: Option<&'a InPlace>,
-    alarm: Option<&'a InPlace>,
-}
-
-struct Call<'a> {
+struct ModuleCall<'a> {
     batch: &'a Batch<'a>,
-    columns: FeatureColumns<'a>,
+    columns: PooledColumns<'a>,
     vbe_output: Option<&'a InPlace>,
-    report: Report<'a>,
+    report: ReportArgs<'a>,
 }
 
-impl Call<'_> {
+impl ModuleCall<'_> {
     fn on_gpu(&self, gpu: i32, lookup: &Lookup) -> Result<Tensor> {
-        let Self { batch, report: Report { is_fatal, warning, alarm }, .. } = *self;
+        let Self { batch, report: ReportArgs { is_fatal, fault_count, fault_flag }, .. } = *self;
         let sizes = if self.vbe_output.is_some() { vec![0] } else { batch.output_sizes() };
         let mut output = lookup.empty_output(&sizes)?;
         let mut own_count =
             is_fatal.then(|| Tensor::zeros(&[1], DType::I64, batch.device)).transpose()?;
-        let count = own_count.as_mut().map_or(optional_in_place(warning), Tensor::as_mut_ptr);
-        if let Some(warning) = warning {
-            // SAFETY: it is one int64 on this GPU.
-            unsafe { crate::cuda::clear(gpu, warning.as_target(), size_of::<i64>()) }?;
-        }
-
-        let rows_per_table = batch.field(Field::RowsPerTable)?;
-        let extras = Extras {
-            rows_per_table: Some(&rows_per_table),
-            segments: batch.segments,
-            bad_ids: batch.bad_ids,
-            faults: Faults { count, alarm: optional_in_place(alarm) },
-        };
+        let faults = cuda::fault_counter(gpu, own_count.as_mut(), fault_count, fault_flag)?;
         let target = match self.vbe_output {
-            Some(buffer) => DeviceFloats::in_place(buffer, lookup.float_format()),
-            None => DeviceFloats::of(&output, lookup.float_format()),
+            Some(buffer) => OutputMatrix::in_place(buffer, lookup.float_format()),
+            None => OutputMatrix::of(&output, lookup.float_format()),
         };
-        match batch.shape.pooling {
-            Pooling::None if output.is_empty() => {}
-            Pooling::None => cuda::gather(gpu, lookup, &mut output, extras)?,
+        match batch.pooling {
+            PoolingMode::None if output.is_empty() => {}
+            PoolingMode::None => cuda::gather(gpu, lookup, &mut output, faults)?,
             _ if batch.bags.count() == 0 => {}
-            pooling => cuda::pool(gpu, lookup, self.columns, pooling, target, extras)?,
+            pooling => cuda::pool(gpu, lookup, self.columns, pooling, target, faults)?,
         }
         if let Some(count) = own_count
             && count.last_index()? > 0
@@ -143,9 +100,10 @@ impl Call<'_> {
         Ok(output)
     }
 
+    #[allow(unsafe_code)]
     fn on_cpu(&self, lookup: Lookup) -> Result<Tensor> {
-        let Self { batch, report: Report { is_fatal, warning, alarm }, .. } = *self;
-        let Repaired { ids, offsets, blocks, faults } = Repaired::of(batch)?;
+        let Self { batch, report: ReportArgs { is_fatal, fault_count, fault_flag }, .. } = *self;
+        let Repaired { ids, offsets, blocks, faults, .. } = Repaired::of(batch)?;
         if let Some(fault) = faults.first.filter(|_| is_fatal) {
             return Err(Error::Invalid(fault));
         }
@@ -156,9 +114,9 @@ impl Call<'_> {
         let lookup = Lookup { bags: Bags { ids, offsets, ..batch.bags }, ..lookup };
 
         let mut output = lookup.empty_output(&batch.output_sizes())?;
-        match batch.shape.pooling {
+        match batch.pooling {
             _ if output.is_empty() => {}
-            Pooling::None => cpu::gather(&lookup, &mut output)?,
+            PoolingMode::None => cpu::gather(&lookup, &mut output)?,
             pooling if batch.segments.is_some() => {
                 cpu::pool_blocks(&lookup, &blocks, pooling, &mut output)?
             }
@@ -167,8 +125,10 @@ impl Call<'_> {
 
         // SAFETY: the kernels have returned, and with them every slice of an argument.
         unsafe {
-            warning.inspect(|warning| warning.store_index(&[0], faults.count as i64));
-            alarm.filter(|_| faults.count > 0).inspect(|alarm| alarm.store_index(&[0], 1));
+            if let Some(count) = fault_count {
+                count.store_index(&[0], faults.count as i64);
+                fault_flag.filter(|_| faults.count > 0).inspect(|flag| flag.store_index(&[0], 1));
+            }
             if let Some(buffer) = self.vbe_output {
                 for bytes in blocks.iter().filter_map(|block| block.bytes(output.dtype())) {
                     buffer.store_bytes(bytes.start, &output.bytes()[bytes]);

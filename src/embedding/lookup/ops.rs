@@ -1,15 +1,16 @@
-//! FBGEMM's six schemas, each turned into a [`Request`].
+//! FBGEMM's six schemas, each turned into a [`FbgemmLookup`].
 //!
 //! One kernel serves every width, so none needs `max_D` or `is_experimental`. And `uvm_cache_stats`
 //! only promises hits, which costs us nothing to find out.
 
 #![expect(clippy::too_many_arguments, reason = "FBGEMM's schemas")]
 
-use super::{Request, Storage};
+use super::{FbgemmLookup, SplitTensors, module};
 use crate::error::Result;
 use crate::torch::{Op, Tensor, op};
 
 pub const OPS: &[Op] = &[
+    module::FORWARD,
     op!(
         "dense_embedding_codegen_forward_unweighted_cuda(Tensor dev_weights, \
          Tensor weights_offsets, Tensor D_offsets, SymInt total_D, SymInt max_D, Tensor indices, \
@@ -67,9 +68,12 @@ fn dense_unweighted(
     output_dtype: i64,
     _is_experimental: bool,
 ) -> Result<Tensor> {
-    let storage = Storage::dense(dev_weights);
-    let request = Request { storage, weights_offsets, ids, offsets, output_dtype };
-    request.pool(dim_offsets, total_dim, pooling_mode, None)
+    FbgemmLookup { dev_weights, split: None, weights_offsets, ids, offsets, output_dtype }.pool(
+        dim_offsets,
+        total_dim,
+        pooling_mode,
+        None,
+    )
 }
 
 fn dense_weighted(
@@ -85,9 +89,12 @@ fn dense_weighted(
     output_dtype: i64,
     _is_experimental: bool,
 ) -> Result<Tensor> {
-    let storage = Storage::dense(dev_weights);
-    let request = Request { storage, weights_offsets, ids, offsets, output_dtype };
-    request.pool(dim_offsets, total_dim, pooling_mode, Some(sample_weights))
+    FbgemmLookup { dev_weights, split: None, weights_offsets, ids, offsets, output_dtype }.pool(
+        dim_offsets,
+        total_dim,
+        pooling_mode,
+        Some(sample_weights),
+    )
 }
 
 fn dense_unpooled(
@@ -99,9 +106,8 @@ fn dense_unpooled(
     output_dtype: i64,
     _is_experimental: bool,
 ) -> Result<Tensor> {
-    let storage = Storage::dense(dev_weights);
-    let request = Request { storage, weights_offsets, ids, offsets, output_dtype };
-    request.gather(dim)
+    FbgemmLookup { dev_weights, split: None, weights_offsets, ids, offsets, output_dtype }
+        .gather(dim)
 }
 
 fn split_unweighted(
@@ -121,10 +127,13 @@ fn split_unweighted(
     output_dtype: i64,
     _is_experimental: bool,
 ) -> Result<Tensor> {
-    let storage =
-        Storage::split([dev_weights, uvm_weights, cache_weights], placements, cache_locations);
-    let request = Request { storage, weights_offsets, ids, offsets, output_dtype };
-    request.pool(dim_offsets, total_dim, pooling_mode, None)
+    let split = Some(SplitTensors { uvm_weights, placements, cache_weights, cache_locations });
+    FbgemmLookup { dev_weights, split, weights_offsets, ids, offsets, output_dtype }.pool(
+        dim_offsets,
+        total_dim,
+        pooling_mode,
+        None,
+    )
 }
 
 fn split_weighted(
@@ -145,10 +154,13 @@ fn split_weighted(
     output_dtype: i64,
     _is_experimental: bool,
 ) -> Result<Tensor> {
-    let storage =
-        Storage::split([dev_weights, uvm_weights, cache_weights], placements, cache_locations);
-    let request = Request { storage, weights_offsets, ids, offsets, output_dtype };
-    request.pool(dim_offsets, total_dim, pooling_mode, Some(sample_weights))
+    let split = Some(SplitTensors { uvm_weights, placements, cache_weights, cache_locations });
+    FbgemmLookup { dev_weights, split, weights_offsets, ids, offsets, output_dtype }.pool(
+        dim_offsets,
+        total_dim,
+        pooling_mode,
+        Some(sample_weights),
+    )
 }
 
 fn split_unpooled(
@@ -165,8 +177,6 @@ fn split_unpooled(
     output_dtype: i64,
     _is_experimental: bool,
 ) -> Result<Tensor> {
-    let storage =
-        Storage::split([dev_weights, uvm_weights, cache_weights], placements, cache_locations);
-    let request = Request { storage, weights_offsets, ids, offsets, output_dtype };
-    request.gather(dim)
+    let split = Some(SplitTensors { uvm_weights, placements, cache_weights, cache_locations });
+    FbgemmLookup { dev_weights, split, weights_offsets, ids, offsets, output_dtype }.gather(dim)
 }

@@ -11,7 +11,6 @@ use std::slice;
 
 pub use copy::MaybeCopied;
 pub use in_place::{InPlace, Undeclared};
-pub use view::View;
 
 use super::abi::{self, Handle};
 use super::{DType, Device, Dim, collapse};
@@ -196,7 +195,7 @@ impl Tensor {
     }
 
     /// The number of elements from the first to the last in memory.
-    fn span(&self) -> usize {
+    pub fn span(&self) -> usize {
         if self.is_empty() {
             return 0;
         }

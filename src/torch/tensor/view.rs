@@ -36,14 +36,6 @@ impl Tensor {
         unsafe { self.alias(sizes, &strides, 0) }.map(MaybeCopied::Copy)
     }
 
-    /// The first `len` elements of a row of a matrix.
-    pub fn front_of_row(&self, row: usize, len: usize) -> Result<View<'_>> {
-        assert!(self.rank == 2 && row < self.sizes()[0] && len <= self.sizes()[1]);
-        // SAFETY: the view is inside, and can only be read.
-        let view = unsafe { self.alias(&[len], &self.strides()[1..], row * self.strides()[0]) }?;
-        Ok(View(view, PhantomData))
-    }
-
     /// A range of the elements of a 1-D tensor.
     pub fn part(&self, range: Range<usize>) -> Result<View<'_>> {
         assert!(self.rank == 1 && range.start <= range.end && range.end <= self.sizes()[0]);

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from serrate._switch.unoffered import refuse
-from serrate.embedding._modules.enums import SparseType
+from serrate.embedding.enums import SparseType
 
 
 class RoundingMode(IntEnum):

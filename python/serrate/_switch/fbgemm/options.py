@@ -9,7 +9,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from serrate._switch.unoffered import refuse
-from serrate.embedding._modules.enums import ParsedEnum
+from serrate.embedding.enums import ParsedEnum
 
 
 class CounterWeightDecayMode(IntEnum):

@@ -6,7 +6,7 @@ from typing import Any
 from serrate._switch.fbgemm import codec, options
 from serrate._switch.unoffered import placeholders
 from serrate.embedding._modules.allocation import SplitState, apply_split_helper
-from serrate.embedding._modules.enums import (
+from serrate.embedding.enums import (
     BoundsCheckMode,
     CacheAlgorithm,
     ComputeDevice,

@@ -35,11 +35,11 @@ class _FusedTable(_Freezable):
 
     @property
     def requires_grad(self) -> bool:
-        return self.numbers[0] not in self.module._frozen_tables
+        return self.numbers[0] not in self.module._optimizer.frozen_tables
 
     @requires_grad.setter
     def requires_grad(self, is_trainable: bool) -> None:
-        self.module._set_trainable(self.numbers, is_trainable)
+        self.module._engine.set_trainable(self.numbers, is_trainable)
 
 
 class _DenseTable(_Freezable):
@@ -88,7 +88,7 @@ def _mix_into(parameter: object, *ours: type) -> None:
 def _acting_for(
     module: SplitTableBatchedEmbeddingBagsCodegen, numbers: list[int], parameter: Any
 ) -> Any:
-    buffer = module._tensor(module._parts[0].buffer_of(numbers[0]))
+    buffer = getattr(module, module._layout.parts[0].buffer_of(numbers[0]))
     if isinstance(buffer, Watched):
         _mix_into(parameter, _FusedTable, Watched)
         parameter.watcher = buffer.watcher

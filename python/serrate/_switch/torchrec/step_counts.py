@@ -28,7 +28,7 @@ def _counts(optimizer: Any) -> dict[str, Tensor]:
     counts = {
         id(parameter): fused._emb_module.iter
         for fused in _fused_optimizers(optimizer)
-        if fused._emb_module._optimizer.counts_steps
+        if fused._emb_module._optimizer.kind.counts_steps
         for parameter in fused.params.values()
     }
     return {key: counts[id(each)] for key, each in optimizer.params.items() if id(each) in counts}

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from serrate.embedding._modules import storage
-from serrate.embedding._modules.caching import flush_every_cache
-from serrate.embedding._modules.enums import SparseType
+from serrate.embedding._modules.cache import flush_every_cache
 from serrate.embedding._modules.offered import FLOATS, refuse_unless
 from serrate.embedding._modules.split import SplitTableBatchedEmbeddingBagsCodegen
 from serrate.embedding._ops.host_memory import uvm_storage
+from serrate.embedding.enums import SparseType
 
 
 def evicting_by_feature(

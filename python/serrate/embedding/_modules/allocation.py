@@ -12,8 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from serrate.embedding._modules import storage
-from serrate.embedding._modules.enums import EmbeddingLocation
-from serrate.embedding._modules.layout import Part, require
+from serrate.embedding._modules.layout import Layout, Part
+from serrate.embedding._modules.offered import require
+from serrate.embedding.enums import EmbeddingLocation
 
 UPSTREAM_MODULE = "fbgemm_gpu.split_table_batched_embeddings_ops_training"
 
@@ -80,31 +81,40 @@ def apply_split_helper(
 
 
 def replacement() -> Callable[..., None] | None:
-    """What a program has put in the place of FBGEMM's `apply_split_helper`, or of ours."""
+    """Returns what a program has put in the place of FBGEMM's `apply_split_helper`, or of ours."""
     namespace = getattr(sys.modules.get(UPSTREAM_MODULE), "__dict__", {})
     helper = namespace.get("apply_split_helper", apply_split_helper)
     is_original = helper is apply_split_helper or getattr(helper, "__globals__", None) is namespace
     return None if is_original else helper
 
 
+def is_in_hbm(part: Part, layout: Layout) -> bool:
+    """As in FBGEMM, `enforce_hbm` leaves the second state on the host."""
+    return layout.config.enforce_hbm and part.name != "momentum2"
+
+
 def allocate(
-    part: Part,
-    feature_table_map: list[int],
-    device: torch.device,
-    enforce_hbm: bool,
-    preallocated: Tensor | None = None,
+    part: Part, layout: Layout, device: torch.device, preallocated: Tensor | None = None
 ) -> dict[str, Tensor]:
-    """The three flat buffers of a part, by their names."""
-    split = SplitState._make((*part.sizes.values(), part.placements, part.offsets))
-    use_cpu = part.placements[0] == EmbeddingLocation.HOST
+    """Returns the three flat buffers of a part, by their names."""
+    split = SplitState._make((*part.sizes.values(), part.locations, part.starts))
+    use_cpu, enforce_hbm = EmbeddingLocation.HOST in part.locations, is_in_hbm(part, layout)
     made: dict[str, Any] = {}
     # A replacement that was written for an older FBGEMM lacks this argument.
     newer = {} if preallocated is None else {"preallocated_host_buffer": preallocated}
     helper: Callable[..., None] = replacement() or apply_split_helper
     helper(
-        *(made.__setitem__, made.__setitem__, device, use_cpu, feature_table_map, split),
-        *(part.name, part.dtype, enforce_hbm, False, None, []),
+        *(made.__setitem__, made.__setitem__, device, use_cpu, layout.table_of, split),
+        *(part.name, part.dtype, enforce_hbm or device.type == "cpu", False, None, []),
         uvm_host_mapped=True,
         **newer,
     )
     return {name: made[name].detach() for name in part.sizes}
+
+
+def refill(part: Part, layout: Layout, name: str, buffer: Tensor) -> None:
+    """Gives one of those buffers the values that it was allocated with."""
+    if replacement() and buffer.numel():
+        buffer.view(-1).copy_(allocate(part, layout, torch.device("cpu"))[name])
+    else:
+        buffer.zero_()

@@ -37,7 +37,7 @@ class Update(Protocol):
     def apply(self, overflow: Tensor | None) -> None: ...
 
 
-#: By autograd's number for the pass. Its callback owns each, so one that fails updates nothing.
+#: The passes, by autograd's number. Its callback owns each, so one that fails updates nothing.
 _running: dict[int, Callable[[], "BackwardPass | None"]] = {}
 _on_this_thread = threading.local()
 
@@ -49,7 +49,7 @@ class BackwardPass:
     def __init__(self, number: int) -> None:
         self._number = number
         self._updates: list[Update] = []
-        #: Those on which the gradients were made: each one's id, device and kind of device.
+        #: The streams on which the gradients were made: each one's id, device and kind of device.
         self._streams: set[tuple[int, int, int]] = set()
 
     def __del__(self) -> None:
@@ -67,7 +67,7 @@ class BackwardPass:
 
     @staticmethod
     def outermost() -> "BackwardPass":
-        """For a repeated forward pass. A reentrant checkpoint gives that a backward of its own."""
+        """A repeated forward pass asks for this, since a reentrant checkpoint nests another."""
         backward_pass = getattr(_on_this_thread, "outermost", lambda: None)()
         if backward_pass is None or backward_pass.has_ended:
             backward_pass = BackwardPass.current()

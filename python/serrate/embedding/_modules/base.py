@@ -1,28 +1,41 @@
 """What both modules do when they are called, moved, copied, pickled or loaded."""
 
 import uuid
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from serrate._core.constants import ModuleWithConstants
+from serrate._core.constants import protected
 from serrate._core.torch_internals import is_jit_tracing
-from serrate.embedding._modules import compiled, eager, storage
-from serrate.embedding._modules.alarm import Alarm
-from serrate.embedding._modules.enums import BoundsCheckMode, PoolingMode, SparseType
-from serrate.embedding._modules.layout import Layout, Part, require
-from serrate.embedding._modules.lookup import DENSE, INT8, Batch, Lookup, Tensors, on_device
-from serrate.embedding._modules.offered import FLOATS, refuse_unless
-from serrate.embedding._modules.portable import look_up as look_up_portably
-from serrate.embedding._modules.portable import portable
-from serrate.embedding._modules.segments import lay_out_segments, placed_segments
+from serrate.embedding._modules import cache_buffers, compiled, eager, portable, storage
+from serrate.embedding._modules.cache import LOCK, Cache
+from serrate.embedding._modules.cache_plan import CacheOptions, CachePlan
+from serrate.embedding._modules.engine import CallArgs, Engine
+from serrate.embedding._modules.layout import Layout, TablesConfig
+from serrate.embedding._modules.offered import FLOATS, refuse_unless, require
+from serrate.embedding._modules.ops import Parts
+from serrate.embedding._modules.optimizers import FusedOptimizer
+from serrate.embedding._modules.slots import TensorNames, slots_of
+from serrate.embedding._modules.state import State, tensor_of
 from serrate.embedding._modules.tracing import is_making_a_program, uncompiled
+from serrate.embedding._modules.variable_batch import placed_segments
+from serrate.embedding._modules.watched import unwatched
+from serrate.embedding.enums import BoundsCheckMode, PoolingMode, SparseType
 
 #: The kernels have their own form of these, which a write would not reach.
 _FIXED = {"dims", "embedding_specs", "feature_table_map", "max_D", "optimizer", "total_D"}
+#: The cache reads these when the module settles.
+_READ_BY_THE_CACHE = {"gather_uvm_cache_stats", "record_cache_metrics"}
+#: A pickle has the arguments from which these follow.
+_UNSAVED = {
+    *("_layout", "_optimizer", "_cache", "_state", "_names", "_engine", "_handle", "_is_settled"),
+    *("_stored_tables", "_feature_dims", "_is_pooled"),
+}
 
 
 def default_device(use_cpu: bool) -> torch.device:
@@ -31,8 +44,8 @@ def default_device(use_cpu: bool) -> torch.device:
     return torch.device("cpu" if use_cpu else "cuda")
 
 
-class EmbeddingModule(ModuleWithConstants):
-    """Its layout follows from its arguments alone. The buffers that describe it are FBGEMM's.
+class EmbeddingModule(nn.Module):
+    """Holds a layout, and for the split module a fused optimizer and perhaps a row cache.
 
     Loaders assign its tensors one by one, in any order. So it *settles* only when it is next used:
     it follows its tables to their device, and makes anew whatever else is missing there.
@@ -53,77 +66,106 @@ class EmbeddingModule(ModuleWithConstants):
     def __init__(
         self,
         layout: Layout,
-        parts: Sequence[Part],
         output_dtype: SparseType,
-        bounds_check_mode: BoundsCheckMode,
         device: torch.device,
+        optimizer: FusedOptimizer | None = None,
+        cache: CacheOptions | None = None,
     ) -> None:
         super().__init__()
         refuse_unless("output_dtype", output_dtype, (*FLOATS, SparseType.INT8))
         _check_output(output_dtype.as_int(), layout)
-        self._layout, self._parts, self._bounds_check_mode = layout, parts, bounds_check_mode
-        self._descriptions: dict[str, list[int]] = {}
-        self._buffers_on_host: list[str] = []
-        # With its index, even if the caller gave none.
+        # The device gets its index, even if the caller gave none.
         self.current_device = torch.empty(0, device=device).device
+        self._hold(layout, optimizer, cache)
 
         self.uuid = str(uuid.uuid4())
         self.output_dtype = output_dtype.as_int()
-        self.feature_table_map = layout.table_of
-        self.dims = layout.dims
-        self.total_D, self.max_D = layout.dim_offsets[-1], max(layout.dims)
-        self.total_hash_size = layout.first_rows[-1]
+        self.feature_table_map, self.dims = layout.table_of, layout.dims
+        self.total_D, self.max_D = layout.dim_offsets[-1], layout.max_dim
+        self.total_hash_size = layout.keys.num_rows
         self.total_hash_size_bits = self.total_hash_size.bit_length()
+
+    def _hold(
+        self, layout: Layout, optimizer: FusedOptimizer | None, cache: CacheOptions | None
+    ) -> None:
+        self._layout, self._optimizer, self._cache = layout, optimizer, None
+        if optimizer is not None and cache is not None and layout.cache_keys.num_rows:
+            self._cache = Cache(CachePlan(layout, cache, self.current_device), optimizer)
+        of_cache = self._cache.plan.slots() if self._cache else ()
+        self._state = State([*slots_of(layout), *of_cache])
+        self._names = TensorNames.of(layout)
 
     @property
     def pooling_mode(self) -> PoolingMode:
-        return self._layout.pooling_mode
+        return self._layout.config.pooling_mode
 
     @pooling_mode.setter
     def pooling_mode(self, mode: PoolingMode) -> None:
-        sizes = list(zip(self._layout.rows, self._layout.dims, strict=True))
-        _check_output(self.output_dtype, layout := Layout(sizes, self._layout.table_of, mode))
-        self._layout = layout
-        self._renew_lookup()
+        self._reconfigure(pooling_mode=PoolingMode(mode))
 
     @property
     def bounds_check_mode(self) -> BoundsCheckMode:
-        return self._bounds_check_mode
+        return self._layout.config.bounds_check_mode
 
     @bounds_check_mode.setter
     def bounds_check_mode(self, mode: BoundsCheckMode) -> None:
-        self._bounds_check_mode = BoundsCheckMode(mode)
-        self._renew_lookup()
+        self._reconfigure(bounds_check_mode=BoundsCheckMode(mode))
 
     @property
     def weights_precision(self) -> SparseType:
-        return self._precision
+        return self._layout.config.precision
 
     @weights_precision.setter
     def weights_precision(self, precision: SparseType) -> None:
         """TorchRec casts the tables, notes their old precision, and then sets the new one."""
-        if SparseType(precision) != (actual := self._precision_of_tables()):
+        actual = SparseType.from_dtype(tensor_of(self, self._names.filled).dtype)
+        if SparseType(precision) != actual:
             raise ValueError(
                 f"weights_precision follows the tables, which are {actual}, so it cannot become "
                 f"{precision}. Build another module, and copy the tables to it"
             )
-        self._precision = actual
+        self._reconfigure(precision=actual)
 
-    def _precision_of_tables(self) -> SparseType:
-        return SparseType.from_dtype(self._tensor(self._table_names()[0]).dtype)
+    def _reconfigure(self, **changes: Any) -> None:
+        _check_output(self.output_dtype, layout := Layout(replace(self._layout.config, **changes)))
+        self._layout = layout
+        self._start_engine()
 
     def init_embedding_weights_uniform(self, min_val: float, max_val: float) -> None:
+        """Fills the tables with random values between these two."""
         for table in self.split_embedding_weights():
             storage.fill_uniformly(table, min_val, max_val)
 
     def split_embedding_weights(self) -> list[Tensor]:
-        """A detached, writable view of each table."""
-        raise NotImplementedError
+        """Returns a detached, writable view of each table."""
+        self._prepare_for_writes()
+        return storage.split(self._layout.parts[0], self._buffer_of_part)
 
     def reset_parameters(self) -> None:
-        """Back to how it was constructed."""
-        self._initialise([name for name, _ in self._own_tensors()])
-        self._settle()
+        """Gives every tensor the values that the constructor gave it."""
+        with self._locked():
+            if self._cache:
+                self._cache.forget()
+            self._state.fill(self)
+            self._settle()
+
+    def _buffer_of_part(self, name: str) -> Tensor:
+        return tensor_of(self, name if self._optimizer else "weights")
+
+    def _prepare_for_writes(self) -> None:
+        if not self._is_settled:
+            self._adopt()
+        self._engine.history.keep_rows()
+        self._flush()
+
+    def _flush(self) -> None:
+        if self._cache:
+            self._cache.flush()
+
+    def _locked(self) -> AbstractContextManager[object]:
+        return LOCK if self._cache else nullcontext()
+
+    # A call.
 
     def _look_up(
         self,
@@ -138,236 +180,233 @@ class EmbeddingModule(ModuleWithConstants):
     ) -> Tensor:
         if not self._is_settled:
             uncompiled(self._settle_for_a_call)()
-        lookup, tensors, layout = self._shared_lookup, self._tensors(), self._layout
-        is_pooled, dtype = layout.is_pooled, self.output_dtype
-        sample_weights = sample_weights if is_pooled else None
-        segments, size = lay_out_segments(offsets, batch_sizes, layout.feature_dims, is_pooled)
-        if output is not None or output_starts is not None:
-            if output is None or output_starts is None or batch_sizes is None:
-                raise AssertionError(
-                    "vbe_output, vbe_output_offsets and batch_size_per_feature_per_rank must come "
-                    "together"
-                )
-            segments, size = placed_segments(segments, batch_sizes, output_starts), output.numel()
-        options = sample_weights, feature_requires_grad, num_distinct
-        batch = Batch(ids, offsets, segments, size, *options, output is not None)
+        engine, names, dtype = self._engine, self._names, self.output_dtype
+        buffers = [tensor_of(self, name) for name in names.parts]
+        if engine.cache is not None and not is_making_a_program():
+            engine.cache.check_is_bound_to(partial(tensor_of, self))
+            buffers = [unwatched(buffer) for buffer in buffers]
+        parts, source = Parts(*buffers), tensor_of(self, names.source)
+        if (
+            engine.is_fused
+            and storage.is_frozen(parts.uvm_weights)
+            and not torch.compiler.is_dynamo_compiling()
+        ):
+            source = source.detach()
+        step_count = None if names.step_count is None else tensor_of(self, names.step_count)
+        fault_count = tensor_of(self, "bounds_check_warning")
 
-        needs_backward = eager.needs_autograd(dtype, tensors.source, sample_weights, output)
-        if not (torch.compiler.is_compiling() or is_jit_tracing()):
-            return eager.look_up(lookup, tensors, batch, dtype, output, needs_backward)
-        if is_making_a_program():
+        segments = engine.segments_of(offsets, batch_sizes)
+        if output is not None or output_starts is not None:
+            segments = placed_segments(segments, batch_sizes, output, output_starts)
+        batch = engine.batch_of(ids, offsets, sample_weights, segments, output is not None)
+        is_eager = not (torch.compiler.is_compiling() or is_jit_tracing())
+        if not is_eager and is_making_a_program():
             if output is not None:
                 raise NotImplementedError("vbe_output cannot be exported or traced. Leave it out")
-            bags = ids, offsets, (segments, size)
-            return look_up_portably(portable(lookup), *tensors, *bags, *options, dtype)
-        return compiled.look_up(self._handle, lookup, tensors, batch, dtype, output, needs_backward)
+            return portable.look_up(
+                portable.stored_tables(engine),
+                parts,
+                segments,
+                source,
+                step_count,
+                fault_count,
+                ids,
+                offsets,
+                batch.per_sample_weights,
+                feature_requires_grad,
+                num_distinct,
+                dtype,
+            )
+
+        # A cast of the tables, or `functional_call`, may have changed the size of their rows.
+        weights_dtype = (parts.uvm_weights if names.is_filled_on_host else parts.dev_weights).dtype
+        layout = engine.layouts.get(weights_dtype) or uncompiled(engine.add_layout)(weights_dtype)
+        args = CallArgs(
+            layout,
+            parts,
+            source,
+            step_count,
+            fault_count,
+            dtype,
+            feature_requires_grad,
+            num_distinct,
+        )
+        if is_eager:
+            return eager.look_up(engine, args, batch, output)
+        return compiled.look_up(self._handle, engine, args, batch, output)
 
     def __prepare_scriptable__(self) -> nn.Module:
         """Leaves what a scripted forward pass reads, in types that TorchScript knows."""
         self._settle_for_a_call()
-        self._portable = portable(self._shared_lookup)
+        self._stored_tables = portable.stored_tables(self._engine)
         self._feature_dims, self._is_pooled = self._layout.feature_dims, self._layout.is_pooled
         return self
 
-    # What each module says of itself.
-
-    def _tensors(self) -> Tensors:
-        raise NotImplementedError
-
-    def _table_names(self) -> list[str]:
-        """Of the tensors that hold weights."""
-        raise NotImplementedError
-
-    def _learned_names(self) -> list[str]:
-        """Of the tensors that only a checkpoint can bring back."""
-        return self._table_names()
-
-    def _new_lookup(self) -> Lookup:
-        layout, device, mode = self._layout, self.current_device, self._bounds_check_mode.name
-        faults = Alarm(device) if mode.endswith("WARNING") else None
-        features, tables = on_device(layout, self._parts, device)
-        return Lookup(features, tables, layout.shape(), DENSE, mode.endswith("FATAL"), faults)
-
-    def _initialise(self, names: Collection[str]) -> None:
-        """Gives these tensors their first values."""
-        for name in names:
-            tensor = self._tensor(name).detach()
-            if name in self._descriptions:
-                tensor.copy_(
-                    torch.tensor(self._descriptions[name], dtype=tensor.dtype, device="cpu")
-                )
-            else:
-                tensor.zero_()
-
-    # Its tensors.
-
-    def _tensor(self, name: str) -> Tensor:
-        """A buffer or parameter, in a tenth of the time that a module's `getattr` takes."""
-        if (tensor := self._buffers.get(name)) is None:
-            tensor = self._parameters.get(name)
-        return getattr(self, name) if tensor is None else tensor
-
-    def _own_tensors(self) -> list[tuple[str, Tensor]]:
-        tensors = *self._parameters.items(), *self._buffers.items()
-        return [(name, tensor) for name, tensor in tensors if tensor is not None]
-
-    def _constant_names(self) -> Collection[str]:
-        return self._descriptions
-
-    def _add_zeros(
-        self, name: str, *sizes: int, dtype: torch.dtype = torch.int64, is_saved: bool = True
-    ) -> None:
-        zeros = torch.zeros(sizes, dtype=dtype, device=self.current_device)
-        self.register_buffer(name, zeros, is_saved)
-
-    def _describe(self, name: str, values: list[int], dtype: torch.dtype = torch.int64) -> None:
-        self._descriptions[name] = values
-        device = "cpu" if name == "feature_dims" else self.current_device
-        self.register_buffer(name, torch.tensor(values, dtype=dtype, device=device))
-
-    def _replace(self, name: str, tensor: Tensor) -> None:
-        """Unlike an assignment, this leaves the module settled."""
-        if (parameter := self._parameters.get(name)) is not None:
-            self._parameters[name] = nn.Parameter(tensor, parameter.requires_grad)
-        else:
-            self._buffers[name] = tensor
+    # Settling.
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in _FIXED and vars(self).get(name, value) != value:
+        attributes = vars(self)
+        if name in _FIXED and attributes.get(name, value) != value:
             raise AttributeError(f"{name} cannot change. Build another module, and load this one's")
-        old = self._own_tensor(name)
+        old = attributes.get("_buffers", {}).get(name, attributes.get("_parameters", {}).get(name))
         super().__setattr__(name, value)
         if old is not None and isinstance(value, Tensor):
-            is_alike = (value.device, value.dtype) == (old.device, old.dtype)
-            if not is_alike or name in self._buffers_on_host:
+            is_alike = _kind_of(value) == _kind_of(old)
+            if self._cache or not is_alike or name in self._state.on_host:
                 self._is_settled = False
-
-    def _own_tensor(self, name: str) -> Tensor | None:
-        state = vars(self)
-        return state.get("_buffers", {}).get(name, state.get("_parameters", {}).get(name))
-
-    # Settling.
+            if name in self._state.constants:
+                protected(value)
+        elif name in _READ_BY_THE_CACHE:
+            self._is_settled = False
 
     def _settle_for_a_call(self) -> None:
         if not self._is_settled:
             self._adopt()
-        missing = [name for name in self._learned_names() if self._tensor(name).is_meta]
-        if 0 < len(missing) < len(self._learned_names()):
-            raise RuntimeError(f"{', '.join(missing)} must be loaded too, but is still on meta")
+        if problem := self._state.unusable(self):
+            raise RuntimeError(problem)
 
     def _adopt(self) -> None:
         """Takes over the tensors that a loader has assigned."""
-        if problem := self._mismatch(self._buffers):
+        if problem := self._state.mismatch(self._buffers):
             raise RuntimeError(problem)
-        self._settle()
+        cache = self._cache
+        if cache is None or any(tensor_of(self, name).is_meta for name in self._state.learned):
+            return self._settle()
+        with LOCK:
+            cache.flush()
+            tags, rows = cache_buffers.discard_foreign(cache, self)
+            self._settle()
+            return cache.write_back_saved(tags, rows)
 
     def _settle(self) -> None:
-        learned = {name: self._tensor(name) for name in self._learned_names()}
-        if len({tensor.is_meta for tensor in learned.values()}) > 1:
+        with self._locked():
+            self._flush()
             self._is_settled = False
-            return
-        device = self._device_of(learned)
-        for name in self._buffers_on_host:
-            self._replace(name, storage.kept_on_host(self._tensor(name), device))
-        strays = {
-            name: tensor
-            for name, tensor in self._own_tensors()
-            if name not in learned and tensor.device != device
-            if tensor.is_meta or name != "feature_dims"
-        }
-        for name, tensor in strays.items():
-            moved = torch.empty_like(tensor, device=device) if tensor.is_meta else tensor.to(device)
-            self._replace(name, moved)
-        self._initialise([name for name, tensor in strays.items() if tensor.is_meta])
-        self._protect_constants()
-        if device != self.current_device or "_shared_lookup" not in vars(self):
-            self._move_to(device)
-        with suppress(ValueError):  # A call names the dtype that `.double()` has given them.
-            self._precision = self._precision_of_tables()
-        self._is_settled = device.type != "meta"
+            if (device := self._state.gather(self)) is None:
+                return
+            has_moved = device != self.current_device or "_engine" not in vars(self)
+            self.current_device = device
+            if has_moved and self._optimizer:
+                self._optimizer.move_to(device)
+            # A call names a dtype that the tables cannot have, as after `.double()`.
+            precision = self._layout.precision_of(tensor_of(self, self._names.filled).dtype)
+            if precision not in (None, self.weights_precision):
+                self._reconfigure(precision=precision)
+            elif has_moved:
+                self._start_engine()
+            if self._cache and device.type == "meta":
+                self._cache.unbind()
+            elif self._cache:
+                cache_buffers.attach(self._cache, self, self._state)
+            self._is_settled = device.type != "meta" and not self._state.unusable(self)
 
-    def _device_of(self, learned: Mapping[str, Tensor]) -> torch.device:
-        """A table in host memory may arrive as a CPU tensor, so it says least."""
-        if any(tensor.is_meta for tensor in learned.values()):
-            return torch.device("meta")
-        in_place = [tensor for name, tensor in learned.items() if name not in self._buffers_on_host]
-        tensors = *in_place, self._tensor("D_offsets"), *learned.values()
-        return next((each.device for each in tensors if not each.is_meta), torch.device("meta"))
-
-    def _move_to(self, device: torch.device) -> None:
-        self.current_device = device
-        self._renew_lookup()
-
-    def _renew_lookup(self) -> None:
-        lookup, old = self._new_lookup(), vars(self).get("_shared_lookup")
-        if old is not None:
-            lookup.history = old.history
-        self._shared_lookup, self._handle = lookup, compiled.handle_of(lookup)
+    def _start_engine(self) -> None:
+        cache = None if self.current_device.type == "meta" else self._cache
+        engine = Engine(self._layout, self.current_device, self._optimizer, cache)
+        engine.add_layout(self.weights_precision.as_dtype())
+        engine.follow_frozen_tables()
+        if (old := vars(self).get("_engine")) is not None:
+            engine.history = old.history
+        self._engine, self._handle = engine, compiled.handle_of(engine)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """Only what leaves `meta` here is initialised. What a loader has assigned stays."""
-        if not self._is_settled:
-            self._adopt()
-        on_host = [self._tensor(name) for name in self._buffers_on_host]
-
-        def move(tensor: Tensor) -> Tensor:
-            if not any(tensor is each for each in on_host):
-                return fn(tensor)
-            probe = fn(torch.empty(1, dtype=tensor.dtype, device=tensor.device))
-            return storage.kept_on_host(tensor, probe.device)
-
-        on_meta = [name for name in self._learned_names() if self._tensor(name).is_meta]
-        on_meta += [name for name, tensor in self._own_tensors() if tensor.is_meta]
-        super()._apply(move, recurse)
-        # `to_empty` leaves nothing in the descriptions either.
-        self._initialise({*on_meta, *self._descriptions})
-        self._settle()
+        with self._locked():
+            if not self._is_settled:
+                self._adopt()
+            self._flush()
+            self._state.convert(self, fn, partial(super()._apply, recurse=recurse))
+            self._settle()
         return self
 
+    # Copies, pickles and checkpoints.
+
     def __copy__(self) -> Any:
-        twin = type(self).__new__(type(self))
-        vars(twin).update(vars(self))
-        return twin
+        copy = type(self).__new__(type(self))
+        vars(copy).update(vars(self))
+        return copy
+
+    def _arguments(self) -> dict[str, Any]:
+        """These are stored, so they hold only built-in types and public enums."""
+        return {
+            "tables": dict(vars(self._layout.config)),
+            "optimizer": self._optimizer and self._optimizer.arguments(),
+            "cache": self._cache and self._cache.plan.options(),
+        }
+
+    def _rebuild(
+        self, tables: dict[str, Any], optimizer: dict[str, Any] | None, cache: dict[str, Any] | None
+    ) -> None:
+        fused = None if optimizer is None else FusedOptimizer(**optimizer)
+        options = None if cache is None else CacheOptions(**cache)
+        self._hold(Layout(TablesConfig(**tables)), fused, options)
 
     def __getstate__(self) -> dict[str, Any]:
-        unsaved = "_shared_lookup", "_handle", "_is_settled", "_portable"
-        state = {name: each for name, each in super().__getstate__().items() if name not in unsaved}
-        on_host = {
-            name: storage.seen_from_cpu(self._tensor(name)) for name in self._buffers_on_host
+        self._flush()
+        state = {
+            name: each for name, each in super().__getstate__().items() if name not in _UNSAVED
         }
-        return {**state, "_buffers": {**self._buffers, **on_host}}
+        on_host = {
+            name: storage.seen_from_cpu(tensor_of(self, name)) for name in self._state.on_host
+        }
+        return {**state, "_buffers": {**self._buffers, **on_host}, "arguments": self._arguments()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        # Format 1 has a layout object here, which `_format_1.py` has taught to upgrade the state.
+        state = state["_layout"].upgrade(state) if "_layout" in state else dict(state)
+        arguments = state.pop("arguments")
         super().__setstate__(state)
+        self._rebuild(**arguments)
         self._settle()
+
+    def _replicate_for_data_parallel(self) -> Any:
+        replica = super()._replicate_for_data_parallel()
+        for name in _UNSAVED & vars(replica).keys():
+            del vars(replica)[name]
+        replica._rebuild(**self._arguments())
+        return replica
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, *args: Any) -> None:
         if not self._is_settled:
             self._adopt()
+        self._flush()
         super()._save_to_state_dict(destination, prefix, *args)
+        if self._cache and self._cache.is_bound:
+            # A checkpoint may be read into these tensors, and its tags must not go live.
+            destination[f"{prefix}lxu_cache_state"] = torch.full_like(
+                tensor_of(self, "lxu_cache_state"), -1
+            )
 
     def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *args: Any) -> None:
         """Loads nothing from other tables, even if their buffers have the same sizes."""
-        if problem := self._mismatch(state_dict, prefix):
-            errors: list[str] = args[-1]
+        *_, errors = args
+        if problem := self._state.mismatch(state_dict, prefix):
             errors.append(problem)
             return
-        super()._load_from_state_dict(state_dict, prefix, *args)
-        self._adopt()
-
-    def _mismatch(self, tensors: Mapping[str, Any], prefix: str = "") -> str | None:
-        for name, expected in self._descriptions.items():
-            given = tensors.get(prefix + name)
-            if torch.is_tensor(given) and not given.is_meta and given.tolist() != expected:
-                return (
-                    f"{prefix}{name} must be {expected} for this module's tables and features, "
-                    f"got {given.tolist()}"
+        not_loaded = self._cache.plan.not_loaded if self._cache else ()
+        own = {
+            prefix + name: tensor_of(self, name)
+            for name in not_loaded
+            if prefix + name in state_dict
+        }
+        num_errors = len(errors)
+        with self._locked():
+            self._engine.history.keep_rows()
+            self._flush()
+            super()._load_from_state_dict({**state_dict, **own}, prefix, *args)
+            self._adopt()
+            if self._cache and len(errors) == num_errors:
+                tags, rows = (
+                    state_dict.get(f"{prefix}lxu_cache_{name}") for name in ("state", "weights")
                 )
-        return None
+                self._cache.write_back_saved(tags, rows)
+
+
+def _kind_of(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.device, tensor.dtype, tensor.shape
 
 
 def _check_output(output_dtype: int, layout: Layout) -> None:
     require(
-        output_dtype != INT8 or layout.is_pooled,
+        output_dtype != eager.INT8 or layout.is_pooled,
         "output_dtype must be FP32, FP16 or BF16 with PoolingMode.NONE, got INT8",
     )

@@ -1,7 +1,7 @@
 """A module's row cache at work.
 
-The tags alone say where a row is, and every pass reads them when its turn comes. So no result
-depends on what was prefetched, or when: a row that the cache lacks is used in its table.
+The tags alone say where a row is, and every pass reads them when it runs. So no result depends on
+what was prefetched, or when: a row that the cache lacks is used in its table.
 """
 
 import threading
@@ -14,27 +14,36 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from serrate._native import embedding as native
 from serrate.embedding._modules import ops
-from serrate.embedding._modules.cache_plan import WAYS, CachePlan
-from serrate.embedding._modules.cache_stats import Bags, Statistics
-from serrate.embedding._modules.layout import Layout, Part
-from serrate.embedding._modules.ops import is_repeated_pass
-from serrate.embedding._modules.optimizers import Settings
+from serrate.embedding._modules.cache_plan import CachePlan
+from serrate.embedding._modules.cache_stats import Statistics
+from serrate.embedding._modules.ops import Batch, CacheArgs, Located, Store, Usage
+from serrate.embedding._modules.optimizers import FusedOptimizer
 from serrate.embedding._modules.storage import version_of
-from serrate.embedding._modules.turns import Turns
+from serrate.embedding._modules.stream_order import StreamOrder
+from serrate.embedding._modules.tracing import is_repeated_pass
 from serrate.embedding._modules.watched import unwatched
 from serrate.embedding._ops.cache import look_up, seed_for
 
-#: Held for each turn. All caches share it, so that an op on the tables of two cannot deadlock.
+#: Each use of a cache holds it. All share it, so that an op on the tables of two cannot deadlock.
 LOCK = threading.RLock()
-#: A claim lapses after this many later batches, so a forgotten one cannot freeze the cache.
-MAX_CLAIMS = 100
-#: How many locations of a checkpoint's cache are on the GPU at a time.
+#: A pin lapses after this many later batches, so a forgotten one cannot freeze the cache.
+MAX_PINS = 100
+#: This many locations of a checkpoint's cache are on the GPU at a time.
 _LOADED_AT_ONCE = 2**18
+
+_caches: "weakref.WeakSet[Cache]" = weakref.WeakSet()
+
+
+def flush_every_cache() -> None:
+    """Serves a caller that hands views of the tables straight to C++, where none is watched."""
+    for cache in list(_caches):
+        cache.flush()
 
 
 @dataclass(eq=False)
-class Claim:
+class Pin:
     """Keeps a batch's rows in the cache until its update, or until nobody holds it."""
 
     batch_number: int
@@ -44,48 +53,66 @@ class Claim:
 class Cache:
     """It watches the tables, and lives as long as any view of them. It is never saved."""
 
-    def __init__(self, plan: CachePlan, layout: Layout, weights: Part, settings: Settings) -> None:
-        self._plan, self._layout, self._weights, self._settings = plan, layout, weights, settings
+    def __init__(self, plan: CachePlan, optimizer: FusedOptimizer) -> None:
+        self.plan, self._optimizer, self._num_batches = plan, optimizer, 0
         self._buffers: dict[str, weakref.ref[Tensor]] = {}
-        self.statistics: Callable[[], Statistics | None] = lambda: None
-        self._shape, self._num_batches = layout.shape(plan.num_rows), 0
-        self._prefetched: deque[Claim] = deque(maxlen=MAX_CLAIMS)
-        self._claims: deque[weakref.ref[Claim]] = deque(maxlen=MAX_CLAIMS)
+        self._device: torch.device | None = None
+        self._prefetched: deque[Pin] = deque(maxlen=MAX_PINS)
+        self._pins: deque[weakref.ref[Pin]] = deque(maxlen=MAX_PINS)
         self._is_flushed, self._has_updates = True, False
         #: The host is not told when a CUDA graph fills the cache again.
         self._is_in_a_graph = False
+        _caches.add(self)
 
-    def bind(self, buffer_named: Callable[[str], Tensor]) -> None:
-        """To the module's buffers. It starts empty, and trusts nothing that they hold."""
-        plan, layout, self._buffers = self._plan, self._layout, {}
+    @property
+    def is_bound(self) -> bool:
+        return bool(self._buffers)
+
+    def bind(self, buffer_named: Callable[[str], Tensor], statistics: Statistics | None) -> None:
+        """Takes over the module's buffers. It starts empty, and trusts nothing that they hold."""
+        plan, layout, self._statistics = self.plan, self.plan.layout, statistics
+        bound: dict[str, weakref.ref[Tensor]] = {}
 
         def bind(name: str) -> Tensor:
-            self._buffers[name] = weakref.ref(buffer := buffer_named(name))
+            bound[name] = weakref.ref(buffer := buffer_named(name))
             return unwatched(buffer)
 
-        self._tags, self._rows = bind("lxu_cache_state"), bind("lxu_cache_weights")
-        self._changed, self._clock = bind("_cache_changed"), bind("_cache_clock")
-        self._stamps = bind("_cache_stamps" if plan.is_lfu else "lxu_state")
-        self._counts = bind("lxu_state") if plan.is_lfu else None
-        directory = "cache_hash_size_cumsum", "cache_index_table_map", "D_offsets"
-        self._directory = [bind(name) for name in directory]
-        self._parts = [bind("weights_uvm"), bind("weights_offsets"), self._rows]
-        states = [self._rows.new_empty(0)] * 2
-        for name in plan.states:
-            states[name == "momentum2"] = rows = bind(f"_cache_{name}")
-            self._parts += bind(f"{name}_uvm"), bind(f"{name}_offsets"), rows
-
-        device = self._tags.device
-        # A captured graph has the addresses of these.
-        if device != vars(self).get("_device"):
-            is_cached = layout.per_feature([first_row >= 0 for first_row in plan.first_rows])
-            self._is_cached = torch.tensor(is_cached, device=device)
-            features = layout.features(self._weights, plan.first_rows)
-            self._features = torch.tensor(features, device=device)
-            self._first_rows = torch.tensor(plan.first_rows, device=device)
-            self._device, self._turns = device, Turns(device)
-        self._for_backward = [self._tags, self._first_rows, self._changed, self._rows, *states]
+        parts = "weights", *plan.states
+        self._store = store = Store(
+            first_rows=bind("cache_hash_size_cumsum"),
+            feature_of_row=bind("cache_index_table_map"),
+            dim_offsets=bind("D_offsets"),
+            tables=[bind(f"{part}_uvm") for part in parts],
+            starts=[bind(f"{part}_offsets") for part in parts],
+            cached=[bind("lxu_cache_weights"), *(bind(f"_cache_{state}") for state in plan.states)],
+            tags=bind("lxu_cache_state"),
+        )
+        self._usage = Usage(
+            changed=bind("_cache_changed"),
+            stamps=bind("_cache_stamps" if plan.is_lfu else "lxu_state"),
+            clock=bind("_cache_clock"),
+            counts=bind("lxu_state") if plan.is_lfu else None,
+        )
+        # A captured graph has the addresses of these, so they stay while the device does.
+        if (device := store.tags.device) != self._device:
+            first_rows = layout.cache_keys.first_keys
+            self._layout = layout.on_device(device, layout.cache_keys)
+            self._is_cached = torch.tensor(
+                layout.per_feature([row >= 0 for row in first_rows]), device=device
+            )
+            self._first_rows = torch.tensor(first_rows, device=device)
+            self._device, self._order = device, StreamOrder(device)
+        cached = {f"cached_{part}": rows for part, rows in zip(parts, store.cached, strict=True)}
+        self._for_backward = CacheArgs(store.tags, self._first_rows, self._usage.changed, **cached)
+        plan.fill_with_features(store.feature_of_row)
+        self._buffers = bound
         self.forget()
+
+    def unbind(self) -> None:
+        """Lets go of the buffers of a module that has moved to `meta`."""
+        self._buffers = {}
+        for name in ("_store", "_usage", "_for_backward", "_statistics"):
+            vars(self).pop(name, None)
 
     def check_is_bound_to(self, buffer_named: Callable[[str], Tensor]) -> None:
         for name, ours in self._buffers.items():
@@ -98,94 +125,111 @@ class Cache:
     def is_bound_to(self, name: str, buffer: Tensor) -> bool:
         return name in self._buffers and self._buffers[name]() is buffer
 
-    def prefetch(self, bags: Bags, reports_faults: bool) -> None:
-        with self._turn():
-            rows = self._rows_of(bags, reports_faults)
-            self._prefetched.append(self._take_in(rows, bags, self._seed()))
+    def prefetch(self, batch: Batch) -> None:
+        with self._in_use():
+            rows = ops.cached_rows(self._layout, batch, self._is_cached)
+            self._prefetched.append(self._take_in(rows, batch, self._seed()))
 
     @contextmanager
-    def for_forward(
-        self, bags: Bags, reports_faults: bool
-    ) -> Iterator[tuple[list[Tensor], Claim | None]]:
-        """Gives the lookup its `cache`, and the batch its claim."""
-        with self._turn():
+    def for_forward(self, batch: Batch) -> Iterator[tuple[Located, Pin | None]]:
+        """Gives the lookup the batch's rows, and the batch its pin."""
+        with self._in_use():
             # Every pass draws a seed, or a repeated one would change a later dropout's mask.
-            rows, seed = self._rows_of(bags, reports_faults), self._seed()
+            rows, seed = ops.cached_rows(self._layout, batch, self._is_cached), self._seed()
             if is_repeated_pass():
-                claim = None
+                pin = None
             elif self._prefetched:
-                claim = self._prefetched.popleft()
+                pin = self._prefetched.popleft()
             else:
-                claim = self._take_in(rows, bags, seed)
-            yield [self._rows, self._locations_of(rows)], claim
+                pin = self._take_in(rows, batch, seed)
+            yield Located(self._store.cached[0], self._locations_of(rows)), pin
 
     @contextmanager
-    def for_backward(self, claim: Claim | None) -> Iterator[list[Tensor]]:
-        """Gives the backward ops their `cache`, and then releases `claim`."""
-        with self._turn():
-            self._has_updates = True
+    def for_backward(self, pin: Pin | None) -> Iterator[CacheArgs]:
+        """Gives the backward ops the cache, and then releases `pin`."""
+        with self._in_use():
+            # An empty cache takes no update.
+            self._has_updates = not self._is_flushed or self._is_in_a_graph
             yield self._for_backward
-        if claim is not None:
-            claim.is_released = True
+        if pin is not None:
+            pin.is_released = True
 
     @contextmanager
     def around_use(self, tensors: Sequence[Tensor]) -> Iterator[None]:
         """While the block runs, the tables have every update, and no lookup runs."""
         with LOCK:
             self.flush()
-            if self._device.type == "cuda" and any(tensor.is_cpu for tensor in tensors):
-                torch.cuda.current_stream(self._device).synchronize()
+            device = self._device
+            is_on_gpu = device is not None and device.type == "cuda"
+            if is_on_gpu and any(each.is_cpu for each in tensors):
+                torch.cuda.current_stream(device).synchronize()
             yield
 
     def hand_over(self) -> None:
-        """To the current stream, for all that it is given until the cache is used again."""
+        """Makes the current stream wait for the cache, and the cache's next use for that stream."""
         with LOCK:
-            self._turns.begin()
+            if self.is_bound:
+                self._order.begin()
 
     def flush(self) -> None:
         """Writes back what has changed, and empties the cache: the caller may write the tables."""
         with LOCK:
-            self._turns.begin()
+            if not self.is_bound:
+                return
+            self._order.begin()
             self._check_tags()
-            if not self._is_flushed or self._is_in_a_graph or self._turns.is_capturing():
-                changed = self._tags.masked_fill(self._changed == 0, -1)
-                ops.write_back(self._directory, self._parts, changed, self._seed())
+            if not self._is_flushed or self._is_in_a_graph or self._order.is_capturing():
+                changed = self._store.tags.masked_fill(self._usage.changed == 0, -1)
+                ops.write_back(self._store._replace(tags=changed), self._seed())
                 self.forget()
 
     # Only this mode may write the buffers of a module that was made in it.
     @torch.inference_mode()
     def forget(self) -> None:
-        # If this is interrupted, the next turn finds the wrong version and repeats it.
+        """Empties the cache, and writes nothing back."""
+        if not self.is_bound:
+            return
+        # If this is interrupted, the next use finds the wrong version and repeats it.
         self._is_flushed, self._has_updates, self._version_of_tags = True, False, -1
-        self._tags.fill_(-1)
-        self._changed.zero_()
+        self._store.tags.fill_(-1)
+        self._usage.changed.zero_()
         # FBGEMM's clock starts anew, so it would take the stamps of a checkpoint for the latest.
-        self._stamps.zero_()
-        self._version_of_tags = version_of(self._tags)
+        self._usage.stamps.zero_()
+        self._version_of_tags = version_of(self._store.tags)
 
     @torch.inference_mode()
     def forget_counts(self) -> None:
-        if self._counts is not None:
-            self._counts.zero_()
+        if self.is_bound and self._usage.counts is not None:
+            self._usage.counts.zero_()
 
-    def write_back_saved(self, tags: Tensor, rows: Tensor) -> None:
-        """Those of FBGEMM's checkpoint, where they override the tables. They may be any number."""
-        pieces = zip(tags.split(_LOADED_AT_ONCE // WAYS), rows.split(_LOADED_AT_ONCE), strict=True)
-        for some_tags, some_rows in pieces:
+    def write_back_saved(self, tags: Tensor | None, rows: Tensor | None) -> None:
+        """Writes a checkpoint's cached rows to their tables. Its cache may have any size."""
+        if not self.is_bound or tags is None or rows is None or tags.is_meta or rows.is_meta:
+            return
+        # Tags that a loader has merely allocated repeat a row, or name none.
+        held = tags[tags != -1]
+        if len(held.unique()) != len(held) or not held.lt(self.plan.num_rows).all():
+            return
+        store, device = self._store, self._store.tags.device
+        store = store._replace(tables=store.tables[:1], starts=store.starts[:1])
+        chunks = zip(
+            tags.split(_LOADED_AT_ONCE // native.WAYS), rows.split(_LOADED_AT_ONCE), strict=True
+        )
+        for some_tags, some_rows in chunks:
             if some_tags.ge(0).any():
-                weights = [*self._parts[:2], some_rows.to(self._rows.device).contiguous()]
-                ops.write_back(self._directory, weights, some_tags.to(self._rows.device), None)
+                cached = [some_rows.to(device).contiguous()]
+                ops.write_back(store._replace(cached=cached, tags=some_tags.to(device)), None)
 
     @contextmanager
-    def _turn(self) -> Iterator[None]:
-        with LOCK, self._turns.take():
+    def _in_use(self) -> Iterator[None]:
+        with LOCK, self._order.use():
             self._check_tags()
-            self._is_in_a_graph |= self._turns.is_capturing()
+            self._is_in_a_graph |= self._order.is_capturing()
             yield
 
     def _check_tags(self) -> None:
         """Whoever copies or averages all buffers writes the tags too."""
-        if version_of(self._tags) != self._version_of_tags:
+        if version_of(self._store.tags) != self._version_of_tags:
             if self._has_updates:
                 raise RuntimeError(
                     "lxu_cache_state has been overwritten while the row cache held rows, whose "
@@ -193,40 +237,36 @@ class Cache:
                 )
             self.forget()
 
-    def _rows_of(self, bags: Bags, reports_faults: bool) -> Tensor:
-        ids, offsets, segments, size = bags
-        layout = self._features, self._shape
-        return ops.cached_rows(
-            *layout, ids, offsets, segments, reports_faults, size, self._is_cached
-        )
-
     def _locations_of(self, rows: Tensor, stats: Tensor | None = None) -> Tensor:
         locations = torch.empty_like(rows, dtype=torch.int32)
-        look_up(rows, self._tags, self._plan.num_rows, stats, None, locations)
+        look_up(rows, self._store.tags, self.plan.num_rows, stats, None, locations)
         return locations
 
     def _seed(self) -> Tensor | None:
-        return seed_for(self._parts[0], self._rows.dtype, self._settings.args.stochastic_rounding)
+        store = self._store
+        return seed_for(
+            store.tables[0], store.cached[0].dtype, self._optimizer.args.stochastic_rounding
+        )
 
     @torch.inference_mode()
-    def _take_in(self, rows: Tensor, bags: Bags, seed: Tensor | None) -> Claim:
+    def _take_in(self, rows: Tensor, batch: Batch, seed: Tensor | None) -> Pin:
         self._num_batches += 1
-        self._clock.add_(1)
+        self._usage.clock.add_(1)
         self._is_flushed = False
-        cache = self._directory, self._parts, self._tags, seed, rows
-        usage = self._changed, self._stamps, self._clock, self._num_held(), self._counts
-        if (statistics := self.statistics()) is None:
-            ops.populate(*cache, *usage, None)
+        if self._statistics is None:
+            ops.populate(self._store, self._usage, rows, self._num_held(), seed, None)
         else:
-            with statistics.of_batch(rows, self._plan.num_rows, bags, self._locations_of) as stats:
-                ops.populate(*cache, *usage, stats)
-        self._claims.append(weakref.ref(claim := Claim(self._num_batches)))
-        return claim
+            with self._statistics.of_batch(
+                rows, self.plan.num_rows, batch, self._locations_of
+            ) as stats:
+                ops.populate(self._store, self._usage, rows, self._num_held(), seed, stats)
+        self._pins.append(weakref.ref(pin := Pin(self._num_batches)))
+        return pin
 
     def _num_held(self) -> int:
-        """How many batches ago the oldest claim that still holds was made."""
-        while self._claims:
-            if (claim := self._claims[0]()) is not None and not claim.is_released:
-                return self._num_batches - claim.batch_number
-            self._claims.popleft()
+        """Returns how many batches ago the oldest pin that still holds was made."""
+        while self._pins:
+            if (pin := self._pins[0]()) is not None and not pin.is_released:
+                return self._num_batches - pin.batch_number
+            self._pins.popleft()
         return 0

@@ -1,97 +1,116 @@
-"""Which rows a module's cache serves, how large it is, and which buffers it takes."""
+"""Decides how large a module's row cache is, and which buffers it takes."""
 
-from collections.abc import Iterator, Sequence
-from itertools import accumulate
-from typing import NamedTuple
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
-from serrate.embedding._modules.enums import CacheAlgorithm, EmbeddingLocation, SparseType
-from serrate.embedding._modules.layout import Layout, Part, require
-from serrate.embedding._modules.offered import FLOATS, refuse_unless
+from serrate._native import embedding as native
+from serrate.embedding._modules.layout import Layout
+from serrate.embedding._modules.offered import FLOATS, refuse_unless, require
+from serrate.embedding._modules.state import Slot, constant
+from serrate.embedding.enums import CacheAlgorithm, SparseType
 
-WAYS = 32
-#: So that a location fits an int32.
-MAX_SETS = 2**31 // WAYS
 #: The rest is for the allocator's rounding, and for a step's own tensors.
 _MAX_SHARE_OF_MEMORY = 0.9
 
 
 class CacheOptions(NamedTuple):
-    """The constructor's arguments."""
+    """The constructor's arguments for the cache."""
 
     algorithm: CacheAlgorithm
-    load_factor: float
     sets: int
-    reserved_memory: float
     precision: SparseType | None
     prefetch_pipeline: bool
-
-
-class BufferPlan(NamedTuple):
-    name: str
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    is_saved: bool = True
-
-
-def cache_dtype(precision: SparseType | None, table_dtype: torch.dtype) -> torch.dtype:
-    """A cache holds floats, also for INT8 tables."""
-    if precision is None or SparseType(precision) == SparseType.INT8:
-        return torch.float32 if table_dtype == torch.uint8 else table_dtype
-    refuse_unless("cache_precision", SparseType(precision), FLOATS)
-    return SparseType(precision).as_dtype()
+    load_factor: float = 0.0
+    reserved_memory: float = 0.0
 
 
 class CachePlan:
-    def __init__(
-        self, layout: Layout, parts: Sequence[Part], options: CacheOptions, device: torch.device
-    ) -> None:
-        is_cached = [place == EmbeddingLocation.MANAGED_CACHING for place in parts[0].placements]
-        rows = [count * wanted for count, wanted in zip(layout.rows, is_cached, strict=True)]
-        *firsts, self.num_rows = 0, *accumulate(rows)
-        #: Per table, counting the cached ones alone. It is -1 for the others.
-        self.first_rows = [
-            at if wanted else -1 for at, wanted in zip(firsts, is_cached, strict=True)
-        ]
-        self.width = max(dim for dim, wanted in zip(layout.dims, is_cached, strict=True) if wanted)
-        self.dtype = cache_dtype(options.precision, parts[0].dtype)
+    def __init__(self, layout: Layout, options: CacheOptions, device: torch.device) -> None:
+        self.layout, self._options, keys = layout, options, layout.cache_keys
+        self.num_rows = keys.num_rows
+        self.width = max(
+            dim for dim, key in zip(layout.dims, keys.first_keys, strict=True) if key >= 0
+        )
+        self.precision = _cache_precision(options.precision, layout.config.precision)
         self.is_lfu = CacheAlgorithm(options.algorithm) == CacheAlgorithm.LFU
         #: The states that have a value for each column, and so would cross the bus.
-        self.states = [part.name for part in parts[1:] if len(part.shapes[0]) == 2]
-        self._has_locks = options.prefetch_pipeline
-        self.num_sets = options.sets if options.sets > 0 else self._sets_for(options, device)
-        require(self.num_sets <= MAX_SETS, f"cache_sets must be at most 2^26, got {self.num_sets}")
-
-    def buffers(self, num_sets: int) -> Iterator[BufferPlan]:
-        """FBGEMM's, in the order of its `state_dict`, and then ours."""
-        ways, rows = (num_sets, WAYS), (num_sets * WAYS, self.width)
-        yield BufferPlan("cache_index_table_map", (self.num_rows,), torch.int32)
-        yield BufferPlan("lxu_cache_state", ways, torch.int64)
-        yield BufferPlan("lxu_cache_weights", rows, self.dtype)
-        yield BufferPlan("lxu_state", (self.num_rows + 1,) if self.is_lfu else ways, torch.int64)
-        yield BufferPlan("cache_miss_counter", (2,), torch.int64)
-        # It stays zero: the stamps hold the rows that a batch still needs.
-        yield BufferPlan(
-            "lxu_cache_locking_counter", ways if self._has_locks else (0, 0), torch.int32
+        self.states = [part.name for part in layout.parts[1:] if len(part.shapes[0]) == 2]
+        self.num_sets = options.sets if options.sets > 0 else self._sets_for(device)
+        require(
+            self.num_sets <= native.MAX_SETS,
+            f"cache_sets must be at most 2^26, got {self.num_sets}",
         )
-        yield BufferPlan("_cache_changed", ways, torch.int32, is_saved=False)
-        yield BufferPlan("_cache_clock", (1,), torch.int64, is_saved=False)
+        #: A checkpoint's cache may have another size or precision. LFU's counts go by row.
+        self.not_loaded = [
+            "cache_index_table_map",
+            "lxu_cache_state",
+            "lxu_cache_weights",
+            "lxu_cache_locking_counter",
+            *([] if self.is_lfu else ["lxu_state"]),
+        ]
+
+    def options(self) -> dict[str, Any]:
+        """Returns what a pickled module stores, which gives this very plan on any device."""
+        algorithm = CacheAlgorithm(self._options.algorithm)
+        return self._options._replace(
+            algorithm=algorithm, sets=self.num_sets, precision=self.precision
+        )._asdict()
+
+    def slots(self, num_sets: int | None = None) -> Iterator[Slot]:
+        """Yields FBGEMM's buffers in the order of its `state_dict`, and then ours."""
+        layout, num_sets = self.layout, self.num_sets if num_sets is None else num_sets
+        ways, rows = (num_sets, native.WAYS), (num_sets * native.WAYS, self.width)
+        yield constant(
+            "cache_hash_size_cumsum",
+            [*layout.per_feature(layout.cache_keys.first_keys), self.num_rows],
+        )
+        yield Slot(
+            "cache_index_table_map",
+            (self.num_rows,),
+            torch.int32,
+            self.fill_with_features,
+            is_constant=True,
+        )
+        yield Slot("lxu_cache_state", ways)
+        yield Slot("lxu_cache_weights", rows, self.precision.as_dtype())
+        yield Slot("lxu_state", (self.num_rows + 1,) if self.is_lfu else ways)
+        yield Slot("cache_miss_counter", (2,))
+        # It stays zero, since the stamps hold the rows that a batch still needs.
+        yield Slot(
+            "lxu_cache_locking_counter",
+            ways if self._options.prefetch_pipeline else (0, 0),
+            torch.int32,
+        )
+        yield Slot("_cache_changed", ways, torch.int32, is_saved=False)
+        yield Slot("_cache_clock", (1,), is_saved=False)
         if self.is_lfu:
-            yield BufferPlan("_cache_stamps", ways, torch.int64, is_saved=False)
+            yield Slot("_cache_stamps", ways, is_saved=False)
         for state in self.states:
-            yield BufferPlan(f"_cache_{state}", rows, torch.float32, is_saved=False)
+            yield Slot(f"_cache_{state}", rows, torch.float32, is_saved=False)
+
+    # Only this mode may write the buffers of a module that was made in it.
+    @torch.inference_mode()
+    def fill_with_features(self, feature_of_row: Tensor) -> None:
+        layout = self.layout
+        last_features = {table: feature for feature, table in enumerate(layout.table_of)}
+        for table, feature in last_features.items():
+            if (first_row := layout.cache_keys.first_keys[table]) >= 0:
+                feature_of_row[first_row : first_row + layout.rows[table]] = feature
 
     def _bytes_for(self, num_sets: int) -> int:
-        return sum(torch.Size(b.shape).numel() * b.dtype.itemsize for b in self.buffers(num_sets))
+        return sum(math.prod(slot.shape) * slot.dtype.itemsize for slot in self.slots(num_sets))
 
-    def _sets_for(self, options: CacheOptions, device: torch.device) -> int:
-        load_factor = options.load_factor
+    def _sets_for(self, device: torch.device) -> int:
+        load_factor = self._options.load_factor
         require(load_factor > 0, f"cache_load_factor must be positive, got {load_factor}")
-        wanted = min(max(-(-int(self.num_rows * load_factor) // WAYS), 1), MAX_SETS)
+        wanted = min(max(-(-int(self.num_rows * load_factor) // native.WAYS), 1), native.MAX_SETS)
         if (left := _bytes_left(device)) is None:
             return wanted
-        budget = int((left - options.reserved_memory) * _MAX_SHARE_OF_MEMORY)
+        budget = int((left - self._options.reserved_memory) * _MAX_SHARE_OF_MEMORY)
         fixed, least = self._bytes_for(0), self._bytes_for(1)
         require(
             budget >= least,
@@ -101,8 +120,16 @@ class CachePlan:
         return min(wanted, (budget - fixed) // (least - fixed))
 
 
+def _cache_precision(wanted: SparseType | None, of_tables: SparseType) -> SparseType:
+    """A cache holds floats, also for INT8 tables."""
+    if wanted is None or SparseType(wanted) == SparseType.INT8:
+        return of_tables if of_tables in FLOATS else SparseType.FP32
+    refuse_unless("cache_precision", SparseType(wanted), FLOATS)
+    return SparseType(wanted)
+
+
 def _bytes_left(device: torch.device) -> int | None:
-    """What PyTorch may still allocate on a GPU."""
+    """Returns what PyTorch may still allocate on a GPU."""
     if device.type != "cuda":
         return None
     free, total = torch.cuda.mem_get_info(device)

@@ -1,4 +1,4 @@
-"""The counts of a cache's hits and misses, which FBGEMM's modules keep on request."""
+"""Counts a cache's hits and misses, as FBGEMM's modules do on request."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -7,10 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from serrate.embedding._modules.enums import UVMCacheStatsIndex
-
-#: The ids, the offsets, and for a batch whose size varies its segments and the output's size.
-Bags = tuple[Tensor, Tensor, list[Tensor], int]
+from serrate.embedding._modules.ops import Batch
+from serrate.embedding.enums import UVMCacheStatsIndex
 
 
 @dataclass(frozen=True)
@@ -28,13 +26,13 @@ class Statistics:
         self,
         rows: Tensor,
         num_rows: int,
-        bags: Bags,
+        batch: Batch,
         look_up: Callable[[Tensor, Tensor | None], Tensor],
     ) -> Iterator[Tensor]:
-        """Goes round the op that takes in `rows`, and gives that its `uvm_cache_stats`."""
+        """Surrounds the op that takes in `rows`, and gives that its `uvm_cache_stats`."""
         if self.misses_by_feature is not None:
             is_miss = (look_up(rows, None) < 0) & (rows != num_rows)
-            _count_by_feature(self.misses_by_feature, rows, is_miss, num_rows, bags)
+            _count_by_feature(self.misses_by_feature, rows, is_miss, num_rows, batch)
         if self.latest is None:
             latest = rows.new_zeros(len(UVMCacheStatsIndex), dtype=torch.int32)
         else:
@@ -49,13 +47,10 @@ class Statistics:
 
 
 def _count_by_feature(
-    counts: Tensor, rows: Tensor, is_miss: Tensor, num_rows: int, bags: Bags
+    counts: Tensor, rows: Tensor, is_miss: Tensor, num_rows: int, batch: Batch
 ) -> None:
     """A row that two features miss counts for both."""
-    _, offsets, segments, _ = bags
-    if segments:
-        first_bags = segments[0]
-        offsets = offsets[first_bags]
+    offsets = batch.offsets if batch.first_bags is None else batch.offsets[batch.first_bags]
     stride = (len(offsets) - 1) // len(counts)
     if stride == 0:
         return

@@ -1,7 +1,6 @@
 """One lookup, from its forward pass to its gradients and its update."""
 
-from collections.abc import Callable
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
@@ -13,78 +12,77 @@ from serrate._core.torch_internals import (
     never_compiled,
     will_run_node,
 )
-from serrate.embedding._modules import ops, optimizers
+from serrate.embedding._modules import ops
 from serrate.embedding._modules.backward_pass import BackwardPass
-from serrate.embedding._modules.cache import Claim
-from serrate.embedding._modules.layout import without_alignment
-from serrate.embedding._modules.lookup import DENSE, Batch, Lookup, Tensors
+from serrate.embedding._modules.cache import Pin
+from serrate.embedding._modules.engine import CallArgs, Engine
+from serrate.embedding._modules.ops import Batch, CacheArgs, Gradient, Located, Report, Weights
+from serrate.embedding._modules.optimizers import with_scaled_clipping
 from serrate.embedding._modules.storage import is_frozen, version_of
+from serrate.embedding._modules.tracing import is_repeated_pass
 from serrate.embedding._ops.cache import seed_for
+
+_WITHOUT_CACHE = nullcontext(ops.NO_CACHE)
 
 
 class Call:
     """Eager autograd, compiled graphs and exported programs all run their lookups through this."""
 
-    _step: Tensor | None = None
-    _is_stochastic = False
-    _claim: Claim | None = None
+    #: The hyper-parameters at the time of the forward pass.
+    step: Tensor | None = None
+    is_stochastic = False
+    _pin: Pin | None = None
     #: The pass in which activation checkpointing has repeated this call.
     _repeated_in: BackwardPass | None = None
-    #: These serve the gradient of per-sample weights.
+    #: These three serve the gradient of per-sample weights.
     _batch_to_read: Batch | None = None
     _kept_rows: Tensor | None = None
     _versions: list[int] | None = None
-    #: A compiled graph has no other place to keep it.
+    #: Only a compiled graph keeps its batch here, since it has no other place for it.
     batch: Batch
 
-    def __init__(self, lookup: Lookup, tensors: Tensors) -> None:
-        self.lookup, self.tensors = lookup, tensors
+    def __init__(self, engine: Engine, args: CallArgs) -> None:
+        self.engine, self.args = engine, args
+        self.weights = Weights(args.parts.dev_weights, args.parts.uvm_weights)
 
     def begin(self) -> "Call":
-        """Outside autograd's own forward, which would hide the caller's grad mode."""
-        lookup = self.lookup
-        lookup.check_alarms()
-        if lookup.optimizer > 0:
-            if ops.is_repeated_pass():
-                lookup.history.check_repeated_call()
+        """Runs outside autograd's own forward, which would hide the caller's grad mode."""
+        engine = self.engine
+        engine.report_earlier_faults()
+        if engine.is_fused:
+            if is_repeated_pass():
+                engine.history.check_repeated_call()
                 self._repeated_in = BackwardPass.outermost()
             else:
-                lookup.history.note_call()
+                engine.history.note_call()
         return self
 
-    def forward(self, batch: Batch, output_dtype: int, output: Tensor | None) -> Tensor:
+    def forward(self, batch: Batch, output: Tensor | None) -> Tensor:
         """With an `output`, the result is empty."""
-        lookup, (_, buffers, _, fault_count) = self.lookup, self.tensors
-        ids, offsets, segments, size, sample_weights, _, _, _ = batch
-        alarm = None if lookup.faults is None else lookup.faults.word
-        # fmt: off
-        arguments = (
-            buffers[0], buffers[1], lookup.features, lookup.shape, ids, offsets, segments,
-            sample_weights, output_dtype, size, output, lookup.is_fatal, fault_count, alarm,
-        )
-        # fmt: on
-        if lookup.cache is None:
-            return ops.look_up_rows(*arguments, ())
-        bags = ids, offsets, segments, size
-        with lookup.cache.for_forward(bags, lookup.reports_faults) as (cache, self._claim):
-            return ops.look_up_rows(*arguments, cache)
+        engine, args = self.engine, self.args
+        if engine.faults is None:
+            report = Report(engine.is_fatal, None, None)
+        else:
+            report = Report(engine.is_fatal, args.fault_count, engine.faults.word)
+        layout, weights, dtype = args.layout, self.weights, args.output_dtype
+        if engine.cache is None:
+            return ops.look_up(layout, batch, weights, ops.NOT_LOCATED, report, dtype, output)
+        with engine.cache.for_forward(batch) as (located, self._pin):
+            return ops.look_up(layout, batch, weights, located, report, dtype, output)
 
     def prepare_backward(self, batch: Batch, weights_need_gradient: bool) -> None:
-        if (settings := self.lookup.settings) is not None:
-            self._step = settings.current_step()
-            self._is_stochastic = settings.args.stochastic_rounding
-        if weights_need_gradient and self.lookup.optimizer > 0:
+        if (optimizer := self.engine.optimizer) is not None:
+            self.step = optimizer.current_step()
+            self.is_stochastic = optimizer.args.stochastic_rounding
+        if weights_need_gradient and self.engine.is_fused:
             self._batch_to_read, self._versions = batch, self._current_versions()
-            self.lookup.history.readers.add(self)
-
-    def set_step(self, step: Tensor, is_stochastic: bool) -> None:
-        self._step, self._is_stochastic = step, is_stochastic
+            self.engine.history.readers.add(self)
 
     def keep_rows(self) -> None:
         batch, self._batch_to_read = self._batch_to_read, None
         if batch is not None and self._versions == self._current_versions():
-            arguments = *self._request(batch), batch.output_size, self.tensors.buffers[:2]
-            self._kept_rows = self._with_cache(ops.kept_rows, *arguments)
+            with self._cache() as cache:
+                self._kept_rows = ops.kept_rows(self.args.layout, batch, self.weights, cache)
 
     @never_compiled
     def backward(
@@ -104,101 +102,88 @@ class Call:
             of_weights = self._sample_weight_gradients(gradient, batch)
         if not trains:
             return None, of_weights
-        if self.lookup.optimizer == DENSE:
-            arguments = gradient, None, *self._request(batch), batch.sample_weights
-            of_tables = ops.dense_gradient(*arguments, self.tensors.source)
-        elif self.lookup.optimizer == optimizers.NONE:
+        if self.engine.is_dense:
+            of_tables = ops.dense_gradient(
+                self.args.layout, batch, Gradient(gradient, None), self.args.source
+            )
+        elif self.engine.is_sparse:
             of_tables = self._sparse_gradient(gradient, batch)
         elif accumulator is not None and self._still_trains() and _is_asked_for(accumulator):
             self._backward_pass().add(FusedUpdate(self, gradient, batch))
         return of_tables, of_weights
 
     def _still_trains(self) -> bool:
-        """As for any parameter, to freeze it after the forward pass is in time."""
-        source, buffers = self.tensors[:2]
-        return source.requires_grad and not is_frozen(buffers[1])
+        """Like any parameter, a table may be frozen after the forward pass."""
+        return self.args.source.requires_grad and not is_frozen(self.weights.uvm_weights)
 
-    def _sample_weight_gradients(self, gradient: Tensor, batch: Batch) -> Tensor:
-        arguments = gradient, self._scaled_step(), *self._request(batch), self.tensors.buffers[:2]
-
-        def compute(cache: list[Tensor]) -> Tensor:
-            return ops.sample_weight_gradients(*arguments, cache, batch.feature_requires_grad)
-
+    def _sample_weight_gradients(self, of_output: Tensor, batch: Batch) -> Tensor:
+        kept = ops.NOT_LOCATED
         if (rows := self._kept_rows) is not None:
-            result = compute([rows, torch.arange(len(rows), device=rows.device)])
-        elif self._versions in (None, self._current_versions()):
-            result = self._with_cache(compute)
-        else:
+            kept = Located(rows, torch.arange(len(rows), device=rows.device))
+        elif self._versions not in (None, self._current_versions()):
             raise RuntimeError(
                 "the tables have been modified by an inplace operation since the forward pass, but "
                 "the gradient of per_sample_weights needs its rows. Write to them after backward()"
+            )
+        args, gradient = self.args, self._still_scaled(of_output)
+        with self._cache() if rows is None else _WITHOUT_CACHE as cache:
+            result = ops.sample_weight_gradients(
+                args.layout, batch, gradient, self.weights, cache, kept, args.feature_requires_grad
             )
         if not is_graph_retained():
             self._batch_to_read = self._kept_rows = None
         return result
 
-    def _sparse_gradient(self, gradient: Tensor, batch: Batch) -> Tensor:
-        table, alarm = self.tensors.source, self.lookup.lost_rows
-        assert alarm is not None
-        arguments = gradient, self._scaled_step(), *self._request(batch), batch.sample_weights
-        keys, rows = ops.sparse_gradient(*arguments, table, batch.num_distinct, alarm.word)
+    def _sparse_gradient(self, of_output: Tensor, batch: Batch) -> Tensor:
+        args, table, flag = self.args, self.args.source, self.engine.lost_rows
+        assert flag is not None
+        gradient = self._still_scaled(of_output)
+        keys, rows = ops.sparse_gradient(
+            args.layout, batch, gradient, args.total_unique_indices, flag.word
+        )
         # Spare rows are zero. They repeat the first id, or an optimizer might move another row.
         keys = keys.masked_fill(keys == len(table), 0)
         ids = torch.maximum(keys, keys[:1])[None]
         return torch.sparse_coo_tensor(ids, rows, table.shape, check_invariants=False)
 
-    def update(self, gradient: Tensor, batch: Batch, step: Tensor | None) -> None:
-        lookup, buffers = self.lookup, self.tensors.buffers
-        lookup.history.note_update()
-        seed = seed_for(buffers[0], torch.float32, self._is_stochastic)
-        arguments = gradient, step, *self._request(batch), batch.sample_weights, lookup.optimizer
-        parts = buffers[:2], buffers[2:4], buffers[4:]
-        if lookup.cache is None:
-            ops.update_rows(*arguments, *parts, [], seed, lookup.is_trained)
-        else:
-            with lookup.cache.for_backward(self._claim) as cache:
-                ops.update_rows(*arguments, *parts, cache, seed, lookup.is_trained)
-        increment_versions(buffers)
+    def update(self, gradient: Gradient, batch: Batch) -> None:
+        engine, layout, parts = self.engine, self.args.layout, self.args.parts
+        engine.history.note_update()
+        seed = seed_for(parts.dev_weights, torch.float32, self.is_stochastic)
+        optimizer, is_trained = engine.optimizer_code, engine.is_trained
+        with self._cache(self._pin) as cache:
+            ops.update(layout, batch, gradient, parts, cache, optimizer, seed, is_trained)
+        increment_versions([buffer for buffer in parts if buffer is not None])
 
-    def _request(self, batch: Batch) -> tuple[Any, ...]:
-        """The fields of `Request` in `src/embedding/backward/mod.rs`."""
-        lookup = self.lookup
-        # The host cannot see where a caller has placed the results.
-        shape = without_alignment(lookup.shape) if batch.is_placed else lookup.shape
-        bags = batch.ids, batch.offsets, batch.segments
-        return lookup.tables, lookup.features, shape, *bags, lookup.reports_faults
-
-    def _with_cache(self, function: Callable[..., Tensor], *arguments: Any) -> Tensor:
-        if self.lookup.cache is None:
-            return function(*arguments, [])
-        with self.lookup.cache.for_backward(None) as cache:
-            return function(*arguments, cache)
+    def _cache(self, to_release: Pin | None = None) -> AbstractContextManager[CacheArgs]:
+        cache = self.engine.cache
+        return _WITHOUT_CACHE if cache is None else cache.for_backward(to_release)
 
     def _backward_pass(self) -> BackwardPass:
         outer = self._repeated_in
         return BackwardPass.current() if outer is None or outer.has_ended else outer
 
-    def _scaled_step(self) -> Tensor | None:
-        """For a gradient that stays scaled, until a `GradScaler` meets it in an optimizer."""
-        if self._step is None or (scale := self._backward_pass().scale) is None:
-            return self._step
-        return optimizers.with_scaled_clipping(self._step, scale.factor)
+    def _still_scaled(self, of_output: Tensor) -> Gradient:
+        """This gradient's results stay scaled until a `GradScaler` meets them in an optimizer."""
+        if self.step is None or (scale := self._backward_pass().scale) is None:
+            return Gradient(of_output, self.step)
+        return Gradient(of_output, with_scaled_clipping(self.step, scale.factor))
 
     def _current_versions(self) -> list[int]:
-        return [version_of(buffer) for buffer in self.tensors.buffers[:2]]
+        return [version_of(buffer) for buffer in self.weights]
 
 
 class FusedUpdate:
     """An update that waits for the end of its backward pass."""
 
     def __init__(self, call: Call, gradient: Tensor, batch: Batch) -> None:
-        self._call, self._batch, self._step = call, batch, call._step
+        self._call, self._batch, self._step = call, batch, call.step
         self.gradient = gradient
 
     def count(self, overflow: Tensor | None) -> None:
-        count = self._call.tensors.step_count
+        count = self._call.args.step_count
         if count is not None and self._step is not None:
-            self._step = ops.new_step(self._step, count, True)
+            self._step = ops.count_step(self._step, count)
             if overflow is not None:
                 count.sub_(overflow.to(count))
 
@@ -206,12 +191,13 @@ class FusedUpdate:
         batch = self._batch
         if overflow is not None:
             # The host does not know whether to skip it, so all ids may become padding.
-            batch = batch._replace(ids=batch.ids.masked_fill(overflow.to(batch.ids.device), -1))
-        self._call.update(self.gradient, batch, self._step)
+            ids = batch.indices
+            batch = batch._replace(indices=ids.masked_fill(overflow.to(ids.device), -1))
+        self._call.update(Gradient(self.gradient, self._step), batch)
 
 
 def _is_asked_for(accumulator: Node) -> bool:
-    """Not if `torch.autograd.grad` or `backward(inputs=...)` names only other tensors."""
+    """It is not if `torch.autograd.grad` or `backward(inputs=...)` names only other tensors."""
     try:
         return will_run_node(accumulator)
     except RuntimeError as error:

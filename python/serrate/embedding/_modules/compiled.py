@@ -11,7 +11,7 @@ because it returns a gradient for the handle. An ordered effect would not surviv
 import itertools
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -19,10 +19,12 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 from torch.library import Library, fallthrough_kernel
 
+from serrate._core.structures import check_fields, regroup
 from serrate._core.torch_internals import is_graph_retained, saved_tensor_hooks
 from serrate.embedding._modules.call import Call
-from serrate.embedding._modules.lookup import DENSE, INT8, Batch, Lookup, Tensors
-from serrate.embedding._modules.ops import fake_result
+from serrate.embedding._modules.eager import INT8, needs_autograd
+from serrate.embedding._modules.engine import CallArgs, Engine
+from serrate.embedding._modules.ops import Batch, LayoutArgs, Parts, Weights, output_like
 
 _numbers = itertools.count()
 _named: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
@@ -32,8 +34,8 @@ _LIBRARY = Library("serrate", "FRAGMENT")
 
 
 @torch.inference_mode(False)
-def handle_of(lookup: Lookup) -> Tensor:
-    return _name_of(lookup).requires_grad_()
+def handle_of(engine: Engine) -> Tensor:
+    return _name_of(engine).requires_grad_()
 
 
 def _name_of(thing: object) -> Tensor:
@@ -41,65 +43,64 @@ def _name_of(thing: object) -> Tensor:
     return torch.tensor([number], dtype=torch.float64, device="cpu")
 
 
-class _Arguments(NamedTuple):
-    lookup: Lookup
-    tensors: Tensors
+class _Traced(NamedTuple):
+    """A call as the compiler sees it."""
+
+    args: CallArgs
     batch: Batch
-    output_dtype: int
-    #: None if there will be no backward pass.
+    is_dense: bool
+    #: It is None if there will be no backward pass.
     weights_need_gradient: bool | None
     trains: bool
 
+    def forward(
+        self, handle: Tensor, source: Tensor, output: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        layout, parts, _, *others = self.args
+        return torch.ops.serrate._embedding_forward__compiled.default(
+            *self.batch,
+            *layout,
+            *parts,
+            handle,
+            output,
+            self.weights_need_gradient,
+            source,
+            *others,
+        )
+
 
 def look_up(
-    handle: Tensor,
-    lookup: Lookup,
-    tensors: Tensors,
-    batch: Batch,
-    output_dtype: int,
-    output: Tensor | None,
-    needs_backward: bool,
+    handle: Tensor, engine: Engine, args: CallArgs, batch: Batch, output: Tensor | None
 ) -> Tensor:
-    source, weights = tensors.source, batch.sample_weights
+    source, weights = args.source, batch.per_sample_weights
     # The compiler does not notice that a parameter has been thawed, so each call decides anew.
-    may_train = lookup.optimizer != DENSE and torch.is_grad_enabled() and output_dtype != INT8
-    needs_backward, trains = needs_backward or may_train, source.requires_grad or may_train
+    may_train = not engine.is_dense and torch.is_grad_enabled() and args.output_dtype != INT8
+    needs_backward = needs_autograd(args.output_dtype, source, weights, output) or may_train
     needs = (weights is not None and weights.requires_grad) if needs_backward else None
-    arguments = _Arguments(lookup, tensors, batch, output_dtype, needs, trains)
+    traced = _Traced(args, batch, engine.is_dense, needs, source.requires_grad or may_train)
     if needs_backward:
-        return _CompiledLookup.apply(arguments, handle, source, weights, output)
-    result, _ = _call_forward(arguments, handle.detach(), source, output)
+        return _CompiledLookup.apply(traced, handle, source, weights, output)
+    result, _ = traced.forward(handle.detach(), source, output)
     return result if output is None else output
-
-
-def _call_forward(
-    arguments: _Arguments, handle: Tensor, source: Tensor, output: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    lookup, tensors, batch, output_dtype, weights_need_gradient, _ = arguments
-    return torch.ops.serrate._embedding_forward__compiled.default(
-        *(handle, lookup.features, lookup.shape, source, *tensors[1:], *batch[:-1]),
-        *(output_dtype, output, weights_need_gradient),
-    )
 
 
 class _CompiledLookup(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        arguments: _Arguments,
+        traced: _Traced,
         handle: Tensor,
         source: Tensor,
         weights: Tensor | None,
         output: Tensor | None,
     ) -> Tensor:
-        result, ticket = _call_forward(arguments, handle, source, output)
-        is_dense = arguments.lookup.optimizer == DENSE
-        ctx.trains, ctx.is_placed = arguments.trains, output is not None
-        ctx.tables_shape = list(source.shape) if is_dense and arguments.trains else None
+        result, ticket = traced.forward(handle, source, output)
+        ctx.trains, ctx.is_placed = traced.trains, output is not None
+        ctx.tables_shape = list(source.shape) if traced.is_dense and traced.trains else None
         ctx.tables_dtype = source.dtype
-        ctx.num_weights = arguments.batch.ids.numel() if arguments.weights_need_gradient else None
+        ctx.num_weights = traced.batch.indices.numel() if traced.weights_need_gradient else None
         # This lets autograd notice if an optimizer changes the rows in the meantime.
-        rows = source if is_dense and arguments.weights_need_gradient else None
+        rows = source if traced.is_dense and traced.weights_need_gradient else None
         ctx.save_for_backward(ticket, rows)
         if output is None:
             return result
@@ -121,24 +122,21 @@ class _CompiledLookup(torch.autograd.Function):
         )
 
 
-def _forward(
-    handle: Tensor,
-    features: Tensor,
-    shape: Sequence[int],
-    source: Tensor,
-    buffers: list[Tensor],
-    step_count: Tensor | None,
-    fault_count: Tensor,
-    *rest: Any,
-) -> tuple[Tensor, Tensor]:
-    *fields, output_dtype, output, weights_need_gradient = rest
-    batch = Batch._make((*fields, output is not None))
-    lookup = _named[int(handle.item())]
-    call = Call(lookup, Tensors(source, buffers, step_count, fault_count)).begin()
-    result, ticket = call.forward(batch, output_dtype, output), _name_of(call)
+_STRUCTURES = Batch, LayoutArgs, Parts
+
+
+def _forward(*flat: Any) -> tuple[Tensor, Tensor]:
+    batch, layout, parts, handle, output, weights_need_gradient, *others = regroup(
+        _STRUCTURES, flat
+    )
+    call = Call(_named[int(handle.item())], CallArgs(layout, parts, *others)).begin()
+    result, ticket = call.forward(batch, output), _name_of(call)
     if weights_need_gradient is not None:
         # Compiled code reuses the memory of whatever it has handed to an op.
-        call.batch = batch.cloned()
+        call.batch = Batch.of([*map(_clone, batch.tensors())], batch.scalars())
+        call.args = call.args._replace(
+            feature_requires_grad=_clone(call.args.feature_requires_grad)
+        )
         call.prepare_backward(call.batch, weights_need_gradient)
         # PyTorch keeps a storage's attributes for as long as any tensor uses it.
         vars(ticket.untyped_storage()).update(call=call)
@@ -147,25 +145,21 @@ def _forward(
     return result, ticket
 
 
+def _clone(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.clone()
+
+
 def _are_saved_tensors_offloaded() -> bool:
     """Activation checkpointing has hooks too, but gets a new ticket when it repeats the call."""
     hooks = saved_tensor_hooks()
     return hooks is not None and getattr(hooks[0], "__module__", "") != "torch.utils.checkpoint"
 
 
-def _fake_forward(
-    handle: Tensor,
-    features: Tensor,
-    shape: Sequence[int],
-    source: Tensor,
-    buffers: list[Tensor],
-    step_count: Tensor | None,
-    fault_count: Tensor,
-    *rest: Any,
-) -> tuple[Tensor, Tensor]:
-    ids, offsets, segments, size, *_, output_dtype, output, _ = rest
-    layout, size = (buffers[0], features, shape), size if output is None else 0
-    return fake_result(*layout, ids, offsets, segments, output_dtype, size), handle.new_empty(1)
+def _fake_forward(*flat: Any) -> tuple[Tensor, Tensor]:
+    batch, layout, parts, handle, _, _, *others = regroup(_STRUCTURES, flat)
+    dtype = CallArgs(layout, parts, *others).output_dtype
+    output = output_like(batch, layout.dim_offsets, layout.total_dim, layout.max_dim, dtype)
+    return output, handle.new_empty(1)
 
 
 def _backward(
@@ -183,13 +177,13 @@ def _backward(
         _offloaded.remove(call)
     if rows is not None:
         # A dense table may be a result of the graph, whose first memory has been reused.
-        call.tensors = call.tensors._replace(buffers=[rows, rows])
+        call.weights = Weights(rows, rows)
     accumulator = None
-    if call.lookup.optimizer != DENSE and call.tensors.source.requires_grad:
+    if not call.engine.is_dense and call.args.source.requires_grad:
         gradient = gradient.clone()
         # This turns autograd on, wherever the graph has turned it off.
         with torch.inference_mode(False):
-            accumulator = get_gradient_edge(call.tensors.source).node
+            accumulator = get_gradient_edge(call.args.source).node
     of_tables, of_weights = call.backward(
         gradient, call.batch, trains, accumulator, num_weights is not None
     )
@@ -225,11 +219,14 @@ def _define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -
 
 
 _define(
-    "_embedding_forward__compiled(Tensor handle, Tensor features, int[] shape, Tensor source, "
-    "Tensor[] buffers, Tensor? iter, Tensor(a!) warning, Tensor indices, Tensor offsets, "
-    "Tensor[] segments, SymInt vbe_output_size, Tensor? per_sample_weights, "
-    "Tensor? feature_requires_grad, SymInt? total_unique_indices, int output_dtype, "
-    "Tensor(b!)? vbe_output, bool? weights_need_gradient) -> (Tensor, Tensor)",
+    "_embedding_forward__compiled(Tensor indices, Tensor offsets, Tensor? per_sample_weights, "
+    "Tensor? first_bags, Tensor? output_starts, SymInt output_size, bool is_placed, "
+    "int pooling_mode, bool reports_faults, Tensor descriptors, Tensor dim_offsets, int precision, "
+    "int total_dim, int max_dim, int num_rows, bool is_in_fours, Tensor dev_weights, "
+    "Tensor uvm_weights, Tensor? dev_momentum1, Tensor? uvm_momentum1, Tensor? dev_momentum2, "
+    "Tensor? uvm_momentum2, Tensor handle, Tensor(a!)? vbe_output, bool? weights_need_gradient, "
+    "Tensor source, Tensor? step_count, Tensor(b!) fault_count, int output_dtype, "
+    "Tensor? feature_requires_grad, SymInt? total_unique_indices) -> (Tensor, Tensor)",
     _forward,
     _fake_forward,
 )
@@ -240,3 +237,4 @@ _define(
     _backward,
     _fake_backward,
 )
+check_fields("_embedding_forward__compiled", _STRUCTURES)

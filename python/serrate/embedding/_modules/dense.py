@@ -1,33 +1,50 @@
 """The module whose tables are an ordinary parameter."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
+from operator import index
 
 import torch
 from torch import Tensor, nn
 
-from serrate.embedding._modules import storage
+from serrate.embedding._modules.arguments import checked_map
 from serrate.embedding._modules.base import EmbeddingModule, default_device
-from serrate.embedding._modules.enums import (
+from serrate.embedding._modules.layout import Layout, TablesConfig
+from serrate.embedding._modules.offered import FLOATS, refuse, refuse_unless
+from serrate.embedding._modules.ops import Parts
+from serrate.embedding._modules.portable import StoredTables
+from serrate.embedding._modules.portable import look_up as look_up_portably
+from serrate.embedding._modules.state import register
+from serrate.embedding._modules.variable_batch import lay_out_segments
+from serrate.embedding.enums import (
     BoundsCheckMode,
     EmbeddingLocation,
     PoolingMode,
     SparseType,
 )
-from serrate.embedding._modules.layout import Layout, Part
-from serrate.embedding._modules.lookup import Lookup, Tensors
-from serrate.embedding._modules.offered import FLOATS, refuse, refuse_unless
-from serrate.embedding._modules.portable import PortableLookup
-from serrate.embedding._modules.portable import look_up as look_up_portably
-from serrate.embedding._modules.segments import lay_out_segments
 
 
 class DenseTableBatchedEmbeddingBagsCodegen(EmbeddingModule):
     """Many embedding tables in one flat parameter, `weights`, for any PyTorch optimizer.
 
-    `embedding_specs` has the `(rows, dim)` of each table. `docs/training.md` has the rest.
+    The weights start as standard normal values, and `backward` gives them a dense gradient.
+
+    Args:
+        embedding_specs: The `(rows, dim)` of each table.
+        feature_table_map: Each feature's table. By default, feature `i` has table `i`.
+        weights_precision: FP32, FP16 or BF16.
+        pooling_mode: What a lookup makes of the rows of a bag.
+        use_cpu: Whether the tables are on the CPU, and not on the current GPU.
+        output_dtype: FP32, FP16, BF16, or INT8 for a pooled output without a gradient.
+
+    Example:
+        >>> from serrate.embedding import DenseTableBatchedEmbeddingBagsCodegen
+        >>> tables = DenseTableBatchedEmbeddingBagsCodegen([(10, 4), (20, 2)], use_cpu=True)
+        >>> tables(torch.tensor([1, 2, 19]), torch.tensor([0, 2, 3])).shape
+        torch.Size([1, 6])
     """
 
-    _portable: PortableLookup
+    weights: nn.Parameter
+    _stored_tables: StoredTables
 
     def __init__(
         self,
@@ -40,26 +57,23 @@ class DenseTableBatchedEmbeddingBagsCodegen(EmbeddingModule):
         use_mtia: bool = False,
     ) -> None:
         refuse(use_mtia=use_mtia)
-        precision = SparseType(weights_precision)
-        refuse_unless("weights_precision", precision, FLOATS)
-        layout = Layout(embedding_specs, feature_table_map, pooling_mode)
-        placements = [EmbeddingLocation.DEVICE] * len(layout.rows)
-        part = Part.of("weights", precision.as_dtype(), layout, placements)
-        device = default_device(use_cpu)
-        super().__init__(layout, [part], SparseType(output_dtype), BoundsCheckMode.WARNING, device)
-
-        self.embedding_specs = embedding_specs
-        self.use_cpu, self.use_mtia = use_cpu, False
-        size = part.sizes["weights_dev"]
-        self.weights_physical_offsets = [*part.offsets, size]
-        self.weights = nn.Parameter(torch.randn(size, dtype=part.dtype, device=device))
-        self._describe("D_offsets", layout.dim_offsets, torch.int32)
-        self._describe("feature_dims", layout.feature_dims)
-        self._describe(
-            "hash_size_cumsum", [*layout.per_feature(layout.first_rows), self.total_hash_size]
+        refuse_unless("weights_precision", SparseType(weights_precision), FLOATS)
+        config = TablesConfig(
+            specs=[
+                (index(rows), index(dim), EmbeddingLocation.DEVICE) for rows, dim in embedding_specs
+            ],
+            feature_table_map=checked_map(feature_table_map),
+            precision=SparseType(weights_precision),
+            pooling_mode=PoolingMode(pooling_mode),
+            bounds_check_mode=BoundsCheckMode.WARNING,
         )
-        self._describe("weights_offsets", layout.per_feature(part.offsets))
-        self._add_zeros("bounds_check_warning", 1, is_saved=False)
+        super().__init__(Layout(config), SparseType(output_dtype), default_device(use_cpu))
+
+        self.embedding_specs, self.use_cpu, self.use_mtia = embedding_specs, use_cpu, False
+        (part,) = self._layout.parts
+        self.weights_physical_offsets = [*part.starts, part.device_size]
+        for slot in self._state.slots.values():
+            register(self, slot, self.current_device)
         self._settle()
 
     def forward(
@@ -73,40 +87,18 @@ class DenseTableBatchedEmbeddingBagsCodegen(EmbeddingModule):
         """Returns `[B, total_D]`; `[N, D]` if unpooled; and 1-D if the batch size varies."""
         sizes = batch_size_per_feature_per_rank
         if torch.jit.is_scripting():  # type: ignore[attr-defined]
-            weights = self.weights
             return look_up_portably(
-                self._portable,
-                weights,
-                [weights, weights],
+                self._stored_tables,
+                Parts(self.weights, self.weights, None, None, None, None),
+                lay_out_segments(offsets, sizes, self._feature_dims, self._is_pooled),
+                self.weights,
                 None,
                 self.bounds_check_warning,
                 indices,
                 offsets,
-                lay_out_segments(offsets, sizes, self._feature_dims, self._is_pooled),
                 per_sample_weights if self._is_pooled else None,
                 feature_requires_grad,
                 None,
                 self.output_dtype,
             )
         return self._look_up(indices, offsets, per_sample_weights, feature_requires_grad, sizes)
-
-    def split_embedding_weights(self) -> list[Tensor]:
-        return storage.split(self._parts[0], lambda name: self.weights)
-
-    def _tensors(self) -> Tensors:
-        weights = self._tensor("weights")
-        return Tensors(weights, [weights, weights], None, self._tensor("bounds_check_warning"))
-
-    def _table_names(self) -> list[str]:
-        return ["weights"]
-
-    def _new_lookup(self) -> Lookup:
-        lookup = super()._new_lookup()
-        # There it costs no wait, so a bad id raises as in `nn.EmbeddingBag`.
-        lookup.is_fatal |= self.current_device.type == "cpu" and lookup.faults is not None
-        return lookup
-
-    def _initialise(self, names: Collection[str]) -> None:
-        super()._initialise([name for name in names if name != "weights"])
-        if "weights" in names:
-            self.weights.detach().normal_()

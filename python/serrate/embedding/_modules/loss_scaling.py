@@ -26,7 +26,7 @@ class LossScale:
         self.factor = factor
         #: Whether a table's gradient has overflowed since the scaler's last update.
         self._overflow = torch.zeros_like(factor)
-        #: With several ranks: the factor at which that happened last, and the last one passed on.
+        #: Several ranks also need the factor at which that happened, and the last one passed on.
         self._overflowed_at, self._passed_on = torch.zeros_like(factor), torch.zeros_like(factor)
 
     @torch.no_grad()
@@ -42,7 +42,7 @@ class LossScale:
         return copies, overflow > 0
 
     def begin_backward(self, gradient: Tensor) -> Tensor:
-        """A hook on the scaled loss."""
+        """This is a hook on the scaled loss."""
         backward_pass = BackwardPass.current()
         is_first = backward_pass.scale is None
         if not is_first and backward_pass.scale is not self:
@@ -51,7 +51,7 @@ class LossScale:
         return self._passing_on_overflow(gradient) if is_first and _has_peers() else gradient
 
     def report_to(self, scaler: Any) -> None:
-        """Otherwise an overflow in the tables alone would stop their training for good."""
+        """Lowers the scale, or an overflow in the tables alone would stop their training."""
         if _has_peers():
             self._overflowed_at.copy_(self._overflowed_at.where(self._overflow == 0, self.factor))
         elif optimizer_states_of(scaler) and id(self) not in optimizer_states_of(scaler):
@@ -85,7 +85,7 @@ def _has_peers() -> bool:
 
 @cache
 def follow_grad_scalers() -> None:
-    """Of every class, since FSDP's and others' do not call their base's methods."""
+    """Wraps every class of scaler, since FSDP's and others' do not call their base's methods."""
 
     def wrap(kind: type[GradScaler]) -> None:
         for name, wrapper in (("scale", _marking), ("update", _reporting)):

@@ -1,12 +1,18 @@
-"""Refuses, by name, the options of FBGEMM's modules that ours lack."""
+"""Refuses bad arguments as FBGEMM's modules do, and by name the options that ours lack."""
 
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from serrate.embedding._modules.enums import SparseType
+from serrate.embedding.enums import SparseType
 
 FLOATS = SparseType.FP32, SparseType.FP16, SparseType.BF16
+
+
+def require(condition: bool, message: str) -> None:
+    """FBGEMM's callers expect an AssertionError, and `python -O` would drop an `assert`."""
+    if not condition:
+        raise AssertionError(message)
 
 
 def refuse(**options: object) -> None:

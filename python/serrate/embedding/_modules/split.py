@@ -1,67 +1,81 @@
 """The module whose backward pass updates its tables."""
 
+import logging
 import os
-import pickle
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from multiprocessing.reduction import ForkingPickler
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
-from serrate.embedding._modules import allocation, storage, wrappers
-from serrate.embedding._modules.alarm import Alarm
-from serrate.embedding._modules.base import default_device
-from serrate.embedding._modules.cache import LOCK
+from serrate._native import embedding as native
+from serrate.embedding._modules import allocation, arguments, sharing, storage, wrappers
+from serrate.embedding._modules.base import EmbeddingModule, default_device
 from serrate.embedding._modules.cache_plan import CacheOptions
-from serrate.embedding._modules.caching import CachingModule
-from serrate.embedding._modules.enums import (
+from serrate.embedding._modules.layout import Layout, TablesConfig
+from serrate.embedding._modules.loss_scaling import follow_grad_scalers
+from serrate.embedding._modules.offered import refuse, refuse_unless, require
+from serrate.embedding._modules.ops import Parts
+from serrate.embedding._modules.optimizers import FusedOptimizer, OptimizerArgs
+from serrate.embedding._modules.portable import StoredTables
+from serrate.embedding._modules.portable import look_up as look_up_portably
+from serrate.embedding._modules.slots import slots_of
+from serrate.embedding._modules.state import Slot, register, tensor_of
+from serrate.embedding._modules.tracing import is_making_a_program, is_repeated_pass, uncompiled
+from serrate.embedding._modules.variable_batch import lay_out_segments
+from serrate.embedding._modules.watched import watch
+from serrate.embedding.enums import (
     BoundsCheckMode,
     CacheAlgorithm,
+    ComputeDevice,
     EmbeddingLocation,
     EmbOptimType,
     PoolingMode,
+    RecordCacheMetrics,
     SparseType,
+    UVMCacheStatsIndex,
     WeightDecayMode,
 )
-from serrate.embedding._modules.layout import Layout, Part, require
-from serrate.embedding._modules.lookup import Lookup, Tensors
-from serrate.embedding._modules.loss_scaling import follow_grad_scalers
-from serrate.embedding._modules.offered import refuse, refuse_unless
-from serrate.embedding._modules.ops import is_repeated_pass
-from serrate.embedding._modules.optimizers import (
-    DEFAULT_MOMENTUM,
-    OPTIMIZERS,
-    OptimizerArgs,
-    Settings,
-    refuse_dropped,
-    without_dropped,
-)
-from serrate.embedding._modules.placement import Spec, locations_of, parts_of
-from serrate.embedding._modules.portable import PortableLookup
-from serrate.embedding._modules.portable import look_up as look_up_portably
-from serrate.embedding._modules.segments import lay_out_segments
-from serrate.embedding._modules.tracing import is_making_a_program, uncompiled
-from serrate.embedding._modules.watched import unwatched, watch
-from serrate.embedding._ops.int8 import RANGE_BYTES
 
-_DECAY_MODES = WeightDecayMode.NONE, WeightDecayMode.L2, WeightDecayMode.DECOUPLE
 #: FBGEMM's buffers for streaming, which we lack. Its checkpoints had them until version 1.7.
-_STREAMING_BUFFERS = (
-    *("res_indices", "res_weights", "res_identities", "res_runtime_meta"),
-    *("res_count", "res_copy_done"),
-)
+STREAMING_BUFFERS = {
+    "res_indices",
+    "res_weights",
+    "res_identities",
+    "res_runtime_meta",
+    "res_count",
+    "res_copy_done",
+}
 
 
 class DoesNotHavePrefix(Exception):
     """The module's optimizer lacks the state that was asked for."""
 
 
-class SplitTableBatchedEmbeddingBagsCodegen(CachingModule):
+class SplitTableBatchedEmbeddingBagsCodegen(EmbeddingModule):
     """Many embedding tables with a fused optimizer: `backward` updates them, and leaves no `.grad`.
 
-    `embedding_specs` has the `(rows, dim, EmbeddingLocation, ComputeDevice)` of each table. Weights
-    and states start at zero. The arguments are FBGEMM's, and `docs/training.md` explains them.
+    The weights and the states start at zero. The arguments are FBGEMM's, and these are the main
+    ones. `docs/training.md` explains the optimizers', and `docs/cache.md` the row cache's.
+
+    Args:
+        embedding_specs: The `(rows, dim, EmbeddingLocation, ComputeDevice)` of each table.
+        feature_table_map: Each feature's table. By default, feature `i` has table `i`.
+        weights_precision: FP32, FP16, BF16 or INT8.
+        output_dtype: One of the same four. An INT8 output is pooled, and has no gradient.
+        optimizer: The fused optimizer. With `NONE`, the weights get a sparse gradient instead.
+        pooling_mode: What a lookup makes of the rows of a bag.
+        bounds_check_mode: What an id outside its table leads to.
+
+    Example:
+        >>> from serrate.embedding import *
+        >>> on_cpu = EmbeddingLocation.HOST, ComputeDevice.CPU
+        >>> tables = SplitTableBatchedEmbeddingBagsCodegen([(3, 2, *on_cpu)], learning_rate=0.5)
+        >>> tables(torch.tensor([2, 2]), torch.tensor([0, 2])).sum().backward()
+        >>> tables.split_embedding_weights()[0].tolist()
+        [[0.0, 0.0], [0.0, 0.0], [-1.0, -1.0]]
     """
 
     iter: Tensor
@@ -76,21 +90,24 @@ class SplitTableBatchedEmbeddingBagsCodegen(CachingModule):
     weights_host: Tensor
     weights_placements: Tensor
     weights_uvm: Tensor
-    _portable: PortableLookup
-    _frozen_tables: frozenset[int] = frozenset()
+    placeholder_autograd_tensor: nn.Parameter
+    if TYPE_CHECKING:
+        # TorchScript would try to compile the class.
+        _optimizer: FusedOptimizer
+    _stored_tables: StoredTables
     __jit_unused_properties__ = (
-        *CachingModule.__jit_unused_properties__,
+        *EmbeddingModule.__jit_unused_properties__,
         *("bounds_check_mode_int", "learning_rate_tensor", "optimizer_args"),
         *("stochastic_rounding", "weight_decay_mode"),
     )
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        ForkingPickler.register(cls, _reduce_for_another_process)
+        ForkingPickler.register(cls, sharing.reduce_for_another_process)
 
     def __init__(
         self,
-        embedding_specs: Sequence[Spec],
+        embedding_specs: Sequence[tuple[int, int, EmbeddingLocation, ComputeDevice]],
         feature_table_map: Sequence[int] | None = None,
         cache_algorithm: CacheAlgorithm = CacheAlgorithm.LRU,
         cache_load_factor: float = 0.2,
@@ -109,7 +126,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(CachingModule):
         max_norm: float = 0.0,
         learning_rate: float = 0.01,
         eps: float = 1.0e-8,
-        momentum: float = DEFAULT_MOMENTUM,
+        momentum: float = arguments.DEFAULT_MOMENTUM,
         weight_decay: float = 0.0,
         weight_decay_mode: WeightDecayMode = WeightDecayMode.NONE,
         eta: float = 0.001,
@@ -161,93 +178,95 @@ class SplitTableBatchedEmbeddingBagsCodegen(CachingModule):
         )
         for dtype in (optimizer_state_dtypes or {}).values():
             refuse_unless("optimizer_state_dtypes", SparseType(dtype), [SparseType.FP32])
-        decay_mode = WeightDecayMode(weight_decay_mode)
-        refuse_unless("weight_decay_mode", decay_mode, _DECAY_MODES)
-        _check_index_type("embedding_table_index_type", embedding_table_index_type)
-        _check_index_type("embedding_table_offset_type", embedding_table_offset_type)
-
-        layout = Layout([spec[:2] for spec in embedding_specs], feature_table_map, pooling_mode)
-        locations = locations_of(embedding_specs)
-        precision, optimizer = SparseType(weights_precision), EmbOptimType(optimizer)
-        parts = parts_of(layout, locations, precision, optimizer, uvm_non_rowwise_momentum)
-        use_cpu = locations[0] == EmbeddingLocation.HOST
-        usable = [part.name for part in parts if use_cpu]
+        arguments.check_index_type("embedding_table_index_type", embedding_table_index_type)
+        arguments.check_index_type("embedding_table_offset_type", embedding_table_offset_type)
+        optimizer = EmbOptimType(optimizer)
+        config = TablesConfig(
+            specs=arguments.checked_specs(embedding_specs),
+            feature_table_map=arguments.checked_map(feature_table_map),
+            precision=SparseType(weights_precision),
+            pooling_mode=PoolingMode(pooling_mode),
+            bounds_check_mode=BoundsCheckMode(
+                int(os.environ.get("FBGEMM_TBE_BOUNDS_CHECK_MODE", bounds_check_mode))
+            ),
+            optimizer=optimizer,
+            states_on_host=bool(uvm_non_rowwise_momentum),
+            enforce_hbm=bool(enforce_hbm),
+        )
+        arguments.check_optimizer(config)
+        layout, preallocated = Layout(config), preallocated_host_buffers or {}
+        use_cpu = EmbeddingLocation.HOST in layout.parts[0].locations
+        usable = [part.name for part in layout.parts if use_cpu]
         require(
-            set(preallocated_host_buffers or ()) <= set(usable),
+            set(preallocated) <= set(usable),
             f"preallocated_host_buffers must name only {usable} for these tables and this "
-            f"optimizer, got {list(preallocated_host_buffers or ())}",
+            f"optimizer, got {list(preallocated)}",
         )
-        mode = BoundsCheckMode(
-            int(os.environ.get("FBGEMM_TBE_BOUNDS_CHECK_MODE", bounds_check_mode))
-        )
-        if momentum is DEFAULT_MOMENTUM:
-            momentum = 0.0 if optimizer == EmbOptimType.EXACT_SGD else float(momentum)
         args = OptimizerArgs(
-            *(stochastic_rounding, gradient_clipping, max_gradient, max_norm, eps, beta1, beta2),
-            *(weight_decay, int(decay_mode), eta, momentum),
+            stochastic_rounding=stochastic_rounding,
+            gradient_clipping=gradient_clipping,
+            max_gradient=max_gradient,
+            max_norm=max_norm,
+            eps=eps,
+            beta1=beta1,
+            beta2=beta2,
+            weight_decay=weight_decay,
+            weight_decay_mode=int(weight_decay_mode),
+            eta=eta,
+            momentum=arguments.momentum_for(optimizer, momentum),
         )
-        refuse_dropped(optimizer, args)
+        cache = CacheOptions(
+            algorithm=cache_algorithm,
+            sets=cache_sets,
+            precision=cache_precision,
+            prefetch_pipeline=prefetch_pipeline,
+            load_factor=cache_load_factor,
+            reserved_memory=cache_reserved_memory,
+        )
         device = default_device(use_cpu) if device is None else torch.device(device)
-        super().__init__(layout, parts, SparseType(output_dtype), mode, device)
+        fused = FusedOptimizer(optimizer, learning_rate, args._asdict())
+        super().__init__(layout, SparseType(output_dtype), device, fused, cache)
 
         self.embedding_specs, self.table_names, self.use_cpu = embedding_specs, table_names, use_cpu
-        self.int8_emb_row_dim_offset = RANGE_BYTES
+        self.int8_emb_row_dim_offset = native.RANGE_BYTES
         self.optimizer, self.step = optimizer, 0
-        self._optimizer = OPTIMIZERS[optimizer]
-        self._settings = Settings(learning_rate, args, self.current_device)
-        places = "dev", "host" if use_cpu else "uvm"
-        self._buffer_names = [f"{part.name}_{place}" for part in parts for place in places]
-        self._register_state(enforce_hbm, preallocated_host_buffers or {})
-        cache = CacheOptions(
-            *(cache_algorithm, cache_load_factor, cache_sets, cache_reserved_memory),
-            *(cache_precision, prefetch_pipeline),
-        )
-        self._register_cache(cache, record_cache_metrics, gather_uvm_cache_stats)
+        self.cache_algorithm, self.prefetch_pipeline = cache_algorithm, prefetch_pipeline
+        self.record_cache_metrics = RecordCacheMetrics(*record_cache_metrics or (False, False))
+        self.gather_uvm_cache_stats = bool(gather_uvm_cache_stats)
+        self._printed_stats = [0] * len(UVMCacheStatsIndex)
+        self._register_tensors(preallocated)
         self._guard()
         self._settle()
+
+    def _register_tensors(self, preallocated: Mapping[str, Tensor]) -> None:
+        layout, device = self._layout, self.current_device
+        buffers: dict[str, Tensor] = {}
+        for part in layout.parts:
+            setattr(self, f"{part.name}_physical_placements", part.locations)
+            setattr(self, f"{part.name}_physical_offsets", part.starts)
+            buffers |= allocation.allocate(part, layout, device, preallocated.get(part.name))
+        by_feature = self.record_cache_metrics.record_tablewise_cache_miss
+        slots = [
+            *slots_of(layout),
+            Slot("table_wise_cache_miss", (len(layout.table_of) if by_feature else 0,)),
+        ]
+        if self.gather_uvm_cache_stats:
+            stats = Slot("uvm_cache_stats", (len(UVMCacheStatsIndex),))
+            slots += stats, stats._replace(name="local_uvm_cache_stats", dtype=torch.int32)
+        if self._cache:
+            plan = self._cache.plan
+            self.total_cache_hash_size, self.max_D_cache = plan.num_rows, plan.width
+            slots += plan.slots()
+        else:
+            slots.append(Slot("lxu_cache_weights", (0, 0), layout.parts[0].dtype))
+        for slot in slots:
+            register(self, slot, device, buffers.get(slot.name))
 
     def _guard(self) -> None:
         self._wrappers = wrappers.Wrappers()
         if self.optimizer != EmbOptimType.NONE:
             wrappers.guard(self)
         follow_grad_scalers()
-
-    def _register_state(self, enforce_hbm: bool, preallocated: Mapping[str, Tensor]) -> None:
-        """In the order of FBGEMM's `state_dict`."""
-        layout, device = self._layout, self.current_device
-        self.placeholder_autograd_tensor = nn.Parameter(
-            torch.zeros(0, dtype=torch.float32, device=device)
-        )
-        self._describe("D_offsets", layout.dim_offsets, torch.int32)
-        self._describe(
-            "hash_size_cumsum", [*layout.per_feature(layout.first_rows), self.total_hash_size]
-        )
-        self._describe("rows_per_table", layout.per_feature(layout.rows))
-        self._add_zeros("bounds_check_warning", 1)
-        self._describe("feature_dims", layout.feature_dims)
-        for part in self._parts:
-            self._register_part(
-                part, enforce_hbm and part.name != "momentum2", preallocated.get(part.name)
-            )
-        self._add_zeros("iter", 1, is_saved=self._optimizer.counts_steps)
-
-    def _register_part(self, part: Part, enforce_hbm: bool, preallocated: Tensor | None) -> None:
-        setattr(self, f"{part.name}_physical_placements", part.placements)
-        setattr(self, f"{part.name}_physical_offsets", part.offsets)
-        self._describe(f"{part.name}_offsets", self._layout.per_feature(part.offsets))
-        self._describe(
-            f"{part.name}_placements", self._layout.per_feature(part.placements), torch.int32
-        )
-        arguments = self.feature_table_map, self.current_device, enforce_hbm, preallocated
-        for name, buffer in allocation.allocate(part, *arguments).items():
-            if name.endswith("uvm") and not enforce_hbm:
-                self._buffers_on_host.append(name)
-            if self.optimizer == EmbOptimType.NONE and name == part.buffer_of(0):
-                self.register_parameter(name, nn.Parameter(buffer.view(-1, self.max_D)))
-            elif name.endswith("host") and len(buffer) > 0 and buffer.is_floating_point():
-                self.register_parameter(name, nn.Parameter(buffer))
-            else:
-                self.register_buffer(name, buffer)
 
     def forward(
         self,
@@ -267,27 +286,27 @@ class SplitTableBatchedEmbeddingBagsCodegen(CachingModule):
         if torch.jit.is_scripting():  # type: ignore[attr-defined]
             if vbe_output is not None:
                 raise NotImplementedError("vbe_output cannot be scripted. Leave it out")
-            source, buffers, step_count = self._scripted_tensors()
+            parts, source, step_count = self._scripted_tensors()
             return look_up_portably(
-                self._portable,
+                self._stored_tables,
+                parts,
+                lay_out_segments(offsets, sizes, self._feature_dims, self._is_pooled),
                 source,
-                buffers,
                 step_count,
                 self.bounds_check_warning,
                 indices,
                 offsets,
-                lay_out_segments(offsets, sizes, self._feature_dims, self._is_pooled),
                 per_sample_weights if self._is_pooled else None,
                 feature_requires_grad,
                 total_unique_indices,
                 self.output_dtype,
             )
+        if self._wrappers.are_any:
+            self._wrappers.check(self._trains() and torch.is_grad_enabled())
         look_up = self._look_up
         if not torch.compiler.is_compiling():
             vars(self)["step"] += not is_repeated_pass()
-        elif (
-            self._cache_plan or self.optimizer == EmbOptimType.NONE
-        ) and not is_making_a_program():
+        elif (self._cache is not None or self._engine.is_sparse) and not is_making_a_program():
             # A graph can hold neither a watched table nor a sparse gradient.
             look_up = uncompiled(look_up)
         return look_up(
@@ -301,20 +320,38 @@ class SplitTableBatchedEmbeddingBagsCodegen(CachingModule):
             vbe_output_offsets,
         )
 
-    def split_embedding_weights(self) -> list[Tensor]:
-        self._prepare_for_writes()
-        return storage.split(self._parts[0], self._tensor)
+    def _scripted_tensors(self) -> tuple[Parts, Tensor, Tensor | None]:
+        """Returns the parts, the source and the step count. TorchScript needs literal names."""
+        host = self.weights_host if self.use_cpu else self.weights_uvm
+        first: list[Tensor | None] = [None, None]
+        second: list[Tensor | None] = [None, None]
+        step_count: Tensor | None = None
+        if hasattr(self, "momentum1_dev"):
+            first[0] = self.momentum1_dev
+            first[1] = self.momentum1_host if self.use_cpu else self.momentum1_uvm
+        if hasattr(self, "momentum2_dev"):
+            second[0] = self.momentum2_dev
+            second[1] = self.momentum2_host if self.use_cpu else self.momentum2_uvm
+            # The optimizers with two states are those that count steps.
+            step_count = self.iter
+        source: Tensor = self.placeholder_autograd_tensor
+        if self._stored_tables.optimizer == "NONE":
+            source = host if self.use_cpu else self.weights_dev
+        parts = Parts(self.weights_dev, host, first[0], first[1], second[0], second[1])
+        return parts, source, step_count
+
+    # The optimizer.
 
     def split_optimizer_states(self) -> list[list[Tensor]]:
-        """For each table, views of its momentum1 and momentum2, if the optimizer has them."""
+        """Returns views of each table's momentum1 and momentum2, if the optimizer has them."""
         self._require_optimizer("optimizer states")
         self._prepare_for_writes()
-        states = [storage.split(part, self._tensor) for part in self._parts[1:]]
+        states = [storage.split(part, self._buffer_of_part) for part in self._layout.parts[1:]]
         return [list(of_table) for of_table in zip(*states, strict=True)]
 
     def get_optimizer_state(self) -> list[dict[str, Tensor]]:
-        """The same, under the names that PyTorch's optimizers use."""
-        names = self._optimizer.state_names
+        """Returns the same views, under the names that PyTorch's optimizers use."""
+        names = self._optimizer.kind.state_names
         if names is None:
             raise NotImplementedError(
                 f"Getting optimizer state {self.optimizer} is not implemented"
@@ -329,21 +366,21 @@ class SplitTableBatchedEmbeddingBagsCodegen(CachingModule):
         return buffer
 
     def get_states(self, prefix: str) -> tuple[Tensor, ...]:
-        """The dev, host and uvm buffers of `weights` or a momentum, and the tables' places."""
+        """Returns a part's dev, host and uvm buffers, and its tables' placements and offsets."""
         self._prepare_for_writes()
-        for part in self._parts:
+        for part in self._layout.parts:
             if part.name == prefix:
-                placements = torch.tensor(part.placements, dtype=torch.int32, device="cpu")
-                offsets = torch.tensor(part.offsets, device="cpu")
+                placements = torch.tensor(part.locations, dtype=torch.int32, device="cpu")
+                offsets = torch.tensor(part.starts, device="cpu")
                 return *(getattr(self, name) for name in part.sizes), placements, offsets
         raise DoesNotHavePrefix(prefix)
 
     def get_all_states(self) -> list[tuple[Tensor, ...]]:
-        return [self.get_states(part.name) for part in self._parts]
+        return [self.get_states(part.name) for part in self._layout.parts]
 
     @property
     def learning_rate_tensor(self) -> Tensor:
-        return uncompiled(watch)(self._settings.learning_rate_tensor.detach(), self._settings)
+        return uncompiled(watch)(self._optimizer.learning_rate_tensor.detach(), self._optimizer)
 
     @learning_rate_tensor.setter
     def learning_rate_tensor(self, rate: Tensor) -> None:
@@ -351,13 +388,11 @@ class SplitTableBatchedEmbeddingBagsCodegen(CachingModule):
 
     @property
     def optimizer_args(self) -> OptimizerArgs:
-        return self._settings.args
+        return self._optimizer.args
 
     @optimizer_args.setter
     def optimizer_args(self, args: OptimizerArgs) -> None:
-        refuse_unless("weight_decay_mode", WeightDecayMode(args.weight_decay_mode), _DECAY_MODES)
-        refuse_dropped(self.optimizer, args)
-        self._settings.set_args(args)
+        self._optimizer.set_args(args)
 
     @property
     def stochastic_rounding(self) -> bool:
@@ -384,12 +419,12 @@ class SplitTableBatchedEmbeddingBagsCodegen(CachingModule):
         self.bounds_check_mode = BoundsCheckMode(mode)
 
     def get_learning_rate(self) -> float:
-        return self._settings.learning_rate()
+        return self._optimizer.learning_rate()
 
     def set_learning_rate(self, lr: float) -> None:
-        """For the steps whose forward pass is yet to run, those of a captured graph too."""
+        """Sets it for the steps whose forward pass is yet to run, those of a captured graph too."""
         self._require_optimizer("learning rate")
-        self._settings.set_learning_rate(lr)
+        self._optimizer.set_learning_rate(lr)
 
     def update_hyper_parameters(self, params_dict: Mapping[str, float]) -> None:
         self._require_optimizer("hyper-parameters")
@@ -419,7 +454,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(CachingModule):
         List `buffer_ids[i]` of `pruned_indices` has rows of feature `logical_table_ids[i]`.
         """
         self._require_optimizer("embedding weight momentum")
-        # With any optimizer, because TorchRec goes on to write those rows through an old view.
+        # Any optimizer needs this, as TorchRec goes on to write those rows through an old view.
         self._prepare_for_writes()
         if self.optimizer != EmbOptimType.EXACT_ROWWISE_ADAGRAD:
             return
@@ -435,8 +470,8 @@ class SplitTableBatchedEmbeddingBagsCodegen(CachingModule):
                     f"pruned_indices must be below table {table}'s {num_rows} rows, "
                     f"got {int(bad[0])}"
                 )
-        for part in self._parts:
-            tables = storage.split(part, self._tensor)
+        for part in self._layout.parts:
+            tables = storage.split(part, self._buffer_of_part)
             for table, rows in pruned:
                 tables[table].index_fill_(0, rows.to(self.current_device), 0)
 
@@ -444,115 +479,112 @@ class SplitTableBatchedEmbeddingBagsCodegen(CachingModule):
         if self.optimizer == EmbOptimType.NONE:
             raise NotImplementedError(f"Using the {what} is not supported for {self.optimizer}")
 
-    def _prepare_for_writes(self) -> None:
+    # The row cache.
+
+    def prefetch(
+        self,
+        indices: Tensor,
+        offsets: Tensor,
+        forward_stream: object = None,
+        batch_size_per_feature_per_rank: list[list[int]] | None = None,
+    ) -> None:
+        """Fetches a batch's rows on the current stream, so that its forward pass need not.
+
+        Whatever streams the passes run on wait for it, so `forward_stream` is not needed.
+        """
+        if self._cache is not None:
+            uncompiled(self._prefetch)(indices, offsets, batch_size_per_feature_per_rank)
+
+    def _prefetch(self, ids: Tensor, offsets: Tensor, batch_sizes: list[list[int]] | None) -> None:
         if not self._is_settled:
-            self._adopt()
-        self._shared_lookup.history.keep_rows()
-        self.flush()
+            self._settle_for_a_call()
+        if (cache := (engine := self._engine).cache) is not None:
+            cache.check_is_bound_to(partial(tensor_of, self))
+            cache.prefetch(
+                engine.batch_of(ids, offsets, None, engine.segments_of(offsets, batch_sizes))
+            )
 
-    def _set_trainable(self, tables: Collection[int], is_trainable: bool) -> None:
-        """For TorchRec, which shows each table as a parameter of its own."""
-        frozen = self._frozen_tables
-        self._frozen_tables = frozen.difference(tables) if is_trainable else frozen.union(tables)
-        if self._frozen_tables != frozen:
-            self._shared_lookup.is_trained = self._is_trained()
+    def flush(self) -> None:
+        """Writes back the cached rows that have changed, and empties the cache."""
+        self._flush()
 
-    def _is_trained(self) -> Tensor | None:
-        is_trained = [table not in self._frozen_tables for table in self.feature_table_map]
-        if all(is_trained):
-            return None
-        return torch.tensor(is_trained, dtype=torch.int32, device=self.current_device)
+    def reset_cache_states(self) -> None:
+        """Flushes, and also forgets how often each row was used."""
+        if self._cache:
+            self._cache.flush()
+            self._cache.forget_counts()
 
-    def _tensors(self) -> Tensors:
-        buffers = [self._tensor(name) for name in self._buffer_names]
-        if self._cache is not None and not is_making_a_program():
-            self._cache.check_is_bound_to(self._tensor)
-            buffers = [unwatched(buffer) for buffer in buffers]
-        if self._optimizer.code == 0:
-            source = buffers[int(self.use_cpu)]
-        else:
-            source = self._tensor("placeholder_autograd_tensor")
-            if storage.is_frozen(buffers[1]) and not torch.compiler.is_dynamo_compiling():
-                source = source.detach()
-        if self._wrappers.are_any:
-            self._wrappers.check(source.requires_grad and torch.is_grad_enabled())
-        count = self._tensor("iter") if self._optimizer.counts_steps else None
-        return Tensors(source, buffers, count, self._tensor("bounds_check_warning"))
+    def get_cache_miss_counter(self) -> Tensor:
+        """Returns the number of batches that had a miss, and of their distinct misses."""
+        if self._cache is None:
+            return torch.zeros(2, dtype=torch.int64, device=self.current_device)
+        return self._counts("cache_miss_counter")
 
-    def _scripted_tensors(self) -> tuple[Tensor, list[Tensor], Tensor | None]:
-        """As `_tensors`. TorchScript can only look up names that are spelled out."""
-        buffers = [self.weights_dev, self.weights_host if self.use_cpu else self.weights_uvm]
-        if hasattr(self, "momentum1_dev"):
-            buffers += [
-                self.momentum1_dev,
-                self.momentum1_host if self.use_cpu else self.momentum1_uvm,
-            ]
-        if hasattr(self, "momentum2_dev"):
-            buffers += [
-                self.momentum2_dev,
-                self.momentum2_host if self.use_cpu else self.momentum2_uvm,
-            ]
-        is_fused = self._portable.optimizer != 0
-        source = self.placeholder_autograd_tensor if is_fused else buffers[int(self.use_cpu)]
-        # The optimizers with two states are those that count steps.
-        return source, buffers, self.iter if hasattr(self, "momentum2_dev") else None
+    def get_table_wise_cache_miss(self) -> Tensor:
+        """Returns the number of each feature's distinct misses."""
+        return self._counts("table_wise_cache_miss")
 
-    def _table_names(self) -> list[str]:
-        return _filled(self._parts[0]) or ["weights_dev"]
+    def get_uvm_cache_stats(self, use_local_cache: bool = False) -> Tensor:
+        """Returns the totals, or the last batch's counts, by `UVMCacheStatsIndex`."""
+        require(
+            self.gather_uvm_cache_stats,
+            "gather_uvm_cache_stats should be set to true to access uvm cache stats.",
+        )
+        return self._counts("local_uvm_cache_stats" if use_local_cache else "uvm_cache_stats")
 
-    def _learned_names(self) -> list[str]:
-        states = [name for part in self._parts[1:] for name in _filled(part)]
-        return [*self._table_names(), *states, *["iter"] * self._optimizer.counts_steps]
+    def reset_uvm_cache_stats(self) -> None:
+        self.get_uvm_cache_stats().zero_()
+        self.get_uvm_cache_stats(use_local_cache=True).zero_()
+        self._printed_stats = [0] * len(UVMCacheStatsIndex)
 
-    def _new_lookup(self) -> Lookup:
-        lookup = super()._new_lookup()
-        lookup.optimizer, lookup.settings = self._optimizer.code, self._settings
-        lookup.cache, lookup.is_trained = self._cache, self._is_trained()
-        if self.optimizer == EmbOptimType.NONE:
-            lookup.lost_rows = Alarm(self.current_device)
-        return lookup
+    def print_uvm_cache_stats(self, use_local_cache: bool = False) -> None:
+        """Logs the means per batch since it last did so, or the last batch's counts."""
+        counts = self.get_uvm_cache_stats(use_local_cache).tolist()
+        if not use_local_cache:
+            earlier, self._printed_stats = self._printed_stats, counts
+            counts = [now - then for now, then in zip(counts, earlier, strict=True)]
+        num_calls, *others = counts
+        names = [index.name.removeprefix("num_") for index in UVMCacheStatsIndex][1:]
+        means = {name: count / max(num_calls, 1) for name, count in zip(names, others, strict=True)}
+        logging.getLogger("serrate").info("uvm_cache_stats=%s", {"N_called": num_calls, **means})
 
-    def _initialise(self, names: Collection[str]) -> None:
-        super()._initialise(names)
-        for part in self._parts if allocation.replacement() else ():
-            if wanted := [name for name in _filled(part) if name in names]:
-                fresh = allocation.allocate(part, self.feature_table_map, torch.device("cpu"), True)
-                for name in wanted:
-                    self._tensor(name).detach().view(-1).copy_(fresh[name])
+    def _counts(self, name: str) -> Tensor:
+        """A prefetch on another stream may be adding to them."""
+        if self._cache:
+            self._cache.hand_over()
+        return tensor_of(self, name)
 
-    def _move_to(self, device: torch.device) -> None:
-        self._settings.move_to(device)
-        super()._move_to(device)
+    # What differs from the dense module when it is wrapped, moved, copied or loaded.
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        self._printed_stats = [0] * len(UVMCacheStatsIndex)
+
+    def _trains(self) -> bool:
+        return all(each.requires_grad for each in self._parameters.values() if each is not None)
 
     def _wrapped_by(self, wrapper: nn.Module | None) -> None:
         self._wrappers.add(wrapper)
-        self._wrappers.check(all(each.requires_grad for each in self.parameters(recurse=False)))
+        self._wrappers.check(self._trains())
 
     def _replicate_for_data_parallel(self) -> Any:
-        trains = self.placeholder_autograd_tensor.requires_grad and torch.is_grad_enabled()
-        if trains and self.optimizer != EmbOptimType.NONE:
+        if self._engine.is_fused and self._trains() and torch.is_grad_enabled():
             wrappers.refuse_replication("DataParallel")
-        replica = super()._replicate_for_data_parallel()
-        replica._is_settled, replica._cache = False, None
-        return replica
+        return super()._replicate_for_data_parallel()
 
     def __setattr__(self, name: str, value: Any) -> None:
         parameter = vars(self).get("_parameters", {}).get(name)
         if parameter is not None and self.optimizer != EmbOptimType.NONE:
             if wrappers.is_sharded(value):
                 self._wrapped_by(None)
-            # Whether a table is a parameter depends on its place, which a loader need not know.
+            # Whether a table is a parameter depends on its location, which a loader need not know.
             if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
                 value = nn.Parameter(value.detach(), parameter.requires_grad)
         super().__setattr__(name, value)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """`model.half()` must not cost the tables or their state any bits, so they only move."""
-        if self._is_private() and _shares_memory(fn):
-            raise RuntimeError(
-                "processes cannot share tables at MANAGED or MANAGED_CACHING, so each would train "
-                "a copy of its own. Put them at HOST or DEVICE"
-            )
+        sharing.refuse_share_memory(self, fn)
 
         def without_cast(tensor: Tensor) -> Tensor:
             probe = fn(torch.empty(0, dtype=tensor.dtype, device=tensor.device))
@@ -560,19 +592,10 @@ class SplitTableBatchedEmbeddingBagsCodegen(CachingModule):
 
         return super()._apply(without_cast, recurse)
 
-    def _is_private(self) -> bool:
-        """Whether it has a row cache or mapped memory, which belong to one process."""
-        is_mapped = self.current_device.type == "cuda" and any(
-            name in self._buffers_on_host for name in self._learned_names()
-        )
-        return is_mapped or self._cache_plan is not None
-
     def __getstate__(self) -> dict[str, Any]:
         return {name: each for name, each in super().__getstate__().items() if name != "_wrappers"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_overflow" in state:
-            state = _from_format_1(state)
         super().__setstate__(state)
         self._guard()
 
@@ -581,45 +604,9 @@ class SplitTableBatchedEmbeddingBagsCodegen(CachingModule):
         super()._save_to_state_dict(destination, prefix, *args)
 
     def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *args: Any) -> None:
-        self._shared_lookup.history.keep_rows()
-        ignored = {prefix + name for name in _STREAMING_BUFFERS}
+        ignored = {prefix + name for name in STREAMING_BUFFERS}
         wanted = {key: tensor for key, tensor in state_dict.items() if key not in ignored}
         super()._load_from_state_dict(wanted, prefix, *args)
 
 
-def _filled(part: Part) -> list[str]:
-    return [name for name, size in part.sizes.items() if size > 0]
-
-
-def _shares_memory(fn: Callable[[Tensor], Tensor]) -> bool:
-    """Whether `_apply` has been called by `share_memory`."""
-    probe = fn(torch.empty(1, device="cpu"))
-    return probe.is_cpu and probe.is_shared()
-
-
-def _reduce_for_another_process(module: SplitTableBatchedEmbeddingBagsCodegen) -> Any:
-    """PyTorch would share some of its tensors, and the receiver would empty the sender's cache."""
-    if not module._is_private():
-        return module.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
-    with LOCK:
-        return pickle.loads, (pickle.dumps(module),)
-
-
-ForkingPickler.register(SplitTableBatchedEmbeddingBagsCodegen, _reduce_for_another_process)
-
-
-def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
-    """It kept settings that had no effect, and some attributes that are properties now."""
-    settings, optimizer = state["_settings"], state["optimizer"]
-    args = settings.args._replace(stochastic_rounding=state["stochastic_rounding"])
-    settings.set_args(without_dropped(optimizer, args))
-    buffers = state["_buffers"]
-    buffers = {name: each for name, each in buffers.items() if name not in _STREAMING_BUFFERS}
-    return {name: each for name, each in state.items() if name != "_overflow"} | {
-        "_buffers": buffers
-    }
-
-
-def _check_index_type(name: str, dtype: torch.dtype) -> None:
-    if dtype not in (torch.int32, torch.int64):
-        raise ValueError(f"{name} must be torch.int32 or torch.int64, but got {dtype}")
+ForkingPickler.register(SplitTableBatchedEmbeddingBagsCodegen, sharing.reduce_for_another_process)

@@ -1,4 +1,4 @@
-"""Allocates the buffers of a `Part`, and cuts them into tables."""
+"""Keeps buffers in the host's memory, and cuts them into tables."""
 
 import math
 from collections.abc import Callable
@@ -7,15 +7,15 @@ import torch
 from torch import Tensor, nn
 
 from serrate._core.torch_internals import write_count
+from serrate._native import embedding as native
 from serrate.embedding._modules.layout import Part
 from serrate.embedding._ops.host_memory import uvm_storage, view_from
-from serrate.embedding._ops.int8 import RANGE_BYTES
 
 _CPU = torch.device("cpu")
 
 
 def host_zeros(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """For a GPU, in the host's memory."""
+    """The zeros for a GPU are in the host's memory."""
     if device.type != "cuda" or size == 0:
         return torch.zeros(size, dtype=dtype, device=device)
     # The pages come from the system, and so are zero.
@@ -24,7 +24,7 @@ def host_zeros(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
 
 
 def seen_from_cpu(tensor: Tensor) -> Tensor:
-    """A view of a GPU's tensor that is in the host's memory. Any other tensor stays as it is."""
+    """Returns a CPU view of a GPU's tensor in host memory, and any other tensor as it is."""
     if not (tensor.is_cuda and uvm_storage(tensor)):
         return tensor
     torch.cuda.synchronize(tensor.device)
@@ -32,7 +32,7 @@ def seen_from_cpu(tensor: Tensor) -> Tensor:
 
 
 def kept_on_host(tensor: Tensor, device: torch.device) -> Tensor:
-    """The values of a flat buffer for use on `device`, in no GPU's memory."""
+    """Returns the values of a flat buffer for use on `device`, in no GPU's memory."""
     if tensor.device == device and (not tensor.is_cuda or tensor.numel() == 0):
         return tensor
     if tensor.is_meta or tensor.numel() == 0 or device.type == "meta":
@@ -53,9 +53,9 @@ def copy_of(buffer: Tensor, is_on_host: bool) -> Tensor:
 
 
 def split(part: Part, buffer_named: Callable[[str], Tensor]) -> list[Tensor]:
-    """A detached view of each table."""
+    """Returns a detached view of each table."""
     views = []
-    for table, (start, shape) in enumerate(zip(part.offsets, part.shapes, strict=True)):
+    for table, (start, shape) in enumerate(zip(part.starts, part.shapes, strict=True)):
         flat = buffer_named(part.buffer_of(table)).detach().view(-1)
         views.append(flat.narrow(0, start, math.prod(shape)).view(shape))
     return views
@@ -65,10 +65,10 @@ def fill_uniformly(table: Tensor, low: float, high: float) -> None:
     if table.dtype != torch.uint8:
         table.uniform_(low, high)
         return
-    # In pieces, since the floats are four times the table, which may not fit the GPU as it is.
+    # The floats are four times the table's size, so they are made in chunks.
     for rows in table.split(max(2**26 // table.shape[1], 1)):
         floats = torch.empty(
-            len(rows), rows.shape[1] - RANGE_BYTES, dtype=torch.float32, device=table.device
+            len(rows), rows.shape[1] - native.RANGE_BYTES, dtype=torch.float32, device=table.device
         )
         rows.copy_(torch.ops.serrate.FloatToFused8BitRowwiseQuantized(floats.uniform_(low, high)))
 

@@ -61,7 +61,7 @@ def watch(tensor: Tensor, watcher: Watcher) -> Tensor:
 
 
 def unwatched(tensor: Tensor) -> Tensor:
-    """An ordinary tensor with the same memory and version counter."""
+    """Returns an ordinary tensor with the same memory and version counter."""
     with without_subclass_overrides():
         return Tensor.detach(tensor)
 

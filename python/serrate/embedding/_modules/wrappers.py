@@ -18,12 +18,12 @@ from serrate._core.torch_internals import never_compiled
 
 
 class Wrappers:
-    """Those around one module. A module that is frozen now may be thawed later."""
+    """The wrappers around one module. A module that is frozen now may be thawed later."""
 
     def __init__(self) -> None:
         self._replicating: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._averaging: weakref.WeakSet[Any] = weakref.WeakSet()
-        #: By FSDP2, which has no wrapper.
+        #: FSDP2 shards a module without wrapping it.
         self.is_sharded = False
         self.are_any = False
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from serrate import _native
 from serrate._core import public
 from serrate._core.registry import native_op
 
@@ -363,7 +364,4 @@ def lxu_cache_slot(h_in: int, C: int) -> int:
     """
     if C < 1:
         raise RuntimeError(f"lxu_cache_slot: C must be positive, got {C}")
-    bits = h_in % 2**64
-    for factor in (0xFF51AFD7ED558CCD, 0xC4CEB9FE1A85EC53):
-        bits = (bits ^ bits >> 33) * factor % 2**64
-    return (bits ^ bits >> 33) % C
+    return _native.embedding.cache_set(h_in, C)

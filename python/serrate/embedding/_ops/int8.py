@@ -7,9 +7,8 @@ from torch import Tensor
 
 from serrate._core import public
 from serrate._core.torch_internals import check
+from serrate._native import embedding as native
 
-#: The size of the scale and the bias that an INT8 row carries.
-RANGE_BYTES = 8
 #: The float dtype for each of FBGEMM's `output_dtype` codes.
 FLOAT_DTYPES = {0: torch.float32, 1: torch.float16, 5: torch.bfloat16}
 
@@ -31,15 +30,17 @@ def _fake_rows(rows: Tensor, added_columns: int, dtype: torch.dtype) -> Tensor:
 def _fake_dequantize(
     rows: Tensor, output_dtype: int = 0, has_range_last: bool = True, has_float_range: bool = True
 ) -> Tensor:
-    range_bytes = RANGE_BYTES if has_float_range else RANGE_BYTES // 2
+    range_bytes = native.RANGE_BYTES if has_float_range else native.RANGE_BYTES // 2
     return _fake_rows(rows, -range_bytes, _float_dtype(output_dtype))
 
 
 def _fake_dequantize_features(rows: Tensor, dim_offsets: Tensor, output_dtype: int) -> Tensor:
-    return _fake_rows(rows, -RANGE_BYTES * (dim_offsets.numel() - 1), _float_dtype(output_dtype))
+    return _fake_rows(
+        rows, -native.RANGE_BYTES * (dim_offsets.numel() - 1), _float_dtype(output_dtype)
+    )
 
 
-_fake_quantize = partial(_fake_rows, added_columns=RANGE_BYTES, dtype=torch.uint8)
+_fake_quantize = partial(_fake_rows, added_columns=native.RANGE_BYTES, dtype=torch.uint8)
 
 
 @public.native(_fake_quantize, _FBGEMM)

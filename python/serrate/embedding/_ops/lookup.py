@@ -8,7 +8,8 @@ from torch import Tensor
 from serrate._core import public
 from serrate._core.registry import Kernel
 from serrate._core.torch_internals import check
-from serrate.embedding._ops.int8 import FLOAT_DTYPES, RANGE_BYTES
+from serrate._native import embedding as native
+from serrate.embedding._ops.int8 import FLOAT_DTYPES
 
 _FBGEMM = public.Replaces(
     "fbgemm",
@@ -22,7 +23,7 @@ _FLOATS = "dev_weights", "uvm_weights", "lxu_cache_weights", "indice_weights"
 def fake_output(tables: Tensor, num_rows: int, dim: int, num_ranges: int, code: int) -> Tensor:
     """`code` is the `output_dtype`. An INT8 row has `num_ranges` pairs of a scale and a bias."""
     if code == _INT8:
-        return tables.new_empty(num_rows, dim + RANGE_BYTES * num_ranges, dtype=torch.uint8)
+        return tables.new_empty(num_rows, dim + native.RANGE_BYTES * num_ranges, dtype=torch.uint8)
     check(
         code in FLOAT_DTYPES,
         lambda: f"output_dtype must be 0 (FP32), 1 (FP16), 2 (INT8) or 5 (BF16), got {code}",

@@ -1,13 +1,14 @@
-//! The moves on the CPU. A task is a stretch of them, for one part.
+//! Moves rows on the CPU. A task makes consecutive moves, for one part.
 
 use multiversion::multiversion;
 
 use super::{Part, Store};
-use crate::common::list;
-use crate::embedding::backward::{Noise, Place, store_row};
-use crate::embedding::cache::assign::Exchanges;
-use crate::embedding::cache::tags::{NO_ROW, Tags};
+use crate::embedding::batch::NO_ROW;
+use crate::embedding::cache::Exchanges;
+use crate::embedding::cache::tags::Tags;
+use crate::embedding::tables::{Location, Noise, Region};
 use crate::error::Result;
+use crate::list;
 use crate::torch::parallel;
 
 struct Move {
@@ -19,10 +20,9 @@ struct Move {
 
 /// A row in its table, which is inside its buffer and fits the cache.
 #[derive(Clone, Copy)]
-struct Home {
-    table: Place,
+struct TableRow {
+    table: Region,
     index: usize,
-    dim: usize,
 }
 
 pub fn write_back(store: &Store, tags: &Tags) -> Result<()> {
@@ -31,7 +31,7 @@ pub fn write_back(store: &Store, tags: &Tags) -> Result<()> {
     apply(store, &list::collect(moves)?, || Ok(()))
 }
 
-pub fn exchange(
+pub(super) fn exchange(
     store: &Store,
     exchanges: &Exchanges,
     commit: impl Fn() -> Result<()>,
@@ -46,66 +46,67 @@ pub fn exchange(
 
 fn apply(store: &Store, moves: &[Move], commit: impl Fn() -> Result<()>) -> Result<()> {
     let seed = store.seed.map(|seed| seed.elements::<i64>()[0].cast_unsigned());
-    let homes = store.parts.iter().map(|part| homes(store, part, moves));
-    let homes = homes.collect::<Result<Vec<_>>>()?;
+    let rows = store.parts.iter().map(|part| find_rows(store, part, moves));
+    let rows = rows.collect::<Result<Vec<_>>>()?;
     commit()?;
-    for (part, homes) in store.parts.iter().zip(homes) {
+    for (part, rows) in store.parts.iter().zip(rows) {
         let task_len =
-            parallel::task_len(moves.len(), 2 * part.cache.format.row_bytes(store.width));
-        parallel::for_each(moves.chunks(task_len).zip(homes.chunks(task_len)), |(moves, homes)| {
-            copy_rows(part, moves, homes, store.width, seed);
+            parallel::task_len(moves.len(), 2 * part.cache.matrix.format.row_bytes(store.width));
+        parallel::for_each(moves.chunks(task_len).zip(rows.chunks(task_len)), |(moves, rows)| {
+            copy_rows(part, moves, rows, store.width, seed);
         });
     }
     Ok(())
 }
 
-/// Of each move's two rows. They are found first, so that no argument is read while rows are written.
-fn homes(store: &Store, part: &Part, moves: &[Move]) -> Result<Vec<[Option<Home>; 2]>> {
+/// Finds both rows of each move first, so that no argument is read while rows are written.
+fn find_rows(store: &Store, part: &Part, moves: &[Move]) -> Result<Vec<[Option<TableRow>; 2]>> {
     let directory = &store.directory;
     let (features, starts) = (directory.features.elements::<i32>(), part.starts.indices()?);
     let (first_rows, dim_offsets) =
         (directory.first_rows.indices()?, directory.dim_offsets.indices()?);
-    let home_of = |row: i64| {
+    let row_of = |row: i64| {
         let feature = *features.get(row as usize)? as usize;
         let start = *starts.get(feature)? as usize;
         let dim = dim_offsets[feature + 1].wrapping_sub(dim_offsets[feature]) as usize;
         let index = row.wrapping_sub(first_rows[feature]) as usize;
-        let is_sane =
-            (1..=store.width).contains(&dim) && start <= part.tables.len() && index <= row as usize;
-        let home = is_sane.then_some(Home { table: Place::at(start), index, dim })?;
-        part.tables.locate(home.table, index, dim).and(Some(home))
+        let start = start.checked_mul(part.format.dtype().size())?;
+        let is_sane = (1..=store.width).contains(&dim)
+            && start <= part.tables.buffers.device.num_bytes
+            && index <= row as usize;
+        let table = is_sane.then(|| Region::new(part.format, dim, Location::Device, start))?;
+        part.tables.locate(&table, index).and(Some(TableRow { table, index }))
     };
-    list::of(moves.iter().map(|each| [home_of(each.leaving), home_of(each.arriving)]))
+    list::of(moves.iter().map(|each| [row_of(each.leaving), row_of(each.arriving)]))
 }
 
 #[multiversion(targets("x86_64+avx2+f16c+fma"))]
 fn copy_rows(
     part: &Part,
     moves: &[Move],
-    homes: &[[Option<Home>; 2]],
+    rows: &[[Option<TableRow>; 2]],
     width: usize,
     seed: Option<u64>,
 ) {
-    let Part { tables, cache, .. } = part;
-    let mut buffer = vec![0.0; width];
-    for (each, &[leaving, arriving]) in moves.iter().zip(homes) {
-        let cached = |dim| cache.locate(Place::at(each.location * width), 0, dim).expect("it fits");
-        let stored = |home: Home| tables.locate(home.table, home.index, home.dim).expect("it fits");
+    let (Part { tables, format, cache, .. }, mut buffer) = (part, vec![0.0; width]);
+    for (each, &[leaving, arriving]) in moves.iter().zip(rows) {
+        let cached = |dim| cache.locate(each.location, dim).expect("it fits");
+        let stored = |row: TableRow| tables.locate(&row.table, row.index).expect("it fits");
         // SAFETY: all rows are inside their buffers, and only this move has these. One is borrowed
         // at a time.
         unsafe {
-            if let Some(home) = leaving {
-                let values = &mut buffer[..home.dim];
+            if let Some(row) = leaving {
+                let values = &mut buffer[..row.table.dim.into()];
                 let noise = seed.map(|seed| Noise::of(seed, each.leaving.cast_unsigned()));
-                cache.format.decode(&*cached(home.dim), values);
-                store_row(values, tables.format, noise, &mut *stored(home));
+                cache.matrix.format.load(&*cached(values.len()), values);
+                format.store(values, noise, &mut *stored(row));
             }
-            if let Some(home) = arriving {
-                let values = &mut buffer[..home.dim];
-                tables.format.decode(&*stored(home), values);
-                store_row(values, cache.format, None, &mut *cached(home.dim));
+            if let Some(row) = arriving {
+                let values = &mut buffer[..row.table.dim.into()];
+                format.load(&*stored(row), values);
+                cache.matrix.format.store(values, None, &mut *cached(row.table.dim.into()));
             } else if each.arriving >= 0 {
-                // A row without a home is zeros, as it is to a lookup.
+                // A row that is in no table is zeros, as it is to a lookup.
                 (*cached(width)).fill(0);
             }
         }

@@ -1,10 +1,10 @@
-//! Lists the faults that `csrc/embedding/bounds.cu` finds.
+//! Lists the faults that `csrc/embedding/index/bounds.cu` finds.
 
-use super::Input;
-use crate::common::list;
+use super::BoundsInput;
 use crate::common::offsets::SegmentPosition;
-use crate::embedding::faults::PADDING;
+use crate::embedding::batch::PADDING;
 use crate::error::{Result, invalid};
+use crate::list;
 use crate::torch::{InPlace, Tensor, parallel};
 
 struct BadOffset {
@@ -20,14 +20,14 @@ struct BadId {
     num_rows: i64,
 }
 
-pub struct Faults {
+pub struct BoundsFaults {
     offsets: Vec<BadOffset>,
     ids: Vec<BadId>,
     num_ids: usize,
 }
 
-impl Faults {
-    pub fn find(input: Input) -> Result<Self> {
+impl BoundsFaults {
+    pub fn find(input: BoundsInput) -> Result<Self> {
         let (ids, mut offsets) = (input.ids.indices()?, input.offsets.indices()?);
         let (num_ids, last) = (ids.len() as i64, offsets.len() - 1);
         let (mut bad_offsets, mut repaired) = (Vec::new(), 0);
@@ -54,10 +54,10 @@ impl Faults {
             let mut found = Vec::new();
             let (mut first, end) = (task * task_len, ids.len().min((task + 1) * task_len));
             while first < end {
-                let place = SegmentPosition::of(first, &starts);
-                let positions = first..first + place.items_left.min(end - first);
+                let at = SegmentPosition::of(first, &starts);
+                let positions = first..first + at.items_left.min(end - first);
                 first = positions.end;
-                let Some(feature) = place.segment else { continue };
+                let Some(feature) = at.segment else { continue };
                 let num_rows = rows_per_table[feature].max(0);
                 for (position, &value) in positions.clone().zip(&ids[positions]) {
                     if !(PADDING..num_rows).contains(&value) {
@@ -82,6 +82,7 @@ impl Faults {
     }
 
     /// With a `warning`, it also counts the faults, and prints one.
+    #[allow(unsafe_code)]
     pub fn repair(&self, ids: &InPlace, offsets: &InPlace, warning: Option<&InPlace>) {
         // SAFETY: the faults borrow nothing.
         unsafe {

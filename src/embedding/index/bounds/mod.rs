@@ -1,11 +1,13 @@
 //! Finds offsets that are out of order and ids that are out of range, and repairs them or raises.
 
 mod cpu;
+#[allow(unsafe_code)]
 mod cuda;
 
-use self::cpu::Faults;
+use self::cpu::BoundsFaults;
+use self::cuda::FaultCount;
 use crate::common::check;
-use crate::embedding::bags::{self, Bags};
+use crate::embedding::batch::{Bags, count_features};
 use crate::error::{Result, invalid};
 use crate::torch::{DType, Device, InPlace, Op, Tensor, op};
 
@@ -49,7 +51,7 @@ pub fn check_bounds(
     first_bags: Option<&Tensor>,
 ) -> Result<()> {
     let device = rows_per_table.device();
-    let num_features = bags::count_features("rows_per_table", rows_per_table, 0, device)?;
+    let num_features = count_features("rows_per_table", rows_per_table, 0, device)?;
     let bags = Bags::with_first_bags(ids, offsets, first_bags, num_features, device)?;
     // The last offset becomes the number of ids.
     if offsets.dtype() == DType::I32 {
@@ -57,7 +59,8 @@ pub fn check_bounds(
     }
     check::counter("warning", warning, device)?;
 
-    let input = Input { rows_per_table, ids, offsets, first_bags, batch_size: bags.batch_size };
+    let input =
+        BoundsInput { rows_per_table, ids, offsets, first_bags, batch_size: bags.batch_size };
     let warning = match mode {
         0 => return refuse_faults(input, ids, offsets),
         1 => Some(warning),
@@ -70,37 +73,41 @@ pub fn check_bounds(
     check::writable("indices", ids)?;
     check::writable("offsets", offsets)?;
     match device {
-        Device::Cpu => Faults::find(input)?.repair(ids, offsets, warning),
-        Device::Cuda(gpu) => cuda::repair(gpu, input, ids, offsets, warning)?,
+        Device::Cpu => BoundsFaults::find(input)?.repair(ids, offsets, warning),
+        Device::Cuda(gpu) => {
+            cuda::check_bounds(gpu, input, [ids, offsets], FaultCount::Callers(warning))?
+        }
     }
     Ok(())
 }
 
 #[derive(Clone, Copy)]
-struct Input<'a> {
+struct BoundsInput<'a> {
     rows_per_table: &'a Tensor,
     ids: &'a Tensor,
     offsets: &'a Tensor,
-    /// Of each feature, if they do not all have `batch_size` bags.
+    /// Without each feature's first bag, all have `batch_size` bags.
     first_bags: Option<&'a Tensor>,
     batch_size: usize,
 }
 
-/// On a GPU, this waits for the stream. If there is a fault, the CPU finds the words for it.
-fn refuse_faults(input: Input, ids: &InPlace, offsets: &InPlace) -> Result<()> {
+/// On a GPU, this waits for the stream. If there is a fault, the CPU describes it.
+fn refuse_faults(input: BoundsInput, ids: &InPlace, offsets: &InPlace) -> Result<()> {
     let Device::Cuda(gpu) = ids.device() else {
-        return Faults::find(input)?.refuse();
+        return BoundsFaults::find(input)?.refuse();
     };
-    if cuda::count_faults(gpu, input, ids, offsets)?.last_index()? == 0 {
+    let mut count = Tensor::empty(&[1], DType::I64, ids.device())?;
+    cuda::check_bounds(gpu, input, [ids, offsets], FaultCount::Own(&mut count))?;
+    if count.last_index()? == 0 {
         return Ok(());
     }
     let first_bags = input.first_bags.map(Tensor::to_host).transpose()?;
-    let on_host = Input {
+    let on_host = BoundsInput {
         rows_per_table: &input.rows_per_table.to_host()?,
         ids: &ids.to_host()?,
         offsets: &offsets.to_host()?,
         first_bags: first_bags.as_ref(),
         ..input
     };
-    Faults::find(on_host)?.refuse()
+    BoundsFaults::find(on_host)?.refuse()
 }

@@ -6,12 +6,12 @@ use half::{bf16, f16};
 use multiversion::multiversion;
 use multiversion::target::target_cfg_f;
 
-use super::rows::{BLOCK, PREFETCH_DISTANCE, Table, row_of};
+use super::rows::{BLOCK, PREFETCH_DISTANCE, Source, row_of};
 use crate::common::number::{Wide, widen_bf16};
 use crate::common::offsets::clamped;
 use crate::common::prefetch::prefetch;
-use crate::embedding::format::Format;
-use crate::embedding::lookup::Pooling;
+use crate::embedding::batch::PoolingMode;
+use crate::embedding::tables::Format;
 use crate::torch::{DType, Element, Tensor};
 
 /// Rows up to this width take so few passes that whole bags are faster than windows.
@@ -24,20 +24,20 @@ const MAX_BUFFERED_DIM: usize = 1 << 15;
 const NARROW_ROWS_AHEAD: usize = 32;
 
 pub struct Feature<'a> {
-    pub table: Table<'a>,
-    /// From the first bag to pool on.
+    pub source: Source<'a>,
+    /// They begin with the first bag to pool.
     pub offsets: &'a [i64],
-    pub pooling: Pooling,
-    /// Of the output.
+    pub pooling: PoolingMode,
+    /// The output has this dtype.
     pub dtype: DType,
 }
 
 impl Feature<'_> {
     /// Pools one bag into each target.
     pub fn pool<'t>(&self, targets: impl Iterator<Item = &'t mut [u8]>) {
-        match (self.table.backing.format, &self.table.cache) {
+        match (self.source.table.format, &self.source.cache) {
             (Format::F64, _) => pool_any::<f64>(self, targets),
-            _ if self.table.dim > MAX_BUFFERED_DIM => pool_any::<f32>(self, targets),
+            _ if self.source.dim > MAX_BUFFERED_DIM => pool_any::<f32>(self, targets),
             (Format::F32, None) => pool_floats::<f32>(self, targets),
             (Format::F16, None) => pool_floats::<f16>(self, targets),
             (Format::BF16, None) => pool_floats::<bf16>(self, targets),
@@ -47,10 +47,11 @@ impl Feature<'_> {
 
     #[inline(always)]
     fn bags<S: Sum>(&self) -> impl Iterator<Item = Bag<'_, S>> {
-        let weights = self.table.sample_weights.map(Tensor::elements);
+        let weights = self.source.sample_weights.map(Tensor::elements);
         self.offsets.windows(2).map(move |ends| {
-            let positions = clamped(ends[0], ends[1], self.table.ids.len());
-            let divisor = if self.pooling == Pooling::Mean { positions.len().max(1) } else { 1 };
+            let positions = clamped(ends[0], ends[1], self.source.ids.len());
+            let divisor =
+                if self.pooling == PoolingMode::Mean { positions.len().max(1) } else { 1 };
             Bag { positions, weights, factor: S::of(1) / S::of(divisor), dtype: self.dtype }
         })
     }
@@ -88,14 +89,14 @@ impl<S: Sum> Bag<'_, S> {
 
 #[multiversion(targets("x86_64+avx2+f16c+fma"))]
 fn pool_any<'t, S: Sum>(feature: &Feature, targets: impl Iterator<Item = &'t mut [u8]>) {
-    let (table, mut buffers) = (&feature.table, [[S::of(0); BLOCK]; 2]);
+    let (source, mut buffers) = (&feature.source, [[S::of(0); BLOCK]; 2]);
     for (bag, target) in feature.bags().zip(targets) {
-        for column in (0..table.dim).step_by(BLOCK) {
-            let width = BLOCK.min(table.dim - column);
+        for column in (0..source.dim).step_by(BLOCK) {
+            let width = BLOCK.min(source.dim - column);
             let [sums, values] = buffers.each_mut().map(|buffer| &mut buffer[..width]);
             sums.fill(S::of(0));
             for position in bag.positions.clone() {
-                if let Some(row) = table.row_with_prefetch(position) {
+                if let Some(row) = source.row_with_prefetch(position) {
                     row.decode(column, values);
                     bag.add(position, values, sums);
                 }
@@ -107,9 +108,9 @@ fn pool_any<'t, S: Sum>(feature: &Feature, targets: impl Iterator<Item = &'t mut
 
 #[multiversion(targets("x86_64+avx2+f16c+fma"))]
 fn pool_floats<'t, W: Float>(feature: &Feature, targets: impl Iterator<Item = &'t mut [u8]>) {
-    let Table { ref backing, dim, ids, .. } = feature.table;
+    let Source { ref table, dim, ids, .. } = feature.source;
     // Even no bytes must be aligned to be cast.
-    let items = bytemuck::try_cast_slice(backing.bytes).unwrap_or_default();
+    let items = bytemuck::try_cast_slice(table.bytes).unwrap_or_default();
     let cpu = Cpu { has_f16c: target_cfg_f!(target_feature = "f16c") };
     let row = move |position| row_of::<W>(items, dim, *ids.get(position)?);
     let mut sums_so_far = vec![0.0; dim];
@@ -140,13 +141,14 @@ fn pool_floats<'t, W: Float>(feature: &Feature, targets: impl Iterator<Item = &'
 struct Window<'a, Locate> {
     bag: &'a Bag<'a, f32>,
     positions: Range<usize>,
-    /// Knows the rows up to `ahead` past the window too, which are prefetched.
+    /// It knows the rows up to `ahead` past the window too, which are prefetched.
     row: Locate,
     ahead: usize,
     cpu: Cpu,
 }
 
-/// A constant in each version of a function. Asking at run time pushes the sums out of registers.
+/// The CPU's features, which are constants in each version of a function. Asking at run time pushes
+/// the sums out of registers.
 #[derive(Clone, Copy)]
 struct Cpu {
     has_f16c: bool,
@@ -174,10 +176,10 @@ impl<'r, W: Float, Locate: Fn(usize) -> Option<&'r [W]>> Window<'_, Locate> {
         while let Some(so_far) = sums_so_far[column..].first_chunk_mut::<N>() {
             let mut sums = if positions.start == bag.positions.start { [0.0; N] } else { *so_far };
             for position in positions.clone() {
-                if let Some(upcoming) = self.piece::<N>(position + self.ahead, column) {
+                if let Some(upcoming) = self.vector::<N>(position + self.ahead, column) {
                     prefetch(upcoming);
                 }
-                if let Some(values) = self.piece::<N>(position, column) {
+                if let Some(values) = self.vector::<N>(position, column) {
                     bag.add(position, &W::widen_all(values, *cpu), &mut sums);
                 }
             }
@@ -192,12 +194,12 @@ impl<'r, W: Float, Locate: Fn(usize) -> Option<&'r [W]>> Window<'_, Locate> {
     }
 
     #[inline(always)]
-    fn piece<const N: usize>(&self, position: usize, column: usize) -> Option<&'r [W; N]> {
+    fn vector<const N: usize>(&self, position: usize, column: usize) -> Option<&'r [W; N]> {
         (self.row)(position)?[column..].first_chunk()
     }
 }
 
-/// What rows are added in.
+/// A type in which rows are added.
 trait Sum: Wide + Div<Output = Self> {
     fn of(count: usize) -> Self;
     fn mul_add(self, factor: Self, term: Self) -> Self;
@@ -243,6 +245,7 @@ impl Float for bf16 {
 }
 
 impl Float for f16 {
+    #[allow(unsafe_code)]
     #[inline(always)]
     fn widen_all<const N: usize>(values: &[Self; N], cpu: Cpu) -> [f32; N] {
         let mut wide = [0.0; N];

@@ -1,0 +1,16 @@
+//! The embedding ops and modules on `tch::Tensor`.
+
+mod cache;
+mod dense;
+mod engine;
+mod functions;
+mod seed;
+mod tables;
+
+pub use self::cache::*;
+pub use self::dense::DenseTables;
+pub use self::engine::{Offsets, TablesConfig};
+pub use self::functions::*;
+pub use self::tables::Tables;
+pub use crate::embedding::backward::{Hyperparameters, OptimType, WeightDecayMode};
+pub use crate::embedding::batch::PoolingMode;
