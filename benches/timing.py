@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import cycle, islice
+from itertools import cycle, islice, pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -67,6 +67,19 @@ def device_time(function: Callable[..., Any], batches: Batches, rounds: int) -> 
     per_round = round(len(durations) / (rounds + 1))
     ends = range(len(durations), len(durations) - rounds * per_round, -per_round)
     return Timing.of([sum(durations[end - per_round : end]) / len(batches) for end in ends])
+
+
+def graph_time(function: Callable[..., Any], batches: Batches, rounds: int = 3) -> float:
+    """The least time per call in a replayed CUDA graph. It is far quicker to get than a profile."""
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        for batch in batches:
+            function(*batch)
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(rounds + 1)]
+    for mark in marks:
+        graph.replay()
+        mark.record()
+    marks[-1].synchronize()
+    return min(start.elapsed_time(end) for start, end in pairwise(marks)) * 1e3 / len(batches)
 
 
 def copy_rate(device: torch.device) -> float:
