@@ -10,7 +10,8 @@ from harness.support import ROOT
 
 # The modules in a folder, lowest layer first. Each may use only those on earlier layers.
 LAYERS = {
-    (): "error < list driver < torch < cuda < common < embedding features fp8 jagged sparse < python",
+    (): "error < list driver < torch < cuda < common < embedding features fp8 jagged sparse "
+    "< python",
     ("embedding",): "tables < batch < index quantize < cache < lookup backward < api",
 }
 

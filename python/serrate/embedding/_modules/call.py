@@ -8,6 +8,7 @@ from torch.autograd.graph import Node
 
 from serrate._core.torch_internals import (
     increment_versions,
+    is_capturing,
     is_graph_retained,
     never_compiled,
     will_run_node,
@@ -110,6 +111,10 @@ class Call:
             of_tables = self._sparse_gradient(gradient, batch)
         elif accumulator is not None and self._still_trains() and _is_asked_for(accumulator):
             self._backward_pass().add(FusedUpdate(self, gradient, batch))
+            if self.args.source.is_cuda and is_capturing():
+                # Autograd waits for the source's stream, which joins a capture only if it gets a
+                # gradient. The source is empty on a GPU, so this costs nothing.
+                of_tables = torch.zeros_like(self.args.source)
         return of_tables, of_weights
 
     def _still_trains(self) -> bool:
