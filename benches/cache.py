@@ -73,7 +73,7 @@ def hit_rate(module: Any, call: Callable[[], Tensor], num_batches: int) -> float
 def compare(name: str, shape: Shape, device: torch.device) -> None:
     (optimizer, trains), bags = CASES[name], Batches(shape, device)
     built = partial(
-        build, bags=bags, dim=shape.dim, optimizer=optimizer, gather_uvm_cache_stats=True
+        build, bags=bags, dim=shape.dims[0], optimizer=optimizer, gather_uvm_cache_stats=True
     )
     modules = {OURS: built(embedding)}
     if device.type == "cuda" and peers.is_available("fbgemm"):
@@ -86,7 +86,7 @@ def compare(name: str, shape: Shape, device: torch.device) -> None:
         module.init_embedding_weights_uniform(-1, 1)
         module.gather_uvm_cache_stats = False  # Counting takes time, so it gets a round of its own.
 
-    gradient = gradient_for(bags, shape.dim) if trains else None
+    gradient = gradient_for(bags, shape.dims[0]) if trains else None
     calls = {library: caller(module, bags, gradient) for library, module in modules.items()}
     for _ in range(2 * shape.num_batches):
         ours, *others = (call() for call in calls.values())
@@ -106,11 +106,11 @@ def train_large(shape: Shape, device: torch.device) -> None:
     bags = Batches(shape, device)
     torch.cuda.empty_cache()
     start = now()
-    module = build(embedding, bags, shape.dim, ROWWISE)
+    module = build(embedding, bags, shape.dims[0], ROWWISE)
     print(f"{module.weights_uvm.nbytes / 1e9:.1f} GB of tables set up in {now() - start:.1f} s")
     print(f"the cache holds {len(module.lxu_cache_weights) / sum(bags.rows):.1%} of their rows")
 
-    call = caller(module, bags, gradient_for(bags, shape.dim))
+    call = caller(module, bags, gradient_for(bags, shape.dims[0]))
     for state in ("first", "second"):
         start = now()
         for _ in range(shape.num_batches):

@@ -56,12 +56,12 @@ class Trainer:
         self.bags = Batches(shape, self.device)
         self.features = [f"feature_{number}" for number in range(len(shape.rows))]
         self.batches = [self._batch(ids) for ids in self.bags.ids.cpu()]
-        self.model = self._sharded_model(shape.dim)
+        self.model = self._sharded_model(shape.dims[0])
         dense = dict(in_backward_optimizer_filter(self.model.named_parameters()))
         sgd = KeyedOptimizerWrapper(dense, lambda each: torch.optim.SGD(each, LEARNING_RATE))
         self.optimizer = CombinedOptimizer([self.model.fused_optimizer, sgd])
         self.losses = self._train()
-        pooled_shape = self.bags.batch_size, len(self.features) * shape.dim
+        pooled_shape = self.bags.batch_size, len(self.features) * shape.dims[0]
         self.any_answer = (torch.randn(pooled_shape, device=self.device) / 20).requires_grad_()
 
     def _batch(self, ids: torch.Tensor) -> Any:

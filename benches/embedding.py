@@ -2,27 +2,29 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import accumulate
+from operator import mul
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from benches.case import OURS, PLAIN, Case, Cases
-from benches.embedding_shapes import SHAPES, Batches, Shape, random_shapes, sweep
+from benches.embedding_shapes import SHAPES, Batches, Shape, mixed_shapes, random_shapes, sweep
 from harness import peers
 from serrate import _reference
 
 
 def cases(device: torch.device) -> Cases:
-    for name, shape in SHAPES.items():
+    for name, shape in (SHAPES | mixed_shapes()).items():
         yield f"{name} lookup", partial(lookup, shape, device, has_modules=True)
     for name, shape in (sweep() | random_shapes()).items():
         yield f"{name} lookup", partial(lookup, shape, device, has_modules=False)
 
 
 def lookup(shape: Shape, device: torch.device, has_modules: bool) -> Case:
-    bags, dim = Batches(shape, device), shape.dim
-    weights = torch.empty(sum(bags.rows) * dim, dtype=shape.dtype, device=device).uniform_(-1, 1)
+    bags, dims = Batches(shape, device), shape.dims
+    weights = torch.empty(int(bags.starts[-1]), dtype=shape.dtype, device=device).uniform_(-1, 1)
     batches = [
         (ids, bags.offsets, *[torch.rand(len(ids), device=device)] * shape.is_weighted)
         for ids in bags.ids
@@ -38,12 +40,12 @@ def lookup(shape: Shape, device: torch.device, has_modules: bool) -> Case:
     elif peers.is_available("fbgemm") and shape.is_pooled:
         contenders["FBGEMM"] = fbgemm_dense_module(shape, bags, weights)
     # PyTorch cannot pool float16 rows into float32.
-    if has_modules and shape.is_pooled and shape.dtype == torch.float32:
-        tables = weights.view(-1, dim).split(bags.rows)
+    if has_modules and shape.is_pooled and shape.dtype == torch.float32 and len(set(dims)) == 1:
+        tables = weights.view(-1, dims[0]).split(bags.rows)
         contenders[PLAIN] = partial(_reference.pooled_lookup, tables)
 
-    output_rows = len(bags.offsets) - 1 if shape.is_pooled else bags.ids.shape[1]
-    floor_bytes = (bags.distinct_rows() * shape.dtype.itemsize + output_rows * 4) * dim
+    outputs = bags.batch_size * sum(dims) if shape.is_pooled else bags.ids.shape[1] * dims[0]
+    floor_bytes = sum(map(mul, bags.distinct_rows(), dims)) * shape.dtype.itemsize + outputs * 4
     # Contenders add in different orders, and FBGEMM's v2 and CPU kernels round float16 sums.
     tolerance = (1e-6 if shape.dtype == torch.float32 else 1e-3) * max(shape.lengths)
     check = partial(torch.testing.assert_close, rtol=tolerance, atol=tolerance)
@@ -54,16 +56,17 @@ def bare_op(
     namespace: Any, shape: Shape, bags: Batches, weights: Tensor, is_v2: bool = False
 ) -> Callable[..., Tensor]:
     """A split op, with every table on the device. FBGEMM's checks no bounds."""
-    steps = torch.arange(len(bags.rows) + 1, dtype=torch.int32, device=weights.device)
+    dims = shape.dims
+    steps = torch.tensor([0, *accumulate(dims)], dtype=torch.int32, device=weights.device)
     unused = weights[:0], weights[:0].view(0, 0)
-    tables = weights, *unused, steps[1:] * 0, bags.first_rows[:-1] * shape.dim
+    tables = weights, *unused, steps[1:] * 0, bags.starts[:-1]
     options = steps[:0], steps[:0], 0, is_v2
     if not shape.is_pooled:
         op = namespace.split_embedding_nobag_codegen_forward_unweighted_cuda
-        return lambda ids, offsets: op(*tables, shape.dim, ids, offsets, *options)
+        return lambda ids, offsets: op(*tables, dims[0], ids, offsets, *options)
     form = "weighted" if shape.is_weighted else "unweighted"
     op = getattr(namespace, f"split_embedding_codegen_forward_{form}_cuda")
-    layout = *tables, steps * shape.dim, len(bags.rows) * shape.dim, shape.dim
+    layout = *tables, steps, sum(dims), max(dims)
     return lambda ids, offsets, *weights: op(*layout, ids, offsets, 0, *weights, *options)
 
 
@@ -75,7 +78,7 @@ def fbgemm_split_module(
 
     place = tbe.EmbeddingLocation.DEVICE, tbe.ComputeDevice.CUDA
     module = tbe.SplitTableBatchedEmbeddingBagsCodegen(
-        [(count, shape.dim, *place) for count in bags.rows],
+        [(*table, *place) for table in zip(bags.rows, shape.dims, strict=True)],
         weights_precision=tbe.SparseType.from_dtype(weights.dtype),
         pooling_mode=tbe.PoolingMode.SUM if shape.is_pooled else tbe.PoolingMode.NONE,
         use_experimental_tbe=is_v2,
@@ -88,7 +91,7 @@ def fbgemm_dense_module(shape: Shape, bags: Batches, weights: Tensor) -> Callabl
     from fbgemm_gpu import split_table_batched_embeddings_ops_training as tbe
 
     module = tbe.DenseTableBatchedEmbeddingBagsCodegen(
-        [(count, shape.dim) for count in bags.rows],
+        list(zip(bags.rows, shape.dims, strict=True)),
         weights_precision=tbe.SparseType.from_dtype(weights.dtype),
         use_cpu=True,
     )

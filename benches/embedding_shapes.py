@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate
 
 import torch
@@ -19,7 +20,8 @@ class Shape:
     #: The number of rows of each table.
     rows: Sequence[int]
     lengths: Sequence[int]
-    dim: int
+    #: One width for all tables, or each table's.
+    dim: int | Sequence[int]
     batch_size: int
     #: The exponent of the power law that ids follow. 0 is uniform.
     exponent: float = 1.05
@@ -29,6 +31,10 @@ class Shape:
     is_weighted: bool = False
     is_pooled: bool = True
     num_batches: int = NUM_BATCHES
+
+    @property
+    def dims(self) -> Sequence[int]:
+        return [self.dim] * len(self.rows) if isinstance(self.dim, int) else self.dim
 
 
 # The tables and bag lengths of MLPerf's DLRM-DCNv2, with at most 5,000,000 rows each.
@@ -46,6 +52,9 @@ SHAPES = {
     "E5": Shape([10**6] * 4, [200] * 4, 128, 1024, is_pooled=False),
     "E6": Shape([10**5] * 8, [5] * 8, 64, 256),
 }
+
+#: A few wide tables, which are trained with Adam.
+WIDE = Shape([200_000] * 4, [16] * 4, [512, 480, 512, 544], 8192, 1.2, spread=lambda u: u)
 
 #: The longest bag, the batch size and the spread.
 SWEPT_BAGS: dict[str, tuple[int, int, Callable[[Tensor], Tensor]]] = {
@@ -83,6 +92,29 @@ def sweep(dims: Sequence[int] = (4, 20, 64, 128, 256, 1024)) -> dict[str, Shape]
     return shapes
 
 
+def mixed_shapes(count: int = 9, seed: int = 0) -> dict[str, Shape]:
+    """Tables as a real model has them: each has its own size, width and mean length of a bag."""
+    rng = random.Random(seed)
+    shapes = {}
+    for number in range(1, count + 1):
+        tables = range(rng.randint(12, 60))
+        shapes[f"M{number}"] = Shape(
+            rows=[_between(rng, 1000, 2_000_000) for _ in tables],
+            lengths=[2 * _between(rng, 1, 80) for _ in tables],
+            dim=[rng.choice([8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384]) for _ in tables],
+            batch_size=4096,
+            dtype=torch.float16 if number % 3 == 0 else torch.float32,
+            spread=lambda u: u,
+            is_weighted=number % 2 == 0,
+        )
+    return shapes
+
+
+def _between(rng: random.Random, low: int, high: int) -> int:
+    """Draws evenly on a logarithmic scale."""
+    return round(low * (high / low) ** rng.random())
+
+
 def random_shapes(count: int = 200, seed: int = 0) -> dict[str, Shape]:
     """Shapes to judge plans by. Tune the plans with another seed."""
     rng = random.Random(seed)
@@ -90,16 +122,14 @@ def random_shapes(count: int = 200, seed: int = 0) -> dict[str, Shape]:
     while len(shapes) < count:
         shape = _random_shape(rng)
         num_ids = sum(shape.lengths) * shape.batch_size
-        if num_ids <= 2**24 and num_ids * shape.dim <= 2**30:
+        if num_ids <= 2**24 and num_ids * shape.dims[0] <= 2**30:
             sizes = f"T={len(shape.rows)} B={shape.batch_size} D={shape.dim}"
             shapes[f"sweep random {len(shapes)} {sizes} {str(shape.dtype)[6:]}"] = shape
     return shapes
 
 
 def _random_shape(rng: random.Random) -> Shape:
-    def between(low: int, high: int) -> int:
-        return round(low * (high / low) ** rng.random())
-
+    between = partial(_between, rng)
     features = range(rng.randint(2, 64))
     dim = rng.choice([4, 8, 12, 16, 20, 32, 48, 64, 96, 128, 192, 256, 512, 1024])
     alike = [between(1, 1024)] * len(features)
@@ -122,6 +152,9 @@ class Batches:
 
     def __init__(self, shape: Shape, device: torch.device) -> None:
         self.rows = [shrunk(count, device) for count in shape.rows]
+        sizes = [rows * dim for rows, dim in zip(self.rows, shape.dims, strict=True)]
+        #: Each table's first element among all weights, and then their number.
+        self.starts = torch.tensor([0, *accumulate(sizes)], device=device)
         self.first_rows = torch.tensor([0, *accumulate(self.rows)], device=device)
         self.batch_size = shrunk(shape.batch_size, device)
         shares = shape.spread(torch.rand(len(self.rows), self.batch_size, device=device))
@@ -129,12 +162,17 @@ class Batches:
         self.offsets = _reference.complete_cumsum(lengths.flatten())
         counts = lengths.sum(1)
         tables = zip(self.rows, counts.tolist(), strict=True)
-        self.ids = torch.cat([_draw_ids(*table, shape, device) for table in tables], 1)
+        #: The ids of each table, with a row for each batch.
+        self.by_table = [_draw_ids(*table, shape, device) for table in tables]
+        self.ids = torch.cat(self.by_table, 1)
         #: The ids, numbered through all tables.
         self.linear_ids = self.ids + self.first_rows[:-1].repeat_interleave(counts)
 
-    def distinct_rows(self) -> int:
-        return sum(len(ids.unique()) for ids in self.linear_ids) // len(self.ids)
+    def distinct_rows(self) -> list[int]:
+        """Returns the mean number for each table."""
+        keys = torch.cat([ids.unique() for ids in self.linear_ids])
+        tables = torch.searchsorted(self.first_rows[1:], keys, right=True)
+        return [*(tables.bincount(minlength=len(self.rows)) // len(self.ids)).tolist()]
 
 
 def _draw_ids(num_rows: int, count: int, shape: Shape, device: torch.device) -> Tensor:

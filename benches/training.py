@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from operator import getitem, mul
 from types import ModuleType
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from benches.case import OURS, Case, Cases
-from benches.embedding_shapes import SHAPES, Batches, Shape
+from benches.embedding_shapes import SHAPES, WIDE, Batches, Shape, mixed_shapes
 from harness import peers
 from serrate import embedding
 
@@ -20,8 +21,10 @@ ON_THE_GPU = "ADAM", "PARTIAL_ROWWISE_ADAM", "LAMB", "PARTIAL_ROWWISE_LAMB", "LA
 
 
 def cases(device: torch.device) -> Cases:
-    for name, shape in SHAPES.items():
+    for name, shape in (SHAPES | mixed_shapes()).items():
         yield f"{name} step", partial(step, shape, ROWWISE, device)
+    if device.type == "cuda":
+        yield "wide Adam step", partial(step, WIDE, "ADAM", device)
     yield "E6 module forward", partial(forward, SHAPES["E6"], device)
     for name, shape, optimizer in sweep(device):
         yield f"sweep {name} {optimizer.lower()} step", partial(step, shape, optimizer, device)
@@ -51,8 +54,8 @@ def step(shape: Shape, optimizer: str, device: torch.device) -> Case:
         )
         for ids in bags.ids
     ]
-    sizes = bags.batch_size, len(bags.rows) * shape.dim
-    sizes = sizes if shape.is_pooled else (bags.ids.shape[1], shape.dim)
+    sizes = bags.batch_size, sum(shape.dims)
+    sizes = sizes if shape.is_pooled else (bags.ids.shape[1], shape.dims[0])
     gradient = torch.randn(sizes, device=device) / 16
 
     def stepper(module: Any) -> Callable[..., Any]:
@@ -65,16 +68,20 @@ def step(shape: Shape, optimizer: str, device: torch.device) -> Case:
         return run
 
     def check(*trained: Any) -> None:
-        rows = [table_of(each).view(-1, shape.dim)[bags.linear_ids[0].unique()] for each in trained]
+        used = [ids[0].unique() for ids in bags.by_table]
+        rows = [[*map(getitem, each.split_embedding_weights(), used)] for each in trained]
         # Sums are added in different orders, and float16 rows are rounded at random.
         tolerance = 1e-4 if shape.dtype == torch.float32 else 4e-3
         torch.testing.assert_close(*rows, rtol=tolerance, atol=tolerance)
 
     # A row is read for the lookup, and read and written for its update. So is its state.
-    states = modules[OURS].split_optimizer_states()
-    state_bytes = sum(state[0].nbytes for state in states[0]) if states else 0
-    row_bytes = 3 * shape.dim * shape.dtype.itemsize + 2 * state_bytes
-    floor_bytes = bags.distinct_rows() * row_bytes + 2 * gradient.nbytes
+    tables = modules[OURS].split_embedding_weights()
+    states = modules[OURS].split_optimizer_states() or [[]] * len(tables)
+    row_bytes = [
+        3 * table[0].nbytes + 2 * sum(state[0].nbytes for state in of_table)
+        for table, of_table in zip(tables, states, strict=True)
+    ]
+    floor_bytes = sum(map(mul, bags.distinct_rows(), row_bytes)) + 2 * gradient.nbytes
     contenders = {name: stepper(module) for name, module in modules.items()}
     return Case(contenders, batches, floor_bytes + sum(t.nbytes for t in batches[0]), check)
 
@@ -84,7 +91,7 @@ def forward(shape: Shape, device: torch.device) -> Case:
     bags = Batches(shape, device)
     modules = modules_for(shape, bags, ROWWISE, device)
     batches = [(ids, bags.offsets) for ids in bags.ids]
-    floor_bytes = (bags.distinct_rows() + len(bags.offsets) - 1) * shape.dim * 4
+    floor_bytes = (sum(bags.distinct_rows()) + len(bags.offsets) - 1) * shape.dims[0] * 4
     floor_bytes += sum(t.nbytes for t in batches[0])
     return Case(modules, batches, floor_bytes, torch.testing.assert_close)
 
@@ -99,7 +106,7 @@ def modules_for(
         if device.type == "cpu":
             place = tbe.EmbeddingLocation.HOST, tbe.ComputeDevice.CPU
         return tbe.SplitTableBatchedEmbeddingBagsCodegen(
-            [(count, shape.dim, *place) for count in bags.rows],
+            [(*table, *place) for table in zip(bags.rows, shape.dims, strict=True)],
             weights_precision=tbe.SparseType.from_dtype(shape.dtype),
             optimizer=tbe.OptimType[optimizer],
             # With this eps, no update depends on the sign of a sum near zero.
