@@ -67,6 +67,11 @@ __device__ void store_streaming(void* address, T value) {
   __stcs(static_cast<Word<sizeof(T)>*>(address), bit_cast<Word<sizeof(T)>>(value));
 }
 
+// Asks for a sector to be brought into the L2 cache.
+__device__ inline void prefetch(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 // Issues every load above it before anything below it. Left alone, ptxas often splits a batch
 // of loads and waits for the first half. It moves nothing past this one instruction, which only
 // bumps a profiler's counter.

@@ -7,9 +7,8 @@ from itertools import product
 from serrate._native import embedding as native
 
 _CHOICES = {
-    "bags_per_block": (1, 4, 16, 64, 256),
+    "bags_per_block": (1, 2, 4, 8, 16, 32, 64, 128, 256),
     "tiles_shift": (0, 1),
-    "max_vector_bytes": (4, 8, 16),
     "rows_in_flight": (4, 8, 16, 32),
 }
 PLANS = [dict(zip(_CHOICES, each, strict=True)) for each in product(*_CHOICES.values())]

@@ -36,6 +36,5 @@ class embedding:
         *,
         bags_per_block: int | None = None,
         tiles_shift: int | None = None,
-        max_vector_bytes: int | None = None,
         rows_in_flight: int | None = None,
     ) -> None: ...

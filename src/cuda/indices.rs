@@ -22,6 +22,16 @@ impl Indices {
         tensor.map(Self::of).unwrap_or_default()
     }
 
+    pub fn len(&self) -> usize {
+        self.size
+    }
+
+    /// Keeps the entries from this one on.
+    pub fn skip(self, count: usize) -> Self {
+        let data = self.data.wrapping_add(count * self.stride_bytes);
+        Self { data, size: self.size.saturating_sub(count), ..self }
+    }
+
     /// Keeps `count` entries that are `step` apart, beginning with the first.
     pub fn every(self, step: usize, count: usize) -> Self {
         assert!(step * (count - 1) < self.size);

@@ -2,10 +2,10 @@
 
 import doctest
 import inspect
-from enum import Enum
 import pickle
 import re
 from collections.abc import Sequence
+from enum import Enum
 
 import pytest
 import torch

@@ -181,7 +181,7 @@ def test_features_with_very_uneven_bags(device):
         (16, torch.float64, False),
     ],
 )
-def test_busy_features_and_long_bags_are_cut_into_narrower_pieces(dim, dtype, is_weighted):
+def test_busy_features_and_long_bags_are_cut_into_narrower_vectors(dim, dtype, is_weighted):
     """The busier a feature, the fewer bags its blocks have. Idle ones hold a few long bags."""
     longest = torch.tensor([200, 0, 70, 1, 30, 15] + [1] * 26)
     lengths = (torch.rand(32, 257) * (longest[:, None] + 1)).long()
@@ -189,6 +189,20 @@ def test_busy_features_and_long_bags_are_cut_into_narrower_pieces(dim, dtype, is
     options = {"is_weighted": is_weighted, "table_of": [0] * 32}
     keywords, _ = arguments([dim], lengths, "cuda", dtype, "mean", **options)
     assert_matches_the_cpu_even_if_spoiled(keywords, bad_bags=[20, 150, 600])
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("is_weighted", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize(
+    "longest", [[12] * 8, [1, 90, 3, 40, 2, 0, 7, 160]], ids=["alike", "unlike"]
+)
+def test_features_of_very_different_widths(longest, dtype, is_weighted):
+    """A wide feature is busy even if its bags are as long as the others'."""
+    lengths = (torch.rand(8, 500) * (torch.tensor(longest)[:, None] + 1)).long()
+    dims = [384, 8, 24, 7, 1024, 16, 128, 4]
+    keywords, _ = arguments(dims, lengths, "cuda", dtype, is_weighted=is_weighted)
+    assert_matches_the_cpu_even_if_spoiled(keywords, bad_bags=[20, 150, 500])
 
 
 @pytest.mark.cuda
@@ -227,12 +241,13 @@ def test_every_feature_is_found_among_many(num_features, batch_size, dim, is_wei
         pytest.param(40, 300, 0, 5, id="hardly any ids"),
         pytest.param(31, 300, 1, 60, id="a short mean"),
         pytest.param(5, 41, 30, 700, id="a long mean"),
-        pytest.param(4, 600, 1, 7, id="just not busy"),
-        pytest.param(4, 600, 1, 8, id="just busy"),
+        pytest.param(40, 300, 0, 60, id="the only ids"),
+        pytest.param(4, 700, 5, 10, id="just not busy"),
+        pytest.param(4, 700, 5, 11, id="just busy"),
     ],
 )
 def test_the_last_feature_has_longer_bags(num_features, batch_size, idle, busy, dim, is_weighted):
-    """Either deal can leave blocks of the grid without bags."""
+    """Either assignment can leave blocks of the grid without bags."""
     lengths = torch.full((num_features, batch_size), idle)
     lengths[-1] = busy
     options = {"is_weighted": is_weighted, "table_of": [0] * num_features}

@@ -376,8 +376,8 @@ def test_unique_equals_fbgemm(dtype, device):
 @index_dtypes
 @pytest.mark.parametrize("form", ["pooled", "unpooled", "variable", "index select"])
 def test_transpose_equals_fbgemm(form, dtype):
-    args = _, _, ids, offsets = batch(torch.randint(90, (4, 1000)), dtype, "cuda")
-    ids[::97] = -1
+    """There is no padding, which FBGEMM takes for the last row of the table before."""
+    args = *_, offsets = batch(torch.randint(90, (4, 1000)), dtype, "cuda")
     bags = torch.arange(4000, dtype=torch.int32, device="cuda")
     options = {
         "pooled": {"info_B_num_bits": 30},

@@ -20,10 +20,16 @@ constexpr struct {
 template <Extent Momentum1 = Extent::kNone, Extent Momentum2 = Extent::kNone>
 struct WithStates {
   static constexpr Extent kExtent1 = Momentum1, kExtent2 = Momentum2;
+  static constexpr int kNumParts = 1 + (Momentum1 != Extent::kNone) + (Momentum2 != Extent::kNone);
 };
 
-// Stores the gradient in place of the weights, for PyTorch's optimizers. It has no Step.
-struct KeepGradient : WithStates<> {};
+// Stores the gradient in place of the weights, for PyTorch's optimizers. It reads no Step.
+struct KeepGradient : WithStates<> {
+  template <class Row>
+  __device__ static void update(Row& row, const Step&) {
+    row.each([](Element& e) { e.weight = e.gradient; });
+  }
+};
 
 struct Sgd : WithStates<> {
   template <class Row>

@@ -1,4 +1,4 @@
-// Sums the gradients of a run: the sorted entries that have one key.
+// Sums the gradients of a run: the entries that have one key, which the sort has brought together.
 //
 // A run may be one entry, or all of them. So before the runs are summed, the list is cut into
 // chunks, and a chunk that lies inside one run is summed on its own. So is a chunk of such chunks,
@@ -15,7 +15,7 @@
 namespace serrate::embedding {
 
 // A block of the update owns the runs that begin in a tile of at most this many entries.
-constexpr int kMaxTileSize = 128;  // [rust]
+constexpr int kMaxTileSize = 256;  // [rust]
 // A chunk of the next level is made of 2^kFanInShift chunks.
 constexpr int kFanInShift = 5;  // [rust: u32]
 
@@ -69,43 +69,6 @@ struct RunSums {  // [rust]
     return chunk_sums + uint64_t{chunk << level * kFanInShift} * stride;
   }
 
-  template <int RowsInFlight, int N>
-  __device__ Eight<float> sum_run(Slice<N> slice, uint32_t first, uint32_t end, float limit) const {
-    Eight<float> sums = {};
-    add_entries<RowsInFlight>(slice, take_ends(0, first, end), limit, sums);
-#pragma unroll 1
-    for (uint32_t level = 0; first < end; ++level) {
-      const auto locate = [&](uint32_t chunk) { return Term<float>{sum_of(level, chunk), 1}; };
-      add<float, RowsInFlight>(slice, take_ends(level + 1, first, end), sums, locate, unchanged);
-    }
-    return sums;
-  }
-
-  template <int RowsInFlight, int N, class Items>
-  __device__ void add_entries(Slice<N> slice, Items items, float limit, Eight<float>& sums) const {
-    with_float(gradient.format, [&](auto scalar) {
-      using Scalar = decltype(scalar);
-      const auto locate = [&](uint32_t position) {
-        const auto [vector, factor] = entries.source(position);
-        return Term<Scalar>{static_cast<const Vector<Scalar, N>*>(gradient.data)[vector].at,
-                            factor};
-      };
-      // Clipping has a loop of its own, because it would double the instructions of the usual one.
-      const auto clip = [&](float value) { return OutputGradient::clip(value, limit); };
-      if (limit < INFINITY) return add<Scalar, 1>(slice, items, sums, locate, clip);
-      add<Scalar, RowsInFlight>(slice, items, sums, locate, unchanged);
-    });
-  }
-
- private:
-  template <class Scalar>
-  struct Term {
-    const Scalar* row;
-    float factor;
-  };
-
-  __device__ static float unchanged(float value) { return value; }
-
   // Returns the items of `first..end` that fill no chunk of `level`, and leaves those chunks.
   __device__ Ends take_ends(uint32_t level, uint32_t& first, uint32_t& end) const {
     const Ends all = {first, end - first};
@@ -117,19 +80,81 @@ struct RunSums {  // [rust]
     return {all.first, all.count - gap, (first << shift) - all.first, gap};
   }
 
-  template <class Scalar, int RowsInFlight, int N, class Items, class Locate, class Adjust>
-  __device__ static void add(Slice<N> slice, Items items, Eight<float>& sums, Locate locate,
-                             Adjust adjust) {
+  // Adds the chunks `first..end` of level 0, through the larger chunks where they fill those.
+  template <int RowsInFlight, int N>
+  __device__ void add_chunks(Crew crew, Slice<N> slice, uint32_t first, uint32_t end,
+                             Eight<float>& sums) const {
+#pragma unroll 1
+    for (uint32_t level = 0; first < end; ++level) {
+      const auto source_of = [&](uint32_t chunk) {
+        return GradientSource{chunk << level * kFanInShift, 1};
+      };
+      const auto read = [&](uint32_t chunk, auto& row) {
+        slice.read(sum_of(0, chunk), row, [](auto* at) { return __ldg(at); });
+      };
+      add<float, RowsInFlight, N>(crew, take_ends(level + 1, first, end), source_of, read,
+                                  unchanged, sums);
+    }
+  }
+
+  template <int RowsInFlight, int N, class Items, class SourceOf>
+  __device__ void add_entries(Crew crew, Slice<N> slice, Items items, SourceOf source_of,
+                              float limit, Eight<float>& sums) const {
+    with_float(gradient.format, [&](auto scalar) {
+      using Scalar = decltype(scalar);
+      const auto read = [&](uint32_t vector, auto& row) { gradient.read(slice, vector, row); };
+      // Clipping has a loop of its own, because it would double the instructions of the usual one.
+      const auto clip = [&](float value) { return OutputGradient::clip(value, limit); };
+      if (limit < INFINITY) return add<Scalar, 1, N>(crew, items, source_of, read, clip, sums);
+      add<Scalar, RowsInFlight, N>(crew, items, source_of, read, unchanged, sums);
+    });
+  }
+
+  // Adds one entry, without the instructions of a loop.
+  template <int N>
+  __device__ void add_entry(Slice<N> slice, GradientSource source, float limit,
+                            Eight<float>& sums) const {
+    Eight<float> row = with_float(gradient.format, [&](auto scalar) {
+      typename Slice<N>::template Packed<decltype(scalar)> packed;
+      gradient.read(slice, source.vector, packed);
+      finish_issuing_loads();
+      const auto stored = packed.unpack();
+      Eight<float> values;
+#pragma unroll
+      for (int j = 0; j < kColumnsPerMember; ++j) values.at[j] = stored.at[j];
+      return values;
+    });
+    if (limit < INFINITY) {
+#pragma unroll
+      for (float& value : row.at) value = OutputGradient::clip(value, limit);
+    }
+#pragma unroll
+    for (int j = 0; j < kColumnsPerMember; ++j) {
+      sums.at[j] = fmaf(source.factor, row.at[j], sums.at[j]);
+    }
+  }
+
+ private:
+  __device__ static float unchanged(float value) { return value; }
+
+  // Adds those of the items whose turn falls to this team of the crew.
+  template <class Scalar, int RowsInFlight, int N, class Items, class SourceOf, class Read,
+            class Adjust>
+  __device__ static void add(Crew crew, Items items, SourceOf source_of, Read read, Adjust adjust,
+                             Eight<float>& sums) {
     typename Slice<N>::template Packed<Scalar> rows[RowsInFlight];
 #pragma unroll 1
-    for (uint32_t done = 0; done < items.count; done += RowsInFlight) {
-      const auto exists = [&](int i) { return i == 0 || items.has(done + i); };
-      Term<Scalar> terms[RowsInFlight];
-#pragma unroll
-      for (int i = 0; i < RowsInFlight; ++i) terms[i] = locate(items[exists(i) ? done + i : done]);
+    for (uint32_t next = crew.rank() * RowsInFlight; next < items.count;
+         next += RowsInFlight << crew.shift) {
+      const auto exists = [&](int i) { return i == 0 || items.has(next + i); };
+      GradientSource sources[RowsInFlight];
 #pragma unroll
       for (int i = 0; i < RowsInFlight; ++i) {
-        if (exists(i)) slice.read(terms[i].row, rows[i], [](auto* at) { return __ldg(at); });
+        sources[i] = source_of(items[exists(i) ? next + i : next]);
+      }
+#pragma unroll
+      for (int i = 0; i < RowsInFlight; ++i) {
+        if (exists(i)) read(sources[i].vector, rows[i]);
       }
       finish_issuing_loads();
 #pragma unroll
@@ -137,7 +162,7 @@ struct RunSums {  // [rust]
         const Eight<Scalar> row = rows[i].unpack();
 #pragma unroll
         for (int j = 0; j < kColumnsPerMember; ++j) {
-          sums.at[j] = fmaf(terms[i].factor, adjust(row.at[j]), sums.at[j]);
+          sums.at[j] = fmaf(sources[i].factor, adjust(row.at[j]), sums.at[j]);
         }
       }
     }

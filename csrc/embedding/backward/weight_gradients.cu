@@ -91,11 +91,10 @@ __global__ __launch_bounds__(kThreads) void weight_gradients_kernel(
     for (uint32_t column = team.member() * N; column < max_dim; column += team.size() * N) {
       multiply<N, Row>(args, pairs + first, column, dots);
     }
+    team.reduce_in_warp(dots, [](float left, float right) { return left + right; });
 #pragma unroll
     for (int i = 0; i < kRowsInFlight; ++i) {
-      const float dot =
-          team.reduce_in_warp(dots[i], [](float left, float right) { return left + right; });
-      if (threadIdx.x == first + i) result = dot;
+      if (threadIdx.x == first + i) result = dots[i];
     }
   }
   if (thread_in_grid() >= args.entries.keys.size) return;

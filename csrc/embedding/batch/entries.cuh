@@ -20,10 +20,8 @@ struct EntryList {  // [rust]
   bool has_factors;
 
   __device__ GradientSource source(uint32_t position) const {
-    const uint32_t stride = has_factors ? sizeof(GradientSource) : sizeof(GradientSource::vector);
-    const char* address = static_cast<const char*>(sources) + uint64_t{position} * stride;
-    return {load<uint32_t>(address),
-            has_factors ? load<float>(address + sizeof(GradientSource::vector)) : 1};
+    const uint32_t* words = static_cast<const uint32_t*>(sources) + (position << has_factors);
+    return {load<uint32_t>(words), has_factors ? load<float>(words + 1) : 1};
   }
 };
 

@@ -5,7 +5,7 @@
 // both. Latency limits the speed. The outcome is the same on every run.
 
 #include "common/indices.cuh"
-#include "common/warp_sort.cuh"
+#include "common/sort/warp.cuh"
 #include "embedding/cache/usage.cuh"
 
 namespace serrate::embedding {

@@ -24,6 +24,7 @@ struct LinearizeArgs {  // [rust]
   Divisor batch_size;
   uint64_t info_stride;
   uint32_t feature_shift;  // This shift leaves the feature of a bag's info.
+  uint32_t num_multiprocessors;
   Info info;
 };
 
@@ -50,17 +51,19 @@ __device__ void linearize(const LinearizeArgs& args, int64_t position, int64_t i
                                                         : index * args.info_stride + feature);
 }
 
-__global__ __launch_bounds__(IdTiles::kThreads) void linearize_kernel(
-    const __grid_constant__ LinearizeArgs args) {
-  IdTiles::for_each(args.ids, args.offsets, [&](int64_t position, int64_t id, int64_t bag) {
-    linearize(args, position, id, bag);
-  });
+__global__ __launch_bounds__(IdTiles::kThreads, IdTiles::kBlocksPerSm) void linearize_kernel(
+    const __grid_constant__ LinearizeArgs args, const IdTiles tiles) {
+  const auto visit = [&](uint32_t position, int64_t id, uint32_t bag, int) {
+    linearize(args, position, id, bag == IdTiles::kBeforeAllBags ? -1 : int64_t{bag});
+  };
+  tiles.for_each(args.ids, args.offsets, [](uint32_t) { return 0; }, visit);
 }
 
 }  // namespace
 
 extern "C" cudaError_t serrate_linearize(const LinearizeArgs& args, cudaStream_t stream) {
-  return launch(linearize_kernel, IdTiles::grid_for(args.ids), stream, args);
+  const IdTiles tiles = IdTiles::of(args.ids, args.num_multiprocessors);
+  return launch(linearize_kernel, tiles.grid_for(args.ids), stream, args, tiles);
 }
 
 }  // namespace serrate::embedding

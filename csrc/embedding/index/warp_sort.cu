@@ -4,7 +4,7 @@
 // lane fetches the key and the value of the lane that it has received. Shuffles limit the speed.
 
 #include "common/number.cuh"
-#include "common/warp_sort.cuh"
+#include "common/sort/warp.cuh"
 
 namespace serrate::embedding {
 

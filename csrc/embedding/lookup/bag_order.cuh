@@ -52,13 +52,7 @@ struct BagOrder {
   // Returns the first rank of the class that has this lane's number.
   __device__ uint32_t start_of_class() const {
     const uint32_t lane = threadIdx.x % kWarpSize, size = class_sizes[lane];
-    uint32_t end = size;
-#pragma unroll
-    for (int distance = 1; distance < kWarpSize; distance *= 2) {
-      const uint32_t before = __shfl_up_sync(kWholeWarp, end, distance);
-      if (lane >= distance) end += before;
-    }
-    return end - size;
+    return inclusive_sum_in_warp(size) - size;
   }
 };
 

@@ -12,7 +12,7 @@
 
 namespace serrate::embedding {
 
-constexpr int kMaxRowsPerBlock = 512;  // [rust]
+constexpr int kMaxRowsPerBlock = 256;  // [rust]
 
 struct UnpooledArgs {  // [rust]
   Sources sources;
@@ -93,8 +93,9 @@ __device__ void copy_rows(const UnpooledArgs& args, int64_t first, uint32_t num_
 #pragma unroll
     for (int i = 0; i < kVectorsInFlight; ++i) {
       const uint32_t element = start + i * kThreads * N;
-      if (element < size)
+      if (element < size) {
         args.output.store(origin + element, sources[i].template decode<N>(bits[i]));
+      }
     }
   }
 }

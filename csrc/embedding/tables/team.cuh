@@ -5,23 +5,12 @@
 
 #include "common/access.cuh"
 #include "common/launch.cuh"
+#include "common/warp.cuh"
 
 namespace serrate::embedding {
 
 constexpr int kColumnsPerMember = 8;  // [rust]
 constexpr int kMaxTeamSize = 1024;    // [rust]
-
-// The whole warp calls this.
-__device__ inline uint32_t max_in_warp(uint32_t value) {
-#if __CUDA_ARCH__ >= 800
-  return __reduce_max_sync(kWholeWarp, value);
-#else
-  for (int distance = 1; distance < kWarpSize; distance *= 2) {
-    value = max(value, __shfl_xor_sync(kWholeWarp, value, distance));
-  }
-  return value;
-#endif
-}
 
 struct Team {
   uint32_t shift;  // The team has 2^shift members.
@@ -36,22 +25,25 @@ struct Team {
   __device__ uint32_t member() const { return threadIdx.x & (size() - 1); }
 
   // Gives every member in a warp the same bits. The whole warp calls this.
-  template <class Combine>
-  __device__ float reduce_in_warp(float value, Combine combine) const {
+  template <int Count, class Combine>
+  __device__ void reduce_in_warp(float (&values)[Count], Combine combine) const {
+#pragma unroll 1
+    for (uint32_t distance = min(size(), kWarpSize) / 2; distance > 0; distance /= 2) {
 #pragma unroll
-    for (uint32_t distance = 1; distance < kWarpSize; distance *= 2) {
-      if (distance < size()) value = combine(value, __shfl_xor_sync(kWholeWarp, value, distance));
+      for (float& value : values) {
+        value = combine(value, __shfl_xor_sync(kWholeWarp, value, distance));
+      }
     }
-    return value;
   }
 
   // Gives every member of the team the same bits. The whole block calls this.
   template <class Combine>
   __device__ float reduce(float value, Combine combine) const {
-    value = reduce_in_warp(value, combine);
-    if (size() <= kWarpSize) return value;
+    float own[] = {value};
+    reduce_in_warp(own, combine);
+    if (size() <= kWarpSize) return own[0];
 
-    float* of_warps = exchange(value) + (threadIdx.x - member()) / kWarpSize;
+    float* of_warps = exchange(own[0]) + (threadIdx.x - member()) / kWarpSize;
     value = of_warps[0];
 #pragma unroll 1
     for (uint32_t warp = 1; warp < size() / kWarpSize; ++warp) {
@@ -67,6 +59,30 @@ struct Team {
     if (threadIdx.x % kWarpSize == 0) of_warps[threadIdx.x / kWarpSize] = value;
     __syncthreads();
     return of_warps;
+  }
+};
+
+// Some teams of one warp, which take turns at the terms of one sum.
+struct Crew {
+  Team team;
+  uint32_t shift = 0;  // The crew has 2^shift teams.
+
+  __host__ __device__ uint32_t threads_shift() const { return team.shift + shift; }
+  __device__ uint32_t size() const { return 1 << shift; }
+  __device__ uint32_t rank() const { return threadIdx.x >> team.shift & (size() - 1); }
+
+  // Gives every team the sums over all. The whole crew calls this.
+  template <int Count>
+  __device__ void add_up(float (&sums)[Count]) const {
+    if (shift == 0) return;
+    const uint32_t num_lanes = 1 << threads_shift();
+    const uint32_t lanes = kWholeWarp >> (kWarpSize - num_lanes)
+                                             << (threadIdx.x % kWarpSize & -num_lanes);
+#pragma unroll 1
+    for (uint32_t distance = team.size(); distance < num_lanes; distance *= 2) {
+#pragma unroll
+      for (float& sum : sums) sum += __shfl_xor_sync(lanes, sum, distance);
+    }
   }
 };
 
@@ -90,10 +106,13 @@ struct Slice {
   };
 
   Team team;
-  uint32_t dim;  // It is zero for a team that has no row.
+  uint32_t dim;               // It is zero for a team that has no row.
+  uint32_t first_vector = 0;  // A team that is too small for a row takes a part at a time.
 
   // The number within the row of this member's vector `p`.
-  __device__ uint32_t index_of(int p) const { return (p << team.shift) + team.member(); }
+  __device__ uint32_t index_of(int p) const {
+    return first_vector + (p << team.shift) + team.member();
+  }
   __device__ bool has(int p) const { return index_of(p) * N < dim; }
 
   // Leaves alone the vectors that the row lacks. `load_vector` chooses the cache policy.

@@ -28,6 +28,12 @@ __device__ inline float square_root(float value) {
   return value;
 }
 
+// A member's weights as they come from memory. Narrower formats use the front.
+struct StoredWeights {
+  uint32_t words[kColumnsPerMember] = {};
+  ScaleAndBias range = {};
+};
+
 template <int N>
 struct TeamRow {
   Slice<N> slice;
@@ -58,28 +64,53 @@ struct TeamRow {
   }
 
   template <Extent Size, float Element::* Field>
-  __device__ void load_state(const uint8_t* address) {
-    const auto* values = reinterpret_cast<const float*>(address);
+  __device__ void load_state(const float* values) {
     if (Size == Extent::kPerRow) momentum = slice.dim > 0 ? *values : 0;
-    if (Size == Extent::kPerColumn) load<Field>(values, [](float value) { return value; });
+    if (Size != Extent::kPerColumn) return;
+    const Eight<float> stored = fetch_packed(values).unpack();
+#pragma unroll
+    for (int i = 0; i < kColumnsPerMember; ++i) elements[i].*Field = stored.at[i];
   }
 
   template <Extent Size, float Element::* Field>
-  __device__ void store_state(uint8_t* address) const {
-    auto* values = reinterpret_cast<float*>(address);
+  __device__ void store_state(float* values) const {
     if (Size == Extent::kPerRow && is_leader()) *values = momentum;
     if (Size == Extent::kPerColumn) slice.write(values, [&](int i) { return elements[i].*Field; });
   }
 
-  __device__ void load_weights(Format format, const uint8_t* address) {
-    if (format == Format::kInt8) {
-      const auto range = slice.dim > 0 ? ScaleAndBias::read(address + slice.dim) : ScaleAndBias{};
-      return load<&Element::weight>(address, [&](uint8_t code) { return range.decode(code); });
+  // Starts to read the weights. Nothing waits for them until they are decoded.
+  __device__ StoredWeights fetch_weights(Format format, const uint8_t* address) const {
+    StoredWeights stored;
+    const auto fetch = [&](auto element) {
+      const auto packed = fetch_packed(reinterpret_cast<const decltype(element)*>(address));
+      memcpy(stored.words, &packed, sizeof(packed));
+    };
+    if (format == Format::kF32) {
+      fetch(uint32_t{});
+    } else if (format != Format::kInt8) {
+      fetch(uint16_t{});
+    } else {
+      fetch(uint8_t{});
+      if (slice.dim > 0) stored.range = ScaleAndBias::read(address + slice.dim);
     }
-    with_float(format, [&](auto scalar) {
-      using Scalar = decltype(scalar);
-      load<&Element::weight>(reinterpret_cast<const Scalar*>(address), widen<Scalar>);
-    });
+    return stored;
+  }
+
+  __device__ void decode_weights(Format format, const StoredWeights& stored) {
+    const auto decode_all = [&](auto element, auto decode) {
+      Eight<decltype(element)> values;
+      memcpy(&values, stored.words, sizeof(values));
+#pragma unroll
+      for (int i = 0; i < kColumnsPerMember; ++i) elements[i].weight = decode(values.at[i]);
+    };
+    if (format == Format::kInt8) {
+      return decode_all(uint8_t{}, [&](uint8_t code) { return stored.range.decode(code); });
+    }
+    with_float(format, [&](auto scalar) { decode_all(scalar, widen<decltype(scalar)>); });
+  }
+
+  __device__ void load_weights(Format format, const uint8_t* address) {
+    decode_weights(format, fetch_weights(format, address));
   }
 
   // Rounds to the nearest, unless there is noise.
@@ -116,14 +147,13 @@ struct TeamRow {
     return slice.team.reduce(fold(start, add), pick);
   }
 
-  // A row is read once, and should not push the gradients out of the cache.
-  template <float Element::* Field, class Stored, class Decode>
-  __device__ void load(const Stored* row, Decode decode) {
+  // A row is read once, so it skips the L1 cache. It must stay in the L2 cache until it is written,
+  // or the sectors that it shares with its neighbours would be fetched twice.
+  template <class Stored>
+  __device__ auto fetch_packed(const Stored* row) const {
     typename Slice<N>::template Packed<Stored> packed;
-    slice.read(row, packed, [](auto* at) { return __ldcs(at); });
-    const Eight<Stored> stored = packed.unpack();
-#pragma unroll
-    for (int i = 0; i < kColumnsPerMember; ++i) elements[i].*Field = decode(stored.at[i]);
+    slice.read(row, packed, [](auto* at) { return __ldcg(at); });
+    return packed;
   }
 
   __device__ void store_codes(uint8_t* address, const Noise* noise) const {
@@ -131,7 +161,7 @@ struct TeamRow {
     const float high = extreme_weight(-INFINITY, [](float a, float b) { return fmaxf(a, b); });
     const float scale = (high - low) / 255, inverse = 255 / (__fmul_rn(scale, 255) + 1e-8f);
     if (is_leader()) ScaleAndBias{scale, low}.write(address + slice.dim);
-    const auto bits = noise ? noise->of(slice) : Eight<uint16_t>{};
+    const auto bits = noise ? noise->of(slice) : Eight<uint32_t>{};
     slice.write(address, [&](int i) -> uint8_t {
       const float shift = noise ? dither(bits.at[i]) : 0;
       return __float2uint_rn(fminf(fmaf(elements[i].weight - low, inverse, shift), 255));

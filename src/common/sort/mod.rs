@@ -6,6 +6,7 @@ mod cuda;
 
 use std::ops::Range;
 
+use crate::cuda::Indices;
 use crate::error::{Result, ensure};
 use crate::torch::{DType, Device, Tensor};
 
@@ -16,23 +17,41 @@ pub struct Sort<'a> {
     bits: Range<u32>,
     /// The dtype of the sorted keys. If it is narrower than the input's, keys are clamped to it.
     key_dtype: DType,
+    tables: Option<ByTable>,
+}
+
+/// Says that the keys number the rows of some tables, and that they come table by table.
+#[derive(Clone, Copy)]
+pub struct ByTable {
+    /// The first position of each feature, and the first key of its table. Those never fall.
+    pub starts: Indices,
+    pub first_keys: Indices,
+    /// No first key is more than this below the next, or below `no_key`.
+    pub max_rows: usize,
+    /// The largest key, which any table may have.
+    pub no_key: usize,
 }
 
 impl<'a> Sort<'a> {
     pub fn new(keys: &'a Tensor, bits: Range<u32>) -> Self {
         assert!(bits.start <= bits.end && bits.end <= 8 * keys.dtype().size() as u32);
-        Self { keys, bits, key_dtype: keys.dtype() }
+        Self { keys, bits, key_dtype: keys.dtype(), tables: None }
     }
 
     /// Sorts keys from 0 to `2^num_bits - 1`, which come out as int32 if that holds them.
     pub fn on_low_bits(keys: &'a Tensor, num_bits: u32) -> Self {
         let key_dtype = if num_bits < i32::BITS { DType::I32 } else { keys.dtype() };
-        Self { keys, bits: 0..num_bits.min(8 * key_dtype.size() as u32), key_dtype }
+        Self { keys, bits: 0..num_bits.min(8 * key_dtype.size() as u32), key_dtype, tables: None }
     }
 
     /// Sorts keys from 0 to `max_key`, which come out as int32 if that holds them.
     pub fn up_to(keys: &'a Tensor, max_key: u64) -> Self {
         Self::on_low_bits(keys, u64::BITS - max_key.leading_zeros())
+    }
+
+    /// Lets a GPU take short cuts. It may then leave each `no_key` at the end of its own table.
+    pub fn by_table(self, tables: Option<ByTable>) -> Self {
+        Self { tables, ..self }
     }
 
     pub fn keys(&self) -> Result<Tensor> {

@@ -100,6 +100,7 @@ pub mod embedding {
         table_of: Vec<usize>,
         dim_offsets: Vec<i64>,
         max_dim: usize,
+        max_rows_in_turn: usize,
         is_in_fours: bool,
         keys: KeyFields,
         cache_keys: KeyFields,
@@ -181,6 +182,7 @@ pub mod embedding {
             table_of: layout.table_of.clone(),
             dim_offsets: layout.dim_offsets(),
             max_dim: layout.max_dim(),
+            max_rows_in_turn: layout.max_rows_in_turn(),
             is_in_fours: layout.is_in_fours(),
             keys: keys(&layout, layout.num_rows()),
             cache_keys: keys(&of_cache, num_cached),
@@ -197,11 +199,10 @@ pub mod embedding {
     /// Overrides the planner's choices in every later pooled lookup on a GPU, for the tuner. A call
     /// without arguments ends that.
     #[pyfunction]
-    #[pyo3(signature = (*, bags_per_block=None, tiles_shift=None, max_vector_bytes=None, rows_in_flight=None))]
+    #[pyo3(signature = (*, bags_per_block=None, tiles_shift=None, rows_in_flight=None))]
     fn force_lookup_plan(
         bags_per_block: Option<usize>,
         tiles_shift: Option<u32>,
-        max_vector_bytes: Option<usize>,
         rows_in_flight: Option<usize>,
     ) -> PyResult<()> {
         let depth = rows_in_flight.map(|rows| match rows {
@@ -211,12 +212,7 @@ pub mod embedding {
             32 => Ok(Depth::Deepest),
             _ => Err(invalid!("rows_in_flight must be 4, 8, 16 or 32, got {rows}")),
         });
-        let forced = depth.transpose().map(|depth| Forced {
-            bags_per_block,
-            tiles_shift,
-            max_vector_bytes,
-            depth,
-        });
+        let forced = depth.transpose().map(|depth| Forced { bags_per_block, tiles_shift, depth });
         forced.and_then(plan::force).map_err(value_error)
     }
 

@@ -4,13 +4,14 @@ use super::optimizers::OptimType;
 use super::plan::{OutputGradient, RunSums, UpdatePlan};
 use super::step::Step;
 use super::{Backward, Update};
-use crate::cuda::{self, Facts, Indices};
+use crate::cuda::{self, Indices};
 use crate::embedding::batch::{Entries, EntryList};
 use crate::embedding::cache::rows::{CachedEntries, CachedRows, EntryWeights};
 use crate::embedding::tables::{Buffers, Extent, Format, Storage, TableList, TableSet};
 use crate::error::Result;
 use crate::torch::{DType, InPlace, Tensor};
 
+cuda::declarations!("embedding/backward/chunks.cu");
 cuda::declarations!("embedding/backward/kept_rows.cu");
 cuda::declarations!("embedding/backward/step.cu");
 cuda::declarations!("embedding/backward/update.cu");
@@ -32,18 +33,26 @@ pub(super) fn update(
     cached: &CachedRows,
 ) -> Result<()> {
     let (tables, num_entries) = (&backward.rows.batch.tables, entries.keys.numel());
-    let plan = UpdatePlan::new(num_entries, tables.max_dim, Facts::of(gpu));
+    let mean_dim = tables.total_dim.div_ceil(tables.num_features).min(tables.max_dim).max(1);
+    let plan = UpdatePlan::new(num_entries, mean_dim, tables.max_dim);
     let sizes = [num_entries >> plan.chunk_shift, tables.max_dim];
     let mut chunk_sums = Tensor::empty(&sizes, DType::F32, tables.device())?;
+    let runs = RunSums {
+        entries: entries.on_device(),
+        gradient: gradient_of(backward),
+        chunk_sums: chunk_sums.as_mut_ptr(),
+        stride: tables.max_dim as u32,
+        chunk_shift: plan.chunk_shift,
+        num_levels: plan.num_levels,
+    };
+    let vector_width = backward.gradient_layout.vector_width as u32;
+    let (mean_dim, crew_shift) = (mean_dim as u32, plan.crew_shift);
+    let chunks = ChunksArgs { runs, tables: tables.list(), mean_dim, crew_shift, vector_width };
+    // SAFETY: the entries point into the gradient, and each chunk has a row for its sum.
+    unsafe { cuda::launch(gpu, serrate_sum_chunks, &chunks) }?;
+
     let args = UpdateArgs {
-        runs: RunSums {
-            entries: entries.on_device(),
-            gradient: gradient_of(backward),
-            chunk_sums: chunk_sums.as_mut_ptr(),
-            stride: tables.max_dim as u32,
-            chunk_shift: plan.chunk_shift,
-            num_levels: plan.num_levels,
-        },
+        runs,
         tables: tables.list(),
         parts: update.parts.map(|part| part.buffers),
         cache: cached.on_device(),
@@ -52,12 +61,11 @@ pub(super) fn update(
         seed: cuda::optional_input(update.seed),
         tile_size: plan.tile_size as u32,
         num_threads: plan.num_threads as u32,
-        vector_width: backward.gradient_layout.vector_width as u32,
+        vector_width,
         format: tables.format,
         optimizer: update.optimizer,
         states: update.optimizer.info().states,
-        prefetches: plan.prefetches
-            && update.optimizer != OptimType::KeepGradient
+        prefetches: update.optimizer != OptimType::KeepGradient
             && !update.parts.iter().any(Storage::has_host_buffer),
     };
     // SAFETY: `Backward` has checked devices, sizes and alignment, the entries point into the

@@ -114,11 +114,10 @@ impl<'a> Backward<'a> {
     }
 
     /// A feature with a zero in `wanted` gets no rows.
-    fn sorted_entries(&self, wanted: Option<&Tensor>) -> Result<Entries> {
+    fn entries(&self, wanted: Option<&Tensor>) -> Result<Entries> {
         let batch = &self.rows.batch;
         let weights = checked_sample_weights(batch.sample_weights, batch.bags.ids, Format::F32)?;
-        Entries::of(batch, self.gradient_layout, weights.as_deref(), wanted)?
-            .sorted(batch.tables.no_key)
+        Entries::of(batch, self.gradient_layout, weights.as_deref(), wanted)
     }
 
     fn apply(&self, entries: &Entries, update: &Update) -> Result<()> {

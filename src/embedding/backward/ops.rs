@@ -97,7 +97,7 @@ pub fn update(
 
     let backward = Backward::new(rows, gradient, &parts)?;
     let update = Update { optimizer, parts, seed, run_starts: None, flag: None };
-    backward.apply(&backward.sorted_entries(is_trained)?, &update)
+    backward.apply(&backward.entries(is_trained)?.in_runs(&backward.rows.batch)?, &update)
 }
 
 /// The result is like `weights`, and zero in the rows that were not looked up.
@@ -109,7 +109,7 @@ pub fn dense_gradient(
 ) -> Result<Tensor> {
     let backward =
         Backward::new(BatchRows::new(layout, batch, CacheArgs::default())?, gradient, &[])?;
-    let entries = backward.sorted_entries(None)?;
+    let entries = backward.entries(None)?.in_runs(&backward.rows.batch)?;
     let mut rows = backward.zeros(weights.sizes())?;
     backward.apply(&entries, &Update::storing_gradient(&mut rows))?;
     Ok(rows)
@@ -128,7 +128,7 @@ fn sparse_gradient(
         Backward::new(BatchRows::new(layout, batch, CacheArgs::default())?, gradient, &[])?;
     let Batch { device, tables, .. } = backward.rows.batch;
     check::counter("overflow_flag", overflow_flag, device)?;
-    let entries = backward.sorted_entries(None)?;
+    let entries = backward.entries(None)?.sorted(&backward.rows.batch)?;
     let runs = |capacity| {
         let wanted = RunOutputs { starts: true, ..RunOutputs::default() };
         Runs::of(entries.keys.copy_as(entries.keys.dtype())?, capacity, DType::I64, wanted)

@@ -1,7 +1,7 @@
 //! Launches `pooled.cu` and `unpooled.cu`, in `csrc/embedding/lookup/`.
 
 use super::Lookup;
-use super::plan::{self, BagAssignment, Depth, Plan, Planner, Tuning, Workload};
+use super::plan::{self, BagAssignment, Depth, Plan, Tuning, Workload};
 use crate::common::divisor::Divisor;
 use crate::cuda::{self, Facts, Indices};
 use crate::embedding::batch::{
@@ -14,6 +14,9 @@ use crate::torch::{InPlace, Tensor};
 cuda::declarations!("embedding/lookup/pooled.cu");
 cuda::declarations!("embedding/lookup/sources.cuh");
 cuda::declarations!("embedding/lookup/unpooled.cu");
+
+/// A block of the unpooled kernel copies about this many.
+const UNPOOLED_ELEMENTS_PER_BLOCK: usize = 2048;
 
 /// Clears the caller's count. The kernel counts there, unless the op has a zeroed count of its own.
 pub fn fault_counter(
@@ -51,8 +54,14 @@ pub(super) fn pool(
         element_bytes: lookup.weights.format.dtype().size(),
         is_general: lookup.sample_weights.is_some() || lookup.cache.is_some(),
     };
-    let Plan { bags_per_block, rebalancing, blocks_per_tile, tiles_shift, max_vector_bytes, depth } =
-        Planner::new(workload, &Tuning::H100, Facts::of(gpu)).plan(plan::forced());
+    let Plan {
+        bags_per_block,
+        blocks_per_tile,
+        tiles_shift,
+        depth,
+        num_extra_blocks,
+        max_even_cost,
+    } = workload.plan(&Tuning::H200, Facts::of(gpu), plan::forced());
     let num_blocks = blocks_per_tile << tiles_shift;
     ensure!(i32::try_from(num_blocks).is_ok(), "{} bags are too many for one call", bags.count());
     let args = PooledArgs {
@@ -63,16 +72,15 @@ pub(super) fn pool(
             batch_size: bags.batch_size,
             bags_per_block: bags_per_block.into(),
             blocks_per_feature: workload.batch_size.div_ceil(bags_per_block).into(),
-            rebalancing: rebalancing.map(Into::into).unwrap_or_default(),
             num_features: num_features as u32,
-            group_size: workload.group_size() as u32,
+            num_extra_blocks: num_extra_blocks as u32,
+            max_even_cost,
         },
         columns: columns.on_device(),
         output,
         faults,
         blocks_per_tile: blocks_per_tile.into(),
         tiles_shift,
-        max_vector_bytes: max_vector_bytes as u8,
         depth,
         take_mean: pooling == PoolingMode::Mean,
     };
@@ -95,7 +103,7 @@ pub(super) fn gather(
         output: OutputMatrix::of(output, lookup.float_format()),
         faults,
         dim: dim.into(),
-        rows_per_block: Tuning::H100.unpooled_rows_per_block(dim).min(MAX_ROWS_PER_BLOCK) as u32,
+        rows_per_block: (UNPOOLED_ELEMENTS_PER_BLOCK / dim).clamp(1, MAX_ROWS_PER_BLOCK) as u32,
     };
     // SAFETY: `Lookup` has checked lengths, dtypes and devices, and the kernel checks the contents.
     unsafe { cuda::launch(gpu, serrate_unpooled_lookup, &args) }

@@ -1,10 +1,11 @@
 //! The descriptors of a module's tables, as its ops take them.
 
 use std::borrow::Cow;
+use std::mem::offset_of;
 
 use super::format::Format;
 use crate::common::check;
-use crate::cuda;
+use crate::cuda::{self, Indices};
 use crate::error::{Result, ensure};
 use crate::torch::{DType, Device, Tensor, structure};
 
@@ -67,6 +68,8 @@ structure! {
         pub max_dim: i64,
         /// The number of rows in all tables, which is also the key of no row.
         pub num_rows: i64,
+        /// See [`Layout::max_rows_in_turn`](super::Layout::max_rows_in_turn).
+        pub max_rows_in_turn: i64,
         /// Whether 4 divides every width.
         pub is_in_fours: bool,
     }
@@ -83,6 +86,7 @@ pub struct TableSet<'a> {
     pub total_dim: usize,
     pub max_dim: usize,
     pub no_key: usize,
+    pub max_rows_in_turn: usize,
     pub is_in_fours: bool,
 }
 
@@ -108,6 +112,7 @@ impl<'a> TableSet<'a> {
             total_dim: check::below("total_dim", layout.total_dim, 1 << 31)?,
             max_dim: check::below("max_dim", layout.max_dim, MAX_DIM + 1)?,
             no_key: check::size("num_rows", layout.num_rows)?,
+            max_rows_in_turn: check::size("max_rows_in_turn", layout.max_rows_in_turn)?,
             is_in_fours,
         })
     }
@@ -125,6 +130,13 @@ impl<'a> TableSet<'a> {
     /// The descriptors of the features, for a kernel.
     pub fn feature_list(&self) -> *const Table {
         self.list().tables.wrapping_add(self.num_tables)
+    }
+
+    /// The first key of each feature's table, for a kernel.
+    pub fn first_keys(&self) -> Indices {
+        let first =
+            self.num_tables * DESCRIPTOR_WORDS + offset_of!(Table, first_key) / size_of::<i64>();
+        Indices::of(self.descriptors).skip(first).every(DESCRIPTOR_WORDS, self.num_features)
     }
 
     /// The descriptors of the tables, which must be on the CPU.

@@ -145,6 +145,15 @@ impl Layout {
         self.features().map(Table::dim).sum()
     }
 
+    /// How far the keys advance from one feature to the next, at most. If features ever go back to
+    /// an earlier table, this is the number of all rows.
+    pub fn max_rows_in_turn(&self) -> usize {
+        let first_keys = self.features().map(|table| table.first_key as usize);
+        let keys: Vec<_> = first_keys.chain([self.num_rows()]).collect();
+        let steps = keys.windows(2).map(|pair| pair[1].checked_sub(pair[0]));
+        steps.map(|step| step.unwrap_or(self.num_rows())).fold(0, usize::max)
+    }
+
     pub fn max_dim(&self) -> usize {
         self.tables.iter().map(Table::dim).fold(0, usize::max)
     }

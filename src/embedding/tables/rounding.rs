@@ -11,13 +11,27 @@ pub struct Noise(u64);
 
 impl Noise {
     pub fn of(seed: u64, row: u64) -> Self {
-        Self(mix(seed, row))
+        let bits = seed.wrapping_add(row.wrapping_mul(0x9e37_79b9_7f4a_7c15));
+        let bits = (bits ^ bits >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        let bits = (bits ^ bits >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+        Self(bits ^ bits >> 31)
+    }
+
+    #[inline(always)]
+    fn of_group(self, group: u32) -> [u16; 4] {
+        let mut left = (self.0 as u32).wrapping_add(group.wrapping_mul(0x9e37_79b9));
+        let mut right = (self.0 >> 32) as u32;
+        for _ in 0..2 {
+            let product = u64::from(left) * 0xd256_d193;
+            (left, right) = ((product >> 32) as u32 ^ right, product as u32);
+        }
+        bytemuck::cast([left, right].map(u32::to_le))
     }
 
     #[inline(always)]
     fn apply(self, values: &mut [f32], change: impl Fn(f32, u32) -> f32) {
         for (group, values) in values.chunks_mut(4).enumerate() {
-            let bits: [u16; 4] = bytemuck::cast(mix(self.0, group as u64).to_le());
+            let bits = self.of_group(group as u32);
             values
                 .iter_mut()
                 .zip(bits)
@@ -27,25 +41,18 @@ impl Noise {
 }
 
 #[inline(always)]
-fn mix(seed: u64, index: u64) -> u64 {
-    let bits = seed.wrapping_add(index.wrapping_mul(0x9e37_79b9_7f4a_7c15));
-    let bits = (bits ^ bits >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-    let bits = (bits ^ bits >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
-    bits ^ bits >> 31
-}
-
-#[inline(always)]
 fn drop_bits(num_bits: u32, value: f32, noise: u32) -> f32 {
     let dropped = (1 << num_bits) - 1;
-    let rounded = f32::from_bits(value.to_bits().wrapping_add(noise & dropped) & !dropped);
+    let rounded = f32::from_bits(value.to_bits().wrapping_add(noise >> (16 - num_bits)) & !dropped);
     if value.is_nan() { value } else { rounded }
 }
 
+/// A CPU is slow on subnormal floats, so this lifts those of float16 among its smallest normal ones.
 #[inline(always)]
 fn round_for_f16(value: f32, noise: u32) -> f32 {
     let smallest_normal = half::f16::MIN_POSITIVE.to_f32_const();
     let lift = if value.abs() < smallest_normal { smallest_normal.copysign(value) } else { 0.0 };
-    drop_bits(13, value + lift, noise) - lift
+    (drop_bits(13, value + lift, noise) - lift).copysign(value)
 }
 
 impl Format {

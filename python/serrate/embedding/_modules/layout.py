@@ -97,6 +97,7 @@ class Layout:
         self.table_of: list[int] = fields["table_of"]
         self.dim_offsets: list[int] = fields["dim_offsets"]
         self.max_dim: int = fields["max_dim"]
+        self.max_rows_in_turn: int = fields["max_rows_in_turn"]
         self.is_in_fours: bool = fields["is_in_fours"]
         self.feature_dims = self.per_feature(self.dims)
         self.keys, self.cache_keys = Keys(**fields["keys"]), Keys(**fields["cache_keys"])
@@ -132,5 +133,6 @@ class Layout:
             total_dim=self.dim_offsets[-1],
             max_dim=self.max_dim,
             num_rows=keys.num_rows,
+            max_rows_in_turn=self.max_rows_in_turn,
             is_in_fours=self.is_in_fours,
         )

@@ -25,6 +25,7 @@ class LayoutArgs(NamedTuple):
     total_dim: int
     max_dim: int
     num_rows: int
+    max_rows_in_turn: int
     is_in_fours: bool
 
 

@@ -186,6 +186,7 @@ impl Engine {
                 total_dim: layout.total_dim() as i64,
                 max_dim: layout.max_dim() as i64,
                 num_rows: layout.num_rows() as i64,
+                max_rows_in_turn: layout.max_rows_in_turn() as i64,
                 is_in_fours: layout.is_in_fours(),
             },
             BatchArgs {

@@ -2,11 +2,11 @@
 
 use super::{Entries, GradientLayout};
 use crate::common::divisor::Divisor;
-use crate::cuda::{self, Indices, MutableIndices};
+use crate::cuda::{self, Facts, Indices};
 use crate::embedding::batch::{BadIds, Batch, PoolingMode, Segments, VariableBatch};
 use crate::embedding::tables::Table;
 use crate::error::Result;
-use crate::torch::Tensor;
+use crate::torch::{DType, Tensor};
 
 cuda::declarations!("embedding/batch/entries.cu");
 
@@ -28,11 +28,13 @@ pub fn entries(
         batch_size: batch.bags.batch_size.into(),
         sample_weights: cuda::optional_input(sample_weights),
         has_factors: entries.has_factors(),
-        keys: MutableIndices::of(&mut entries.keys),
+        has_wide_keys: entries.keys.dtype() == DType::I64,
+        keys: entries.keys.as_mut_ptr(),
         sources: entries.sources.as_mut_ptr(),
         no_key: batch.tables.no_key,
         gradient_stride: gradient.stride,
         vector_shift: gradient.vector_width.ilog2(),
+        num_multiprocessors: Facts::of(gpu).multiprocessors as u32,
         pooling: batch.pooling,
         bad_ids: batch.bad_ids,
     };

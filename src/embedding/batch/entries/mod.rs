@@ -7,9 +7,9 @@ use bytemuck::{Zeroable, cast_slice, cast_slice_mut};
 
 use super::{Batch, Block, NO_ROW, PoolingMode, Repaired};
 use crate::common::check;
-use crate::common::sort::Sort;
+use crate::common::sort::{ByTable, Sort};
 use crate::cuda::{Indices, declarations};
-use crate::error::Result;
+use crate::error::{Result, ensure};
 use crate::torch::{DType, Device, Tensor};
 
 declarations!("embedding/batch/entries.cuh");
@@ -43,6 +43,11 @@ impl Entries {
         wanted: Option<&Tensor>,
     ) -> Result<Self> {
         check::countable("indices", batch.bags.ids)?;
+        let num_bags = batch.bags.count();
+        ensure!(
+            num_bags < u32::MAX as usize,
+            "there must be fewer than 2^32 - 1 bags, got {num_bags}"
+        );
         if let Some(wanted) = wanted {
             check::indices("feature_requires_grad", wanted, batch.device)?;
             check::sizes("feature_requires_grad", wanted, &[batch.tables.num_features])?;
@@ -65,8 +70,27 @@ impl Entries {
         Ok(entries)
     }
 
-    pub fn sorted(self, no_key: usize) -> Result<Self> {
-        let (keys, sources) = Sort::up_to(&self.keys, no_key as u64).pairs(&self.sources)?;
+    /// Sorts them by key.
+    pub fn sorted(self, batch: &Batch) -> Result<Self> {
+        self.sorted_with(batch, None)
+    }
+
+    /// Brings those of each row together. Entries without a row may stay between the tables.
+    pub fn in_runs(self, batch: &Batch) -> Result<Self> {
+        let Batch { tables, bags, .. } = batch;
+        // Only the device knows where the features of a variable batch begin.
+        let by_table = batch.segments.is_none().then(|| ByTable {
+            starts: Indices::of(bags.offsets).every(bags.batch_size, tables.num_features),
+            first_keys: tables.first_keys(),
+            max_rows: tables.max_rows_in_turn,
+            no_key: tables.no_key,
+        });
+        self.sorted_with(batch, by_table)
+    }
+
+    fn sorted_with(self, batch: &Batch, tables: Option<ByTable>) -> Result<Self> {
+        let sort = Sort::up_to(&self.keys, batch.tables.no_key as u64).by_table(tables);
+        let (keys, sources) = sort.pairs(&self.sources)?;
         Ok(Self { keys, sources })
     }
 

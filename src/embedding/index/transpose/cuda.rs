@@ -2,7 +2,7 @@
 
 use super::Origins;
 use crate::common::divisor::Divisor;
-use crate::cuda::{self, Indices, MutableIndices};
+use crate::cuda::{self, Facts, Indices, MutableIndices};
 use crate::error::Result;
 use crate::torch::Tensor;
 
@@ -24,6 +24,7 @@ pub(super) fn linearize(
         batch_size: origins.bags.batch_size.into(),
         info_stride: origins.info_stride,
         feature_shift: origins.bag_infos.map_or(0, |(_, shift)| shift),
+        num_multiprocessors: Facts::of(gpu).multiprocessors as u32,
         info: origins.info,
     };
     // SAFETY: lengths, dtypes and devices have been checked, and the kernel checks the contents.

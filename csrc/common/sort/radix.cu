@@ -9,6 +9,7 @@
 //   scan     sums each digit's counts over the earlier tiles, and over all.
 //            With few tiles this is skipped too.
 //   scatter  sorts the tile by digit in shared memory, and moves each run of keys to the output.
+// If the list has segments, `segments.cuh` makes the tiles, and each key stays in its segment.
 
 #include <algorithm>
 #include <cub/block/block_scan.cuh>
@@ -16,17 +17,21 @@
 #include "common/access.cuh"
 #include "common/indices.cuh"
 #include "common/launch.cuh"
+#include "common/sort/segments.cuh"
 
 namespace serrate {
+
+constexpr int kMaxDigitBits = 10;  // [rust: u32]
 
 struct SortArgs {      // [rust]
   Indices keys;        // There are fewer than 2^32.
   const void* values;  // They are contiguous. Null stands for the keys' positions.
   void* sorted_keys;
-  void* sorted_values;  // Null sorts the keys alone.
-  int32_t begin_bit;    // [rust: u32]
-  int32_t end_bit;      // [rust: u32]
-  bool has_wide_keys;   // Whether `sorted_keys` are int64. If not, keys are clamped to int32.
+  void* sorted_values;    // Null sorts the keys alone.
+  SortSegments segments;  // They need int32 keys, whose bits then count from a segment's lowest.
+  int32_t begin_bit;      // [rust: u32]
+  int32_t end_bit;        // [rust: u32]
+  bool has_wide_keys;     // Whether `sorted_keys` are int64. If not, keys are clamped to int32.
   bool has_wide_values;
   bool is_short;  // A short list gets smaller tiles, so that it still fills the GPU.
   bool fits_l2;
@@ -38,7 +43,6 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kManyKeysPerThread = 16;
 constexpr int kFewKeysPerThread = 4;
-constexpr int kMaxDigitBits = 10;
 constexpr int kMaxTilesWithoutCount = 12;
 constexpr int kMaxTilesWithoutScan = 24;
 // Beyond the L2 cache, runs must be long enough to fill sectors.
@@ -60,8 +64,11 @@ struct Plus {
   }
 };
 
-template <class Key, int KeysPerThread>
+template <class KeyType, int KeysPerThread, bool HasSegments>
 struct Pass {
+  using Key = KeyType;
+  static constexpr int kKeysPerThread = KeysPerThread;
+  static constexpr bool kHasSegments = HasSegments;
   static constexpr int kTileSize = kThreads * KeysPerThread;
   static_assert(kTileSize <= UINT16_MAX);
   static constexpr Key kLargest = static_cast<Key>(~0ull >> (65 - 8 * sizeof(Key)));
@@ -70,7 +77,9 @@ struct Pass {
   const void* values;
   Key* sorted_keys;
   void* sorted_values;
-  Counts* counts;  // `[num_tiles + 1, num_groups]`, with the totals last.
+  Counts* counts;         // `[num_tiles + 1, num_groups]`, with the totals last.
+  const SortTile* tiles;  // Only a list with segments has these.
+  Key missing_key;
   uint32_t num_tiles;
   uint32_t num_groups;  // A group has kDigitsPerThread digits.
   uint32_t shift;
@@ -78,6 +87,10 @@ struct Pass {
 
   __host__ __device__ bool has_count_kernel() const {
     return KeysPerThread == kManyKeysPerThread || num_tiles > kMaxTilesWithoutCount;
+  }
+
+  __host__ __device__ bool has_scan_kernel() const {
+    return HasSegments || num_tiles > kMaxTilesWithoutScan;
   }
 
   __device__ static Key clamped(int64_t key) {
@@ -92,57 +105,69 @@ struct Pass {
     return counts[size_t{tile} * num_groups + group];
   }
 
-  __device__ int64_t tile_start() const { return int64_t{blockIdx.x} * kTileSize; }
-  __device__ int tile_size() const { return min(keys.size - tile_start(), int64_t{kTileSize}); }
+  __device__ SortTile own_tile() const {
+    if (HasSegments) return tiles[blockIdx.x];
+    const uint32_t start = blockIdx.x * kTileSize;
+    return {start, min(uint32_t(keys.size) - start, kTileSize), 0, 0, num_tiles};
+  }
 
   // A warp has consecutive keys, 32 at a time.
   __device__ static int index_of(int item) {
     return (threadIdx.x / kWarpSize * KeysPerThread + item) * kWarpSize + threadIdx.x % kWarpSize;
   }
 
-  // The last tile is filled up with keys that stay behind all others.
-  __device__ void load(Key (&items)[KeysPerThread]) const {
-    const int size = tile_size();
-    if (size == kTileSize && keys.stride_bytes == sizeof(Key) &&
-        keys.is_int64 == (sizeof(Key) == 8)) {
-      const Key* tile = reinterpret_cast<const Key*>(keys.data) + tile_start();
+  // A tile is filled up with keys that stay behind all others.
+  __device__ void load(const SortTile& tile, Key (&items)[KeysPerThread]) const {
+    const int size = tile.size;
+    const Key* first = reinterpret_cast<const Key*>(keys.data) + tile.start;
+    const bool are_packed = keys.stride_bytes == sizeof(Key) && keys.is_int64 == (sizeof(Key) == 8);
+    if (are_packed && size == kTileSize) {
 #pragma unroll
-      for (int i = 0; i < KeysPerThread; ++i) items[i] = __ldg(tile + index_of(i));
-      return;
-    }
-    int64_t wide[KeysPerThread];
+      for (int i = 0; i < KeysPerThread; ++i) items[i] = relative(tile, __ldg(first + index_of(i)));
+    } else {
+      int64_t wide[KeysPerThread];
 #pragma unroll
-    for (int i = 0; i < KeysPerThread; ++i) {
-      wide[i] = keys[tile_start() + min(index_of(i), size - 1)];
-    }
+      for (int i = 0; i < KeysPerThread; ++i) {
+        wide[i] = keys[tile.start + min(index_of(i), size - 1)];
+      }
 #pragma unroll
-    for (int i = 0; i < KeysPerThread; ++i) {
-      items[i] = index_of(i) < size ? clamped(wide[i]) : kLargest;
+      for (int i = 0; i < KeysPerThread; ++i) {
+        items[i] = index_of(i) < size ? relative(tile, clamped(wide[i])) : kLargest;
+      }
     }
+  }
+
+  // Within a segment, keys count from its lowest, and a missing one is the first beyond its range.
+  __device__ static Key relative(const SortTile& tile, Key key) {
+    return HasSegments ? Key(min(uint32_t(key) - tile.lowest_key, tile.key_range)) : key;
+  }
+
+  __device__ Key restored(const SortTile& tile, Key key) const {
+    return HasSegments && key == tile.key_range ? missing_key : key + Key(tile.lowest_key);
   }
 };
 
-template <class Key, int KeysPerThread>
-__global__ __launch_bounds__(kThreads) void count_kernel(
-    const __grid_constant__ Pass<Key, KeysPerThread> pass) {
+template <class Pass>
+__global__ __launch_bounds__(kThreads) void count_kernel(const __grid_constant__ Pass pass) {
+  using Key = typename Pass::Key;
   __shared__ Counts counts[kThreads];
   counts[threadIdx.x] = {};
-  Key keys[KeysPerThread];
-  pass.load(keys);
+  const SortTile tile = pass.own_tile();
+  Key keys[Pass::kKeysPerThread] = {};
+  if (!Pass::kHasSegments || tile.size > 0) pass.load(tile, keys);
   __syncthreads();
 #pragma unroll
-  for (int i = 0; i < KeysPerThread; ++i) {
+  for (int i = 0; i < Pass::kKeysPerThread; ++i) {
     uint32_t* count = reinterpret_cast<uint32_t*>(counts) + pass.digit_of(keys[i]);
-    if (pass.index_of(i) < pass.tile_size()) atomicAdd(count, 1);
+    if (pass.index_of(i) < tile.size) atomicAdd(count, 1);
   }
   __syncthreads();
   if (threadIdx.x < pass.num_groups) pass.counts_at(blockIdx.x, threadIdx.x) = counts[threadIdx.x];
 }
 
 // A block owns one group of digits, and a thread consecutive tiles.
-template <class Key, int KeysPerThread>
-__global__ __launch_bounds__(kThreads) void scan_kernel(
-    const __grid_constant__ Pass<Key, KeysPerThread> pass) {
+template <class Pass>
+__global__ __launch_bounds__(kThreads) void scan_kernel(const __grid_constant__ Pass pass) {
   using Scan = cub::BlockScan<Counts, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
   __shared__ typename Scan::TempStorage scan;
   constexpr int kTilesPerThread = 4;
@@ -194,16 +219,16 @@ struct Ranking {
   }
 
   // Ranks each key among the keys of its warp that have its digit.
-  template <class Key, int KeysPerThread>
-  __device__ void rank_in_warps(const Pass<Key, KeysPerThread>& pass,
-                                const Key (&keys)[KeysPerThread],
-                                uint32_t (&ranks)[KeysPerThread]) {
+  template <class Pass>
+  __device__ void rank_in_warps(const Pass& pass,
+                                const typename Pass::Key (&keys)[Pass::kKeysPerThread],
+                                uint32_t (&ranks)[Pass::kKeysPerThread]) {
     const uint32_t lane = threadIdx.x % kWarpSize;
     for (uint32_t group = lane; group < pass.num_groups; group += kWarpSize) {
       of_warps[threadIdx.x / kWarpSize][group] = {};
     }
 #pragma unroll
-    for (int i = 0; i < KeysPerThread; ++i) {
+    for (int i = 0; i < Pass::kKeysPerThread; ++i) {
       const uint32_t digit = pass.digit_of(keys[i]), peers = lanes_with(digit, pass.mask);
       __syncwarp();
       ranks[i] = of_digit(digit) + __popc(peers & ((1u << lane) - 1));
@@ -250,13 +275,13 @@ struct Ranking {
 
 // Counts this thread's digits in the tiles before the block's own, and in all. The whole block
 // calls this, and may then reuse `counts`.
-template <class Key, int KeysPerThread>
-__device__ void count_all(const Pass<Key, KeysPerThread>& pass, Counts (&counts)[2][kThreads],
-                          Counts& before, Counts& totals) {
+template <class Pass>
+__device__ void count_all(const Pass& pass, Counts (&counts)[2][kThreads], Counts& before,
+                          Counts& totals) {
   counts[0][threadIdx.x] = counts[1][threadIdx.x] = {};
   __syncthreads();
   constexpr int kInFlight = 16;
-  const int size = pass.keys.size, start = pass.tile_start();
+  const int size = pass.keys.size, start = blockIdx.x * pass.kTileSize;
   for (int first = threadIdx.x; first < size; first += kInFlight * kThreads) {
     int64_t wide[kInFlight];
 #pragma unroll
@@ -274,109 +299,134 @@ __device__ void count_all(const Pass<Key, KeysPerThread>& pass, Counts (&counts)
   __syncthreads();
 }
 
-template <class Key, class Value, int KeysPerThread>
-__global__ __launch_bounds__(kThreads, sizeof(Key) + sizeof(Value) > 8 ? 2 : 3) void scatter_kernel(
-    const __grid_constant__ Pass<Key, KeysPerThread> pass) {
+template <class Pass, class Value>
+constexpr int kBlocksPerSm = sizeof(typename Pass::Key) + sizeof(Value) > 8 ? 2 : 3;
+
+template <class Pass, class Value>
+__global__ __launch_bounds__(kThreads, (kBlocksPerSm<Pass, Value>)) void scatter_kernel(
+    const __grid_constant__ Pass pass) {
+  using Key = typename Pass::Key;
   __shared__ Counts moves[kThreads];
   __shared__ union {
     Counts counts[2][kThreads];
     Ranking ranking;
-    Key keys[kThreads * KeysPerThread];
-    Value values[kThreads * KeysPerThread];
+    Key keys[kThreads * Pass::kKeysPerThread];
+    Value values[kThreads * Pass::kKeysPerThread];
   } shared;
 
-  Key keys[KeysPerThread];
-  pass.load(keys);
+  SortTile tile = pass.own_tile();
+  if (Pass::kHasSegments && tile.size == 0) return;
+  Key keys[Pass::kKeysPerThread];
+  pass.load(tile, keys);
   const bool has_digits = threadIdx.x < pass.num_groups;
   Counts before = {}, totals = {};
   if (!pass.has_count_kernel()) {
     count_all(pass, shared.counts, before, totals);
-  } else if (has_digits && pass.num_tiles > kMaxTilesWithoutScan) {
+  } else if (has_digits && pass.has_scan_kernel()) {
+    const Counts earlier =
+        Pass::kHasSegments ? pass.counts_at(tile.first_tile, threadIdx.x) : Counts{};
     before = pass.counts_at(blockIdx.x, threadIdx.x);
-    totals = pass.counts_at(pass.num_tiles, threadIdx.x);
+    totals = pass.counts_at(tile.end_tile, threadIdx.x);
+#pragma unroll
+    for (int i = 0; i < kDigitsPerThread; ++i) {
+      before.at[i] += tile.segment_start - earlier.at[i];
+      totals.at[i] -= earlier.at[i];
+    }
   } else if (has_digits) {
 #pragma unroll 4
-    for (uint32_t tile = 0; tile < pass.num_tiles; ++tile) {
-      if (tile == blockIdx.x) before = totals;
-      totals = Plus{}(totals, pass.counts_at(tile, threadIdx.x));
+    for (uint32_t other = 0; other < pass.num_tiles; ++other) {
+      if (other == blockIdx.x) before = totals;
+      totals = Plus{}(totals, pass.counts_at(other, threadIdx.x));
     }
   }
 
-  uint32_t ranks[KeysPerThread];
+  uint32_t ranks[Pass::kKeysPerThread];
   shared.ranking.rank_in_warps(pass, keys, ranks);
   moves[threadIdx.x] = shared.ranking.offset_digits(has_digits, before, totals);
   __syncthreads();
 #pragma unroll
-  for (int i = 0; i < KeysPerThread; ++i) {
+  for (int i = 0; i < Pass::kKeysPerThread; ++i) {
     ranks[i] += shared.ranking.of_digit(pass.digit_of(keys[i]));
   }
   __syncthreads();
 #pragma unroll
-  for (int i = 0; i < KeysPerThread; ++i) shared.keys[ranks[i]] = keys[i];
+  for (int i = 0; i < Pass::kKeysPerThread; ++i) shared.keys[ranks[i]] = keys[i];
 
+  tile = pass.own_tile();  // The ranking has had no registers to keep it in.
   // These loads are in flight while the keys move.
-  const int size = pass.tile_size();
-  Value values[KeysPerThread];
+  const int size = tile.size;
+  Value values[Pass::kKeysPerThread];
 #pragma unroll
-  for (int i = 0; i < KeysPerThread; ++i) {
-    const int64_t position = pass.tile_start() + pass.index_of(i);
+  for (int i = 0; i < Pass::kKeysPerThread; ++i) {
+    const int64_t position = int64_t{tile.start} + pass.index_of(i);
     const bool is_given = pass.values && pass.index_of(i) < size;
     values[i] = is_given ? __ldg(static_cast<const Value*>(pass.values) + position) : position;
   }
   __syncthreads();
 
-  uint32_t targets[KeysPerThread];
+  uint32_t targets[Pass::kKeysPerThread];
 #pragma unroll
-  for (int i = 0; i < KeysPerThread; ++i) {
+  for (int i = 0; i < Pass::kKeysPerThread; ++i) {
     const int rank = i * kThreads + threadIdx.x;
     const Key key = shared.keys[rank];
     targets[i] = rank + reinterpret_cast<const uint32_t*>(moves)[pass.digit_of(key)];
-    if (rank < size) pass.sorted_keys[targets[i]] = key;
+    if (rank < size) pass.sorted_keys[targets[i]] = pass.restored(tile, key);
   }
   if (!pass.sorted_values) return;
   __syncthreads();
 #pragma unroll
-  for (int i = 0; i < KeysPerThread; ++i) shared.values[ranks[i]] = values[i];
+  for (int i = 0; i < Pass::kKeysPerThread; ++i) shared.values[ranks[i]] = values[i];
   __syncthreads();
 #pragma unroll
-  for (int i = 0; i < KeysPerThread; ++i) {
+  for (int i = 0; i < Pass::kKeysPerThread; ++i) {
     const int rank = i * kThreads + threadIdx.x;
     if (rank < size) static_cast<Value*>(pass.sorted_values)[targets[i]] = shared.values[rank];
   }
 }
 
-template <class Key, class Value, int KeysPerThread>
-cudaError_t run_pass(const Pass<Key, KeysPerThread>& pass, cudaStream_t stream) {
+template <class Pass, class Value>
+cudaError_t run_pass(const Pass& pass, cudaStream_t stream) {
   const Grid tiles = {pass.num_tiles, kThreads};
   cudaError_t status = cudaSuccess;
-  if (pass.has_count_kernel())
-    status = launch(count_kernel<Key, KeysPerThread>, tiles, stream, pass);
-  if (!status && pass.num_tiles > kMaxTilesWithoutScan) {
-    status = launch(scan_kernel<Key, KeysPerThread>, {pass.num_groups, kThreads}, stream, pass);
+  if (pass.has_count_kernel()) status = launch(count_kernel<Pass>, tiles, stream, pass);
+  if (!status && pass.has_scan_kernel()) {
+    status = launch(scan_kernel<Pass>, {pass.num_groups, kThreads}, stream, pass);
   }
-  return status ? status : launch(scatter_kernel<Key, Value, KeysPerThread>, tiles, stream, pass);
+  return status ? status : launch(scatter_kernel<Pass, Value>, tiles, stream, pass);
 }
 
-template <class Key, class Value, int KeysPerThread>
+template <class Pass, class Value>
 cudaError_t sort_in_tiles(const WithScratch<SortArgs>& call, cudaStream_t stream) {
+  using Key = typename Pass::Key;
   const SortArgs& args = call.args;
   const int64_t size = args.keys.size;
   const int max_bits = args.fits_l2 ? kMaxDigitBits : kUncachedDigitBits;
   const int num_passes = std::max<int>(ceil_div(args.end_bit - args.begin_bit, max_bits), 1);
-  Pass<Key, KeysPerThread> pass = {args.keys, args.values};
-  pass.num_tiles = ceil_div(size, pass.kTileSize);
+  Pass pass = {args.keys, args.values};
+  const int64_t num_segments = args.segments.starts.size;
+  pass.num_tiles =
+      num_segments ? size / pass.kTileSize + num_segments : ceil_div(size, pass.kTileSize);
 
-  // The scratch is the counts, and then spare buffers for the keys and for the values.
+  // The scratch is the counts, spare buffers for the keys and for the values, and the tiles.
+  const size_t tiles_bytes = num_segments ? pass.num_tiles * sizeof(SortTile) : 0;
   const size_t counts_bytes = (pass.num_tiles + size_t{1}) * sizeof(uint32_t) << max_bits;
-  const size_t num_spare = num_passes > 1 ? size_t{pass.num_tiles} * pass.kTileSize : 0;
+  const size_t num_spare = num_passes > 1 ? ceil_div(size, kWarpSize) * kWarpSize : 0;
   if (!call.scratch) {
     const size_t item_bytes = sizeof(Key) + (args.sorted_values ? sizeof(Value) : 0);
-    *call.scratch_bytes = counts_bytes + num_spare * item_bytes;
+    *call.scratch_bytes = tiles_bytes + counts_bytes + num_spare * item_bytes;
     return cudaSuccess;
   }
-  pass.counts = static_cast<Counts*>(call.scratch);
-  Key* spare_keys = reinterpret_cast<Key*>(static_cast<char*>(call.scratch) + counts_bytes);
+  char* scratch = static_cast<char*>(call.scratch);
+  pass.counts = reinterpret_cast<Counts*>(scratch);
+  Key* spare_keys = reinterpret_cast<Key*>(scratch + counts_bytes);
   void* spare_values = args.sorted_values ? spare_keys + num_spare : nullptr;
+  if (num_segments) {
+    auto* tiles = reinterpret_cast<SortTile*>(scratch + *call.scratch_bytes - tiles_bytes);
+    const cudaError_t failure = launch(tiles_kernel, {1, kMaxSortSegments}, stream, args.segments,
+                                       uint32_t(size), uint32_t(pass.kTileSize), tiles);
+    if (failure) return failure;
+    pass.tiles = tiles, pass.missing_key = args.segments.missing_key;
+  }
 
   pass.shift = args.begin_bit;
   for (int passes_left = num_passes; passes_left > 0; --passes_left) {
@@ -385,7 +435,7 @@ cudaError_t sort_in_tiles(const WithScratch<SortArgs>& call, cudaStream_t stream
     pass.num_groups = pass.mask / kDigitsPerThread + 1;
     pass.sorted_keys = passes_left % 2 ? static_cast<Key*>(args.sorted_keys) : spare_keys;
     pass.sorted_values = passes_left % 2 ? args.sorted_values : spare_values;
-    if (const cudaError_t failure = run_pass<Key, Value>(pass, stream)) return failure;
+    if (const cudaError_t failure = run_pass<Pass, Value>(pass, stream)) return failure;
     pass.keys = {reinterpret_cast<char*>(pass.sorted_keys), sizeof(Key), size, sizeof(Key) == 8};
     pass.values = pass.sorted_values;
     pass.shift += num_bits;
@@ -393,20 +443,28 @@ cudaError_t sort_in_tiles(const WithScratch<SortArgs>& call, cudaStream_t stream
   return cudaSuccess;
 }
 
-template <class Key, class Value>
+template <class Key, class Value, bool HasSegments>
 cudaError_t sort(const WithScratch<SortArgs>& call, cudaStream_t stream) {
-  return call.args.is_short ? sort_in_tiles<Key, Value, kFewKeysPerThread>(call, stream)
-                            : sort_in_tiles<Key, Value, kManyKeysPerThread>(call, stream);
+  // Only a long list has segments.
+  if constexpr (!HasSegments) {
+    if (call.args.is_short) {
+      return sort_in_tiles<Pass<Key, kFewKeysPerThread, false>, Value>(call, stream);
+    }
+  }
+  return sort_in_tiles<Pass<Key, kManyKeysPerThread, HasSegments>, Value>(call, stream);
+}
+
+template <class Key, bool HasSegments = false>
+cudaError_t sort_by(const WithScratch<SortArgs>& call, cudaStream_t stream) {
+  return call.args.has_wide_values ? sort<Key, uint64_t, HasSegments>(call, stream)
+                                   : sort<Key, uint32_t, HasSegments>(call, stream);
 }
 
 }  // namespace
 
 extern "C" cudaError_t serrate_sort(const WithScratch<SortArgs>& call, cudaStream_t stream) {
-  const bool is_wide = call.args.has_wide_values;
-  if (call.args.has_wide_keys) {
-    return (is_wide ? sort<int64_t, uint64_t> : sort<int64_t, uint32_t>)(call, stream);
-  }
-  return (is_wide ? sort<int32_t, uint64_t> : sort<int32_t, uint32_t>)(call, stream);
+  if (call.args.segments.starts.size > 0) return sort_by<int32_t, true>(call, stream);
+  return call.args.has_wide_keys ? sort_by<int64_t>(call, stream) : sort_by<int32_t>(call, stream);
 }
 
 }  // namespace serrate
