@@ -39,8 +39,14 @@ def saving(state_dict: Callable[..., Any], optimizer: Any, *args: Any, **kwargs:
     return {**state, KEY: counts} if counts else state
 
 
-def loading(load: Callable[..., None], optimizer: Any, state_dict: Mapping[str, Any]) -> None:
-    load(optimizer, state_dict)
+def loading(
+    load: Callable[..., None],
+    optimizer: Any,
+    state_dict: Mapping[str, Any],
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    load(optimizer, state_dict, *args, **kwargs)
     saved = state_dict.get(KEY, {})
     for key, count in _counts(optimizer).items():
         if key in saved:

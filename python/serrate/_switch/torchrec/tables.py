@@ -31,7 +31,7 @@ def after_a_flush(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 def converting_in_place(
-    convert: Callable[..., Tensor], weights: Tensor, converted_dtype: Any
+    convert: Callable[..., Tensor], weights: Tensor, converted_dtype: Any, *args: Any, **kwargs: Any
 ) -> Tensor:
     """TorchRec casts a buffer on its device, and then frees it even if the cast made no copy."""
     refuse_unless("a cast of tables to", SparseType(converted_dtype), FLOATS)
@@ -42,16 +42,18 @@ def converting_in_place(
         return weights
     if weights.is_cuda and uvm_storage(weights):
         return storage.host_zeros(weights.numel(), dtype, weights.device).copy_(weights)
-    return convert(weights, converted_dtype)
+    return convert(weights, converted_dtype, *args, **kwargs)
 
 
-def keeping_weights(rebuild: Callable[..., None], utilities: Any, model: nn.Module) -> None:
+def keeping_weights(
+    rebuild: Callable[..., None], utilities: Any, module: nn.Module, *args: Any, **kwargs: Any
+) -> None:
     """When TorchRec has cast the tables back, it renews its views and then draws new weights."""
-    sharded = [module for module in model.modules() if hasattr(module, "_initialize_torch_state")]
-    for module in sharded:
-        vars(module)["reset_parameters"] = lambda: None
+    sharded = [part for part in module.modules() if hasattr(part, "_initialize_torch_state")]
+    for part in sharded:
+        vars(part)["reset_parameters"] = lambda: None
     try:
-        rebuild(utilities, model)
+        rebuild(utilities, module, *args, **kwargs)
     finally:
-        for module in sharded:
-            del vars(module)["reset_parameters"]
+        for part in sharded:
+            del vars(part)["reset_parameters"]
