@@ -18,6 +18,7 @@ from benches import (
     features,
     fp8,
     jagged,
+    nn,
     sparse,
     timing,
     training,
@@ -25,7 +26,7 @@ from benches import (
 from benches.case import OURS, PLAIN, Case
 from harness import peers
 
-FAMILIES = (jagged, fp8, features, embedding, embedding_utilities, training, sparse)
+FAMILIES = (jagged, fp8, features, embedding, embedding_utilities, training, nn, sparse)
 
 
 def check_and_time_wall(case: Case) -> dict[str, Any]:

@@ -30,6 +30,7 @@ TITLES = {
     "embedding": "Lookups",
     "embedding_utilities": "Index utilities",
     "training": "Training steps",
+    "nn": "Steps of serrate.nn",
     "sparse": "Sparse ops",
 }
 #: Dots beyond these sit on the edge.

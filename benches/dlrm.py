@@ -1,11 +1,13 @@
-"""Times a whole TorchRec training step on FBGEMM and on serrate, in a process each, by turns.
+"""Times a whole training step on FBGEMM and on serrate, under TorchRec and in one CUDA graph.
 
 The model is MLPerf's DLRM with dot products, over 26 tables of 1,000,000 x 128 floats with the bag
-lengths of E3 and fused row-wise Adagrad. A batch has 8,192 samples. `dlrm_step.py` has the rest.
+lengths of E3 and fused row-wise Adagrad. A batch has 8,192 samples. Each contender has a process of
+its own, and they take turns. `dlrm_step.py` and `dlrm_graph.py` have the rest.
 """
 
 import argparse
 import multiprocessing
+import pkgutil
 import tempfile
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
@@ -24,6 +26,14 @@ from benches.timing import Timing
 from harness import peers
 
 THEIRS = "FBGEMM"
+#: The library and the trainer of each contender.
+CONTENDERS = {
+    "serrate.nn, graph": (OURS, "benches.dlrm_graph:OnTables"),
+    "FBGEMM, graph": (THEIRS, "benches.dlrm_graph:OnBareModule"),
+    "serrate, TorchRec": (OURS, "benches.dlrm_step:Trainer"),
+    "FBGEMM, TorchRec": (THEIRS, "benches.dlrm_step:Trainer"),
+}
+FIRST = next(iter(CONTENDERS))
 SHAPE = Shape([10**6] * 26, DCN_LENGTHS, 128, 8192)
 TINY_SHAPE = replace(SHAPE, rows=[1600] * 26, batch_size=128)
 #: The value for `torch.set_float32_matmul_precision` under each name.
@@ -33,14 +43,13 @@ MATMULS = {"float32": "highest", "tf32": "high"}
 _trainer: Any = None
 
 
-def _start(library: str, has_autograd_thread: bool, *arguments: Any) -> None:
+def _start(name: str, has_autograd_thread: bool, *arguments: Any) -> None:
     global _trainer
+    library, trainer = CONTENDERS[name]
     torch.autograd.set_multithreading_enabled(has_autograd_thread)
     if library == OURS:
         serrate.install()
-    from benches.dlrm_step import Trainer
-
-    _trainer = Trainer(*arguments)
+    _trainer = pkgutil.resolve_name(trainer)(*arguments)
 
 
 def _call(method: str, *arguments: Any) -> Any:
@@ -58,19 +67,21 @@ class Contest:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         spawn = multiprocessing.get_context("spawn")
         self.workers = {
-            library: stack.enter_context(ProcessPoolExecutor(1, spawn)) for library in libraries
+            name: stack.enter_context(ProcessPoolExecutor(1, spawn))
+            for name, (library, _) in CONTENDERS.items()
+            if library in libraries
         }
         settings = TINY_SHAPE if options.tiny else SHAPE, options.device, not options.plain_loop
         starts = [
-            worker.submit(_start, library, not options.one_thread, folder / library, *settings)
-            for library, worker in self.workers.items()
+            worker.submit(_start, name, not options.one_thread, folder / str(number), *settings)
+            for number, (name, worker) in enumerate(self.workers.items())
         ]
         for start in starts:
             start.result()
         stack.callback(self.alternating, "close")
 
     def alternating(self, method: str, *arguments: Any) -> dict[str, Any]:
-        """Calls a method of each library's `Trainer`, while the other is idle."""
+        """Calls a method of each contender's `Trainer`, while the others are idle."""
         workers = self.workers.items()
         return {name: each.submit(_call, method, *arguments).result() for name, each in workers}
 
@@ -87,13 +98,13 @@ class Contest:
 
 
 def check(first_steps: dict[str, list[float]]) -> None:
-    if THEIRS not in first_steps:
-        return
-    try:
-        torch.testing.assert_close(first_steps[OURS], first_steps[THEIRS], rtol=1e-4, atol=0)
-    except AssertionError as difference:
-        raise SystemExit(f"{OURS} and {THEIRS} disagree: {difference}\n{first_steps}") from None
-    print(f"{OURS} and {THEIRS} agree on the first steps' losses, and on the tables after one")
+    (first, expected), *others = first_steps.items()
+    for name, actual in others:
+        try:
+            torch.testing.assert_close(actual, expected, rtol=1e-4, atol=0)
+        except AssertionError as difference:
+            raise SystemExit(f"{first} and {name} disagree: {difference}\n{first_steps}") from None
+    print(f"All {len(first_steps)} agree on the first steps' losses, and on the tables after one")
 
 
 def table_row(matmul: str, library: str, times: Step, ours: Timing, profile: Profile) -> str:
@@ -101,7 +112,7 @@ def table_row(matmul: str, library: str, times: Step, ours: Timing, profile: Pro
     device, sparse = profile.kernels.total(), profile.sparse_kernels.total()
     cells = (
         f"{matmul:7}",
-        f"{library:7}",
+        f"{library:17}",
         f"{step.median / 1e3:7.2f}",
         f"{(step.high - step.low) / step.median:6.1%}",
         f"{step.median / ours.median:7.2f}x",
@@ -142,7 +153,7 @@ def main() -> None:
     steps, profiles = {}, {}
     with ExitStack() as stack:
         contest = Contest(stack, options)
-        print(contest.alternating("describe")[OURS])
+        print(contest.alternating("describe")[FIRST])
         check(contest.alternating("first_steps"))
         # Wall times come first, because the profiler slows every launch once it has been started.
         for matmul in matmuls:
@@ -155,14 +166,14 @@ def main() -> None:
     print(
         "\nThe library's share of the step is what free lookups would save, on the wall's clock.",
         "Sparse is the device's time in the library's own ops.\n",
-        "| Matmuls | Library | Step ms | Spread | Relative | Free lookups ms |   Share "
+        "| Matmuls | Contender         | Step ms | Spread | Relative | Free lookups ms |   Share "
         "| Device ms | Sparse ms | Of device |",
         "| --- | --- |" + " ---: |" * 8,
         sep="\n",
     )
     for matmul, times in steps.items():
         for library, step in times.items():
-            print(table_row(matmul, library, step, times[OURS].whole, profiles[matmul][library]))
+            print(table_row(matmul, library, step, times[FIRST].whole, profiles[matmul][library]))
     if not options.top:
         return
     for library, profile in profiles[matmuls[0]].items():

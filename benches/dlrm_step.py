@@ -1,4 +1,4 @@
-"""The training that `dlrm.py` times. It runs on whichever library TorchRec finds."""
+"""The training under TorchRec that `dlrm.py` times. It runs on whichever library TorchRec finds."""
 
 import os
 from collections.abc import Iterator
@@ -32,7 +32,7 @@ LEARNING_RATE = 0.01
 _TABLES = "model.sparse_arch.embedding_bag_collection"
 
 
-class _FreeLookup(torch.autograd.Function):
+class FreeLookup(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, answer: torch.Tensor) -> torch.Tensor:
         return answer.detach()
@@ -56,10 +56,7 @@ class Trainer:
         self.bags = Batches(shape, self.device)
         self.features = [f"feature_{number}" for number in range(len(shape.rows))]
         self.batches = [self._batch(ids) for ids in self.bags.ids.cpu()]
-        self.model = self._sharded_model(shape.dims[0])
-        dense = dict(in_backward_optimizer_filter(self.model.named_parameters()))
-        sgd = KeyedOptimizerWrapper(dense, lambda each: torch.optim.SGD(each, LEARNING_RATE))
-        self.optimizer = CombinedOptimizer([self.model.fused_optimizer, sgd])
+        self._build(shape)
         self.losses = self._train()
         pooled_shape = self.bags.batch_size, len(self.features) * shape.dims[0]
         self.any_answer = (torch.randn(pooled_shape, device=self.device) / 20).requires_grad_()
@@ -70,21 +67,33 @@ class Trainer:
         batch = Batch(torch.randn(size, NUM_DENSE), features, torch.randint(2, (size,)))
         return batch.pin_memory() if self.is_gpu else batch
 
-    def _sharded_model(self, dim: int) -> Any:
+    def _unsharded(self, dim: int) -> tuple[Any, Any]:
+        """Returns the model, and its tables, which have no memory yet."""
         configs = [
             torchrec.EmbeddingBagConfig(rows, dim, f"table_of_{feature}", feature_names=[feature])
             for rows, feature in zip(self.bags.rows, self.features, strict=True)
         ]
         tables = torchrec.EmbeddingBagCollection(configs, device=torch.device("meta"))
+        return DLRMTrain(DLRM(tables, NUM_DENSE, BOTTOM_LAYERS, TOP_LAYERS, self.device)), tables
+
+    def _build(self, shape: Shape) -> None:
+        model, tables = self._unsharded(shape.dims[0])
         apply_optimizer_in_backward(RowWiseAdagrad, tables.parameters(), {"lr": LEARNING_RATE})
         whole = sharding_plan.apply_to_all(tables, sharding_plan.table_wise(rank=0))
         plan = sharding_plan.construct_module_sharding_plan(
             tables, whole, local_size=1, device_type=self.device.type
         )
-        model = DLRMTrain(DLRM(tables, NUM_DENSE, BOTTOM_LAYERS, TOP_LAYERS, self.device))
-        return DistributedModelParallel(
+        self.model = DistributedModelParallel(
             model, device=self.device, plan=ShardingPlan({_TABLES: plan})
         )
+        dense = dict(in_backward_optimizer_filter(self.model.named_parameters()))
+        sgd = KeyedOptimizerWrapper(dense, lambda each: torch.optim.SGD(each, LEARNING_RATE))
+        self.optimizer = CombinedOptimizer([self.model.fused_optimizer, sgd])
+
+    def _tables(self) -> list[torch.Tensor]:
+        state = self.model.state_dict()
+        names = (f"{_TABLES}.embedding_bags.table_of_{each}.weight" for each in self.features)
+        return [state[name].local_tensor() for name in names]
 
     def _train(self) -> Iterator[torch.Tensor]:
         batches = cycle(self.batches)
@@ -114,9 +123,7 @@ class Trainer:
 
         Later moves would not do: Adagrad amplifies a last bit until FBGEMM disagrees with itself.
         """
-        state = self.model.state_dict()
-        tables = [state[name].local_tensor() for name in state if name.startswith(_TABLES)]
-        generator = torch.Generator(self.device)
+        tables, generator = self._tables(), torch.Generator(self.device)
 
         def start_of(number: int) -> torch.Tensor:
             generator.manual_seed(number)
@@ -144,7 +151,7 @@ class Trainer:
         """The bound for any library: a lookup returns a stored answer, and updates nothing."""
 
         def forward(*args: Any, **kwargs: Any) -> torch.Tensor:
-            return _FreeLookup.apply(self.any_answer)
+            return FreeLookup.apply(self.any_answer)
 
         with patch.object(SplitTableBatchedEmbeddingBagsCodegen, "forward", forward):
             return self.time(num_steps)

@@ -16,6 +16,8 @@ from harness import peers
 from serrate import embedding
 
 ROWWISE = "EXACT_ROWWISE_ADAGRAD"
+#: With this eps, no update depends on the sign of a sum near zero.
+EPS = 0.1
 ON_THE_CPU = "EXACT_SGD", "EXACT_ADAGRAD", ROWWISE
 ON_THE_GPU = "ADAM", "PARTIAL_ROWWISE_ADAM", "LAMB", "PARTIAL_ROWWISE_LAMB", "LARS_SGD"
 
@@ -69,10 +71,7 @@ def step(shape: Shape, optimizer: str, device: torch.device) -> Case:
 
     def check(*trained: Any) -> None:
         used = [ids[0].unique() for ids in bags.by_table]
-        rows = [[*map(getitem, each.split_embedding_weights(), used)] for each in trained]
-        # Sums are added in different orders, and float16 rows are rounded at random.
-        tolerance = 1e-4 if shape.dtype == torch.float32 else 4e-3
-        torch.testing.assert_close(*rows, rtol=tolerance, atol=tolerance)
+        assert_rows_agree(*([*map(getitem, it.split_embedding_weights(), used)] for it in trained))
 
     # A row is read for the lookup, and read and written for its update. So is its state.
     tables = modules[OURS].split_embedding_weights()
@@ -96,25 +95,32 @@ def forward(shape: Shape, device: torch.device) -> Case:
     return Case(modules, batches, floor_bytes, torch.testing.assert_close)
 
 
+def assert_rows_agree(actual: list[Any], expected: list[Any]) -> None:
+    """Sums are added in different orders, and float16 rows are rounded at random."""
+    tolerance = 1e-4 if actual[0].dtype == torch.float32 else 4e-3
+    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
+
+
+def module_for(
+    tbe: ModuleType, shape: Shape, bags: Batches, optimizer: str, device: torch.device, **more: Any
+) -> Any:
+    place = tbe.EmbeddingLocation.DEVICE, tbe.ComputeDevice.CUDA
+    if device.type == "cpu":
+        place = tbe.EmbeddingLocation.HOST, tbe.ComputeDevice.CPU
+    return tbe.SplitTableBatchedEmbeddingBagsCodegen(
+        [(*table, *place) for table in zip(bags.rows, shape.dims, strict=True)],
+        weights_precision=tbe.SparseType.from_dtype(shape.dtype),
+        optimizer=tbe.OptimType[optimizer],
+        pooling_mode=tbe.PoolingMode.SUM if shape.is_pooled else tbe.PoolingMode.NONE,
+        **{"eps": EPS} | more,
+    )
+
+
 def modules_for(
     shape: Shape, bags: Batches, optimizer: str, device: torch.device
 ) -> dict[str, Any]:
     """All the modules have the same weights."""
-
-    def build(tbe: ModuleType, **options: bool) -> Any:
-        place = tbe.EmbeddingLocation.DEVICE, tbe.ComputeDevice.CUDA
-        if device.type == "cpu":
-            place = tbe.EmbeddingLocation.HOST, tbe.ComputeDevice.CPU
-        return tbe.SplitTableBatchedEmbeddingBagsCodegen(
-            [(*table, *place) for table in zip(bags.rows, shape.dims, strict=True)],
-            weights_precision=tbe.SparseType.from_dtype(shape.dtype),
-            optimizer=tbe.OptimType[optimizer],
-            # With this eps, no update depends on the sign of a sum near zero.
-            eps=0.1,
-            pooling_mode=tbe.PoolingMode.SUM if shape.is_pooled else tbe.PoolingMode.NONE,
-            **options,
-        )
-
+    build = partial(module_for, shape=shape, bags=bags, optimizer=optimizer, device=device)
     modules = {OURS: build(embedding)}
     if peers.is_available("fbgemm"):
         from fbgemm_gpu import split_table_batched_embeddings_ops_training as fbgemm

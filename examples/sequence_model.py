@@ -2,6 +2,7 @@
 
 The histories stay jagged, one row per item, through the lookup, the linear layers and the loss.
 Only attention needs a rectangle, so they are padded just before it and unpadded just after.
+One table has the items of the histories and the targets that they are to predict.
 """
 
 import argparse
@@ -10,9 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from serrate import embedding
-
-ops = torch.ops.serrate
+from serrate import ops, optim
+from serrate.nn import EmbeddingTables, Feature, Table
 
 NUM_ITEMS = 50
 MAX_LENGTH = 24
@@ -61,28 +61,25 @@ class JaggedAttention(nn.Module):
 
 
 class NextItemModel(nn.Module):
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        place = embedding.EmbeddingLocation.DEVICE, embedding.ComputeDevice.CUDA
-        if device.type == "cpu":
-            place = embedding.EmbeddingLocation.HOST, embedding.ComputeDevice.CPU
-        # This table trains itself, in the backward pass.
-        self.items = embedding.SplitTableBatchedEmbeddingBagsCodegen(
-            [(NUM_ITEMS, DIM, *place)],
-            optimizer=embedding.OptimType.EXACT_ROWWISE_ADAGRAD,
-            learning_rate=0.05,
-            pooling_mode=embedding.PoolingMode.NONE,
+        self.tables = EmbeddingTables(
+            {"item": Table(NUM_ITEMS, DIM), "position": Table(MAX_LENGTH, DIM)},
+            features={
+                "history": Feature("item", pooling=None),
+                "target": Feature("item", pooling=None),
+                "position": Feature("position", pooling=None),
+            },
         )
-        self.items.init_embedding_weights_uniform(-1, 1)
-        self.positions = nn.Embedding(MAX_LENGTH, DIM, device=device)
-        self.attention = JaggedAttention().to(device)
-        self.scores = nn.Linear(DIM, NUM_ITEMS, device=device)
+        self.norm, self.attention = nn.LayerNorm(DIM), JaggedAttention()
 
-    def forward(self, items: Tensor, offsets: Tensor) -> Tensor:
-        """Returns, for each item, the logits of the next."""
+    def forward(self, items: Tensor, offsets: Tensor, targets: Tensor) -> Tensor:
+        """Returns, for each item, the logit that each of the batch's targets comes next."""
         positions = ops.offsets_range(offsets[:-1], len(items))
-        rows = self.items(items, offsets) + self.positions(positions)
-        return self.scores(rows + self.attention(rows, offsets))
+        ids = {"history": items, "target": targets, "position": positions}
+        rows = self.tables({name: (each, offsets) for name, each in ids.items()})
+        seen = self.norm(rows["history"] + rows["position"])
+        return self.attention(seen, offsets) @ rows["target"].T
 
 
 def main() -> None:
@@ -96,18 +93,20 @@ def main() -> None:
 
     torch.manual_seed(0)
     device, successors = torch.device(options.device), torch.randperm(NUM_ITEMS)
-    model = NextItemModel(device)
-    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    model = NextItemModel().to(device)
+    optimizer = optim.Adam(model.parameters(), 0.01)
     print(f"{NUM_ITEMS} items in histories of 1 to {MAX_LENGTH}, on {device}")
     for step in range(1, options.steps + 1):
         items, offsets, targets = generate_histories(successors, device)
-        logits = model(items, offsets)
-        loss = nn.functional.cross_entropy(logits, targets)
+        logits = model(items, offsets, targets)
+        # An item may be many of the targets, and any of them is right.
+        is_right = targets[:, None] == targets
+        loss = -logits.log_softmax(1).where(is_right, -torch.inf).logsumexp(1).mean()
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
         if step % max(options.steps // NUM_REPORTS, 1) == 0 or step in (1, options.steps):
-            accuracy = (logits.argmax(1) == targets).float().mean()
+            accuracy = (targets[logits.argmax(1)] == targets).float().mean()
             print(f"step {step:4}: loss {loss.item():.4f}, accuracy {accuracy:.1%}", flush=True)
 
 

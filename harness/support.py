@@ -118,3 +118,12 @@ def run_training(*arguments):
 
 def assert_succeeds(process):
     assert process.returncode == 0, process.stdout + process.stderr
+
+
+def assert_two_ranks_succeed(module, store, *arguments):
+    """Each process gets the path of their store, its rank, and the arguments."""
+    commands = [[sys.executable, "-m", module, store, rank, *arguments] for rank in "01"]
+    options = {"cwd": ROOT, "env": os.environ | ON_LOOPBACK, "stderr": subprocess.PIPE}
+    ranks = [subprocess.Popen(command, text=True, **options) for command in commands]
+    errors = [rank.communicate(timeout=300)[1] for rank in ranks]
+    assert [rank.returncode for rank in ranks] == [0, 0], "\n".join(errors)

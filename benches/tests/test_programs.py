@@ -21,12 +21,13 @@ pytestmark = pytest.mark.unsanitized
 def test_the_dlrm_benchmark_times_each_library_that_is_installed():
     options = "--tiny", "--device=cpu", "--rounds=2", "--steps=1", "--top=3"
     output = run_training("-m", "benches.dlrm", *options)
-    rows = re.findall(r"\| float32 \| (\w+) +\| +(\S+) \|.* (\S+)% \|\n", output)
+    rows = re.findall(r"\| float32 \| (\S+, \w+) +\| +(\S+) \|.* (\S+)% \|\n", output)
     has_fbgemm = peers.is_installed("fbgemm")
-    assert [library for library, *_ in rows] == ["serrate", *["FBGEMM"] * has_fbgemm]
+    contenders = [name for name in dlrm.CONTENDERS if has_fbgemm or "FBGEMM" not in name]
+    assert [name for name, *_ in rows] == contenders
     assert all(float(step) > 0 and float(share) > 0 for _, step, share in rows)
     assert "serrate::_embedding_backward__update" in output
-    assert ("serrate and FBGEMM agree" in output) == has_fbgemm
+    assert f"All {len(contenders)} agree" in output
     assert ("fbgemm::split_embedding_backward" in output) == has_fbgemm
 
 
@@ -79,15 +80,15 @@ def test_a_gpu_profile_gives_a_library_the_kernels_that_its_ops_launch():
 
 
 def test_benchmarks_write_a_table_and_json(tmp_path, device):
-    pattern = "^tiny to dense$|64 rows|4 columns bucketize$|E6 lookup|E6 step"
+    pattern = "^tiny to dense$|64 rows|4 columns bucketize$|E6 lookup|E6 (nn )?step"
     process = run_python("-m", "benches", pattern, "--device", device, "--out", tmp_path)
     assert_succeeds(process)
     cases = json.loads((tmp_path / "benchmarks.json").read_text())["cases"]
     table = (tmp_path / "benchmarks.md").read_text()
-    assert len(cases) == 5
+    assert len(cases) == 6
     for name, case in cases.items():
         assert name in table
-        assert "PyTorch" in case["times"] or name == "E6 step"
+        assert "PyTorch" in case["times"] or name.endswith("step")
         assert case["times"]["serrate"]["wall_us" if device == "cpu" else "device_us"]["median"] > 0
 
 

@@ -7,12 +7,14 @@ import torch
 
 from harness.support import ops
 from serrate.embedding._modules.ops import Parts
+from serrate.nn._ops import OwnParts
 
 # What the modules' private ops write. Their schemas hide it from tracing.
 _UNDECLARED_WRITES = {
     *Parts._fields,
+    *OwnParts._fields,
     *("cached_weights", "cached_momentum1", "cached_momentum2", "tables", "cached", "tags"),
-    *("changed", "stamps", "counts", "stats", "iter", "overflow_flag"),
+    *("changed", "stamps", "counts", "stats", "iter", "num_steps", "overflow_flag"),
 }
 
 

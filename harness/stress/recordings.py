@@ -11,14 +11,17 @@ from harness.embedding.training import Batch, dense, split, step
 from harness.samples import SAMPLES, gradients, with_gradients
 from harness.stress.call import Call
 from harness.support import ops
-from serrate import features
+from serrate import features, nn, optim
 from serrate.embedding import CacheAlgorithm, OptimType, PoolingMode
 from serrate.embedding._modules.ops import CacheArgs, LayoutArgs
+from serrate.nn._ops import OwnParts
 
 # No user sees these, and no user's values reach them unchecked.
 _TRUSTED = "tables", "dims", "first_bags", "step", "optimizer", "is_cached", "selection"
 #: The ops that fill and empty a cache take its own tensors, and trust none of them.
 _TRUSTED_BESIDE_A_BATCH = *LayoutArgs._fields, *CacheArgs._fields, "located_rows"
+#: Entries point into a gradient, and the layout describes the tables that they update.
+_TRUSTED_BESIDE_ENTRIES = "keys", "sources", "grad_output", "seed", *OwnParts._fields
 
 
 class _Recorder(TorchDispatchMode):
@@ -73,6 +76,18 @@ def _cached(size):
     module.flush()
 
 
+def _deferred(size):
+    """`serrate.nn` keeps two passes, measures them, and applies them in the optimizer's step."""
+    tables = {"a": nn.Table(30, 8), "b": nn.Table(9, 4)}
+    module = nn.EmbeddingTables(tables, {"a": nn.Feature("a"), "b": nn.Feature("b", "mean")})
+    ids, offsets = torch.randint(9, (3 * size,)), torch.arange(size + 1) * 3
+    for _ in range(2):
+        module({"a": ids.view(size, 3), "b": (ids, offsets)}).pooled.sin().sum().backward()
+    # The recorder would not see the ops that the gradient's own dispatch calls.
+    module["a"].weight.grad.contents.kept.norms()
+    optim.Adam(module.parameters()).step()
+
+
 def _packed(size):
     ids, columns = torch.randint(-99, 99, (3 * size,)), torch.tensor([0, size, 3 * size])
     features.PackedBucketize([[-9, 0, 9], [5]])(ids.float(), columns)
@@ -99,6 +114,7 @@ SCENES = {
     "kept": _kept,
     "uneven": _uneven,
     "cached": _cached,
+    "deferred": _deferred,
     "packed": _packed,
     "gradients": _gradients,
 }
@@ -115,6 +131,7 @@ def recorded(scene, size):
         # `_embedding_forward__segments` has checked the offsets against the layout.
         is_checked = scene == "uneven" and name != "_embedding_forward__segments"
         trusted = *_TRUSTED, *["offsets"] * is_checked
+        trusted += _TRUSTED_BESIDE_ENTRIES * name.endswith(("__sorted", "__squares", "__apply"))
         has_batch = name.startswith("_embedding_") and not name.endswith(("populate", "write_back"))
         return Call.of(name, args, trusted + _TRUSTED_BESIDE_A_BATCH * has_batch)
 

@@ -179,7 +179,7 @@ def _fake_forward(*args: Any) -> Tensor:
 def _forward(*args: Any) -> Tensor:
     old = SimpleNamespace(**dict(zip(_FORWARD_NAMES, args, strict=True)))
     weights = ops.Weights(old.dev_weights, old.uvm_weights)
-    layout = _layout_of(old.features, max(weights, key=Tensor.numel).dtype)
+    layout = _layout_of(old.features, max(old.dev_weights, old.uvm_weights, key=Tensor.numel).dtype)
     report = ops.Report(old.is_fatal, None if old.alarm is None else old.warning, old.alarm)
     return ops.look_up(
         layout, _batch_of(old), weights, ops.NOT_LOCATED, report, old.output_dtype, old.vbe_output

@@ -13,6 +13,9 @@ class embedding:
     RANGE_BYTES: int
     WAYS: int
     MAX_SETS: int
+    MAX_DIM: int
+    STEP_LEN: int
+    LEARNING_RATE: int
     MAX_GRADIENT: int
 
     @staticmethod
@@ -28,6 +31,7 @@ class embedding:
         optimizer: str,
         states_on_host: bool,
         is_pooled: bool,
+        is_separate: bool,
     ) -> dict[str, Any]: ...
     @staticmethod
     def cache_set(row: int, num_sets: int) -> int: ...

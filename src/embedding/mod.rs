@@ -22,7 +22,16 @@ pub use api::tch::*;
 use crate::torch::Op;
 
 pub(crate) fn ops() -> impl Iterator<Item = &'static Op> {
-    [tables::OPS, batch::OPS, index::OPS, quantize::OPS, cache::OPS, backward::OPS, lookup::OPS]
-        .into_iter()
-        .flatten()
+    [
+        tables::OPS,
+        batch::OPS,
+        index::OPS,
+        quantize::OPS,
+        cache::OPS,
+        backward::OPS,
+        backward::KEPT_OPS,
+        lookup::OPS,
+    ]
+    .into_iter()
+    .flatten()
 }

@@ -23,7 +23,7 @@ HEADER = ",timestamp,item_id,click,position,propensity_score," + ",".join(click_
 
 
 def log_text(num_rows=200):
-    """Three profiles, of which one has a history longer than the example keeps."""
+    """Each impression has an item of its own, and one of three profiles."""
     rows = [
         f"{i},2019-11-24 00:{i // 60:02}:{i % 60:02}+00:00,{i},{int(i % 15 == 0)},{i % 3},0.{i},"
         f"a,b,c,{min(i % 5, 2)}"
@@ -42,12 +42,13 @@ def test_demo(device):
 def test_click_log(tmp_path, device):
     path = tmp_path / "log.csv.gz"
     path.write_bytes(gzip.compress(log_text().encode()))
-    process = run_python("examples/click_log.py", path, "--device", device)
-    assert_succeeds(process)
-    assert process.stdout.count("ok  ") == 11
-    assert "built 3 histories of 40 to 120 items" in process.stdout
-    first, last = re.search(r"from a loss of (\S+) to (\S+)", process.stdout).groups()
-    assert float(last) < float(first) / 10
+    options = "--device", device, "--save", tmp_path / "model.pt"
+    output = run_training("examples/click_log.py", path, *options)
+    first, *_, last = map(float, re.findall(r"loss (\S+)", output))
+    assert last < first / 10
+    model, log = click_log.ClickModel(), click_log.read_log(path, "cpu")
+    model.load_state_dict(torch.load(tmp_path / "model.pt"))
+    assert torch.equal(model(click_log.ids_of(log)) > 0, log.clicks > 0)
 
 
 @pytest.mark.parametrize(
@@ -59,11 +60,11 @@ def test_click_log(tmp_path, device):
     ],
     ids=["clean", "an empty column and a Japanese one", "upper case, spaces and an empty row"],
 )
-def test_click_log_puts_each_profiles_newest_item_first(text, tmp_path):
+def test_click_log_tells_profiles_apart(text, tmp_path):
     (tmp_path / "log.csv").write_text(text, encoding="utf-8")
-    log = click_log.read_log(tmp_path / "log.csv", "cpu")
-    order, lengths = click_log.group_by_profile(click_log.hash_profiles(log.strings, "cpu"))
-    histories = log.item_ids[order].split(lengths.tolist())
+    ids = click_log.ids_of(click_log.read_log(tmp_path / "log.csv", "cpu"))
+    profiles = sum(ids[name] for name in click_log.PROFILE_COLUMNS)
+    histories = [ids["item_id"][profiles == profile] for profile in profiles.unique()]
     assert sorted(history.tolist() for history in histories) == [[4, 3, 2], [5, 0], [6, 1]]
 
 

@@ -1,31 +1,18 @@
 """The modules inside PyTorch's wrappers of models."""
 
-import os
-import subprocess
-import sys
-
 import pytest
 import torch
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from harness.embedding.cache import CACHED, DEVICE
 from harness.embedding.training import Batch, assert_close, bags, dense, split, step, values_of
-from harness.support import ON_LOOPBACK, ROOT, raises
+from harness.support import assert_two_ranks_succeed, raises
 from serrate.embedding import OptimType, SparseType
 
 
 @pytest.mark.unsanitized
 def test_data_parallel_wrappers_on_two_ranks(tmp_path):
-    command = [sys.executable, "-m", "tests.embedding.two_ranks_probe", tmp_path / "store"]
-    options = {
-        "cwd": ROOT,
-        "env": os.environ | ON_LOOPBACK,
-        "stderr": subprocess.PIPE,
-        "text": True,
-    }
-    ranks = [subprocess.Popen([*command, rank], **options) for rank in "01"]
-    errors = [rank.communicate(timeout=300)[1] for rank in ranks]
-    assert [rank.returncode for rank in ranks] == [0, 0], "\n".join(errors)
+    assert_two_ranks_succeed("tests.embedding.two_ranks_probe", tmp_path / "store")
 
 
 @pytest.mark.parametrize("decay", [0.9, None], ids=["EMA", "SWA"])

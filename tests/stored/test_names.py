@@ -134,4 +134,4 @@ def test_the_hyperparameters_in_a_program_keep_their_order():
     mode, optimizer = embedding.WeightDecayMode.L2, embedding.OptimType.EXACT_ROWWISE_ADAGRAD
     module = split([4], "cpu", optimizer, weight_decay_mode=mode, **options)
     constants = torch.export.export(module, bags(1, device="cpu")).constants.values()
-    assert [1, 2, 3, 4, 5, 5, 0, 6, 7, 8, 9, 1, 1] in [each.tolist() for each in constants]
+    assert [1, 2, 3, 4, 5, 5, 0, 6, 7, 8, 9, 1, 1, 0] in [each.tolist() for each in constants]

@@ -31,16 +31,49 @@ struct KeepGradient : WithStates<> {
   }
 };
 
+// Leaves the weights alone, and makes the sum of the gradient's squares the row's state.
+struct Measure : WithStates<Extent::kPerRow> {
+  template <class Row>
+  __device__ static void update(Row& row, const Step&) {
+    row.momentum = row.sum_of_squares(kGradient);
+  }
+};
+
+// Without the test, an infinite weight would make its gradient NaN.
+template <class Row>
+__device__ void add_l2_decay(Row& row, const Step& step) {
+  if (step.l2_decay != 0) row.each([&](Element& e) { e.gradient += step.l2_decay * e.weight; });
+}
+
+template <class Row>
+__device__ void descend(Row& row, float rate) {
+  row.each([&](Element& e) { e.weight -= rate * e.gradient; });
+}
+
 struct Sgd : WithStates<> {
   template <class Row>
   __device__ static void update(Row& row, const Step& step) {
-    row.each([&](Element& e) { e.weight -= step.learning_rate * e.gradient; });
+    add_l2_decay(row, step);
+    descend(row, step.learning_rate);
+  }
+};
+
+struct MomentumSgd : WithStates<Extent::kPerColumn> {
+  template <class Row>
+  __device__ static void update(Row& row, const Step& step) {
+    add_l2_decay(row, step);
+    row.each([&](Element& e) {
+      e.momentum1 = step.momentum * e.momentum1 + e.gradient;
+      e.gradient = step.nesterov != 0 ? e.gradient + step.momentum * e.momentum1 : e.momentum1;
+    });
+    descend(row, step.learning_rate);
   }
 };
 
 struct Adagrad : WithStates<Extent::kPerColumn> {
   template <class Row>
   __device__ static void update(Row& row, const Step& step) {
+    add_l2_decay(row, step);
     row.each([&](Element& e) {
       e.momentum1 += e.gradient * e.gradient;
       e.weight -= step.learning_rate * divide(e.gradient, square_root(e.momentum1) + step.eps);
@@ -87,8 +120,9 @@ template <Extent Second>
 struct Adam : WithStates<Extent::kPerColumn, Second> {
   template <class Row>
   __device__ static void update(Row& row, const Step& step) {
+    add_l2_decay(row, step);
     follow_moments<Second == Extent::kPerRow>(row, step);
-    Sgd::update(row, step);
+    descend(row, step.learning_rate);
   }
 };
 
@@ -98,8 +132,7 @@ struct Lamb : WithStates<Extent::kPerColumn, Second> {
   __device__ static void update(Row& row, const Step& step) {
     follow_moments<Second == Extent::kPerRow>(row, step);
     const float weight_norm = row.norm(kWeight);
-    const float rate = step.learning_rate * ratio(weight_norm, row.norm(kGradient));
-    row.each([&](Element& e) { e.weight -= rate * e.gradient; });
+    descend(row, step.learning_rate * ratio(weight_norm, row.norm(kGradient)));
   }
 };
 
@@ -128,6 +161,7 @@ enum class OptimType : uint8_t {  // [rust: non_exhaustive]
   kLamb,                // It is Adam, with each row's step scaled to the row's norm.
   kPartialRowwiseLamb,  // It is LAMB with one second moment for each row.
   kLarsSgd,             // It is SGD with momentum, with each row's step scaled to the row's norm.
+  kMomentumSgd,         // It keeps each element's velocity.
 };
 
 // Calls `function` with a value of the optimizer's type.
@@ -152,6 +186,8 @@ cudaError_t with_optimizer(OptimType optimizer, Function function) {
       return function(Lamb<Extent::kPerRow>{});
     case OptimType::kLarsSgd:
       return function(Lars{});
+    case OptimType::kMomentumSgd:
+      return function(MomentumSgd{});
   }
   return cudaErrorInvalidValue;
 }

@@ -9,15 +9,16 @@ struct Step {  // [rust: Pod]
   float eps;
   float beta1;
   float beta2;
-  float weight_decay;  // Adam, LAMB and LARS use this decay.
-  float l2_decay;      // Row-wise Adagrad uses this one and the next.
-  float decoupled_decay;
+  float weight_decay;     // Adam, LAMB and LARS use this decay.
+  float l2_decay;         // SGD, Adagrad and Adam add so much of the weights to the gradient.
+  float decoupled_decay;  // Row-wise Adagrad uses this one.
   float momentum;
   float eta;
   float max_norm;      // Zero means no limit.
   float max_gradient;  // Infinity means no limit.
   float unbias1;       // This is 1 / (1 - beta1^step).
   float unbias2;
+  float nesterov;  // It is 1 for Nesterov's momentum, and else 0.
 };
 
 }  // namespace serrate::embedding

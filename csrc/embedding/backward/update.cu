@@ -21,8 +21,9 @@ struct UpdateArgs {  // [rust]
   TableList tables;
   Buffers parts[kNumParts];
   CachedEntries cache;
-  Indices run_starts;     // With these, the weights' buffer has a row for each run in turn.
-  int64_t* flag;          // Unless it is null, it is set if a row finds no room in its buffer.
+  Indices run_starts;  // With these, the weights' buffer has a row for each run in turn.
+  float* squares;  // With these, no row changes. A run's first gets its gradient's squared norm.
+  int64_t* flag;   // Unless it is null, it is set if a row finds no room in its buffer.
   const uint64_t* seed;   // Without a seed, rows are rounded to the nearest.
   uint32_t tile_size;     // It is at most kMaxTileSize.
   uint32_t num_threads;   // It is a power of two, and at least a team for the widest row.
@@ -54,6 +55,11 @@ struct TileRows {
     if (key == args.tables.no_key) return 0;
     const int32_t location = args.cache.location_at(start);
     Table table = args.tables.table_of(key);
+    if constexpr (std::is_same_v<Optimizer, Measure>) {
+      addresses[run][kRowwisePart] = reinterpret_cast<uint8_t*>(args.squares + start);
+      rowwise_states[run] = 0;
+      return table.dim();
+    }
     uint64_t row = key - table.first_key;
     if (args.run_starts.size > 0) {
       row = SegmentRange::all(args.run_starts).find(start, args.run_starts);
@@ -106,7 +112,8 @@ template <class Optimizer, int N>
 __device__ void update_row(const UpdateArgs& args, TileRows<Optimizer>& rows, uint32_t run,
                            Format format, Slice<N> slice, GradientSource first_entry,
                            Eight<float> sums, float limit) {
-  constexpr bool kReadsRow = !std::is_same_v<Optimizer, KeepGradient>;
+  constexpr bool kWritesRow = !std::is_same_v<Optimizer, Measure>;
+  constexpr bool kReadsRow = kWritesRow && !std::is_same_v<Optimizer, KeepGradient>;
   TeamRow<N> row = {slice};
   StoredWeights stored;
   if (kReadsRow) stored = row.fetch_weights(format, rows.addresses[run][kWeights]);
@@ -121,6 +128,7 @@ __device__ void update_row(const UpdateArgs& args, TileRows<Optimizer>& rows, ui
   __syncwarp();  // All have read what only the team's leader writes.
   row.template store_state<Optimizer::kExtent1, &Element::momentum1>(rows.state(run, kMomentum1));
   row.template store_state<Optimizer::kExtent2, &Element::momentum2>(rows.state(run, kMomentum2));
+  if (!kWritesRow) return;
   row.store_weights(format, rows.addresses[run][kWeights], args.seed ? &rows.noises[run] : nullptr);
 }
 
@@ -174,16 +182,20 @@ extern "C" cudaError_t serrate_update(const UpdateArgs& args, cudaStream_t strea
   if (args.tile_size > kMaxTileSize) return cudaErrorInvalidValue;
   const Grid tiles = {ceil_div(args.runs.entries.keys.size, args.tile_size), int(args.num_threads),
                       Tile::max_staged(args.runs, args.tile_size) * sizeof(GradientSource)};
-  return with_optimizer(args.optimizer, [&](auto optimizer) {
+  const auto launch_for = [&](auto optimizer, Format format) {
     using Optimizer = decltype(optimizer);
-    const bool has_its_states =
-        args.states[0] == Optimizer::kExtent1 && args.states[1] == Optimizer::kExtent2;
-    if (!has_its_states) return cudaErrorInvalidValue;
     const auto kernel =
         args.vector_width == 4 ? update_kernel<4, Optimizer> : update_kernel<1, Optimizer>;
-    const auto status = launch(kernel, tiles, stream, args, args.format);
+    return launch(kernel, tiles, stream, args, format);
+  };
+  if (args.squares) return launch_for(Measure{}, args.format);
+  return with_optimizer(args.optimizer, [&](auto optimizer) {
+    const bool has_its_states =
+        args.states[0] == optimizer.kExtent1 && args.states[1] == optimizer.kExtent2;
+    if (!has_its_states) return cudaErrorInvalidValue;
+    const auto status = launch_for(optimizer, args.format);
     if (status || !args.cache.differ_from(args.format)) return status;
-    return launch(kernel, tiles, stream, args, args.cache.parts[kWeights].format);
+    return launch_for(optimizer, args.cache.parts[kWeights].format);
   });
 }
 

@@ -21,14 +21,16 @@ __device__ inline int64_t repaired_offset(const Indices& ids, const Indices& off
 
 struct FaultCounter {         // [rust: Default]
   unsigned long long* count;  // It is zero at the launch, or null if faults are not counted.
-  int64_t* flag;              // The first fault sets this word in the host's memory, unless null.
+  // Unless it is null, the first fault sets this word in the host's memory to its feature plus 1.
+  int64_t* flag;
 
-  __device__ void report(uint32_t num_faults) const {
-    if (num_faults > 0 && atomicAdd(count, num_faults) == 0 && flag) *flag = 1;
+  __device__ void report(uint32_t num_faults, uint32_t feature) const {
+    if (num_faults > 0 && atomicAdd(count, num_faults) == 0 && flag) *flag = feature + 1;
   }
 
   // Checks the last offset, and the ids after it. The whole grid calls this.
-  __device__ void check_the_end(const Indices& ids, const Indices& offsets) const {
+  __device__ void check_the_end(const Indices& ids, const Indices& offsets,
+                                uint32_t last_feature) const {
     const int64_t stated = offsets[offsets.size - 1];
     if (stated == ids.size) return;
     const int64_t end = end_of_bags(ids, offsets), num_threads = int64_t{gridDim.x} * blockDim.x;
@@ -37,7 +39,7 @@ struct FaultCounter {         // [rust: Default]
     for (int64_t position = end + thread_in_grid(); position < ids.size; position += num_threads) {
       num_faults += ids[position] != kPadding;
     }
-    report(num_faults);
+    report(num_faults, last_feature);
   }
 };
 

@@ -152,7 +152,9 @@ struct BlockWork {
       start = args.bags.variable.output_start(bags.segment, all.count);
       stride = all.count;
       if (start < 0) columns.count = 0;
-      if (start < 0 && args.faults.count) args.faults.report(tile == 0 && bags.first_sample == 0);
+      if (start < 0 && args.faults.count) {
+        args.faults.report(tile == 0 && bags.first_sample == 0, bags.feature);
+      }
     }
     output_start = start + bags.first_sample * stride + first;
     output_stride = stride;
@@ -310,7 +312,7 @@ __device__ void count_faults(const PooledArgs& args, const BlockWork<Source, Row
     const int64_t id = args.sources.ids[position];
     num_faults += work.source.map().is_fault(id);
   }
-  args.faults.report(num_faults);
+  args.faults.report(num_faults, work.bags.feature);
 }
 
 // Describing a block's work is a chain of reads. So a warp first brings the entries near the likely
@@ -364,7 +366,9 @@ __global__ __launch_bounds__(kThreads, BlocksPerSm) void pooled_kernel(
   using Work = BlockWork<Source, RowsInFlight>;
   __shared__ Work work;
 
-  if (args.faults.count) args.faults.check_the_end(args.sources.ids, args.bags.offsets);
+  if (args.faults.count) {
+    args.faults.check_the_end(args.sources.ids, args.bags.offsets, args.bags.num_features - 1);
+  }
 
   const auto [tile, block] = args.blocks_per_tile.divide_narrow(blockIdx.x);
   const uint32_t num_bags = set_up(args, work, tile, block);

@@ -38,13 +38,13 @@ __device__ uint32_t locate_rows(const UnpooledArgs& args, int64_t first, uint32_
   GeneralSource<Row> source = {};
   bool has_source = false;
   uint32_t alignment = args.output.width;
-  uint32_t num_faults = 0;
-  int64_t feature_end = 0;
+  uint32_t num_faults = 0, faulty_feature = 0;
+  int64_t feature = 0, feature_end = 0;
 #pragma unroll 1
   for (uint32_t row = threadIdx.x; row < num_rows; row += kThreads) {
     const int64_t position = first + row;
     if (position >= feature_end) {
-      int64_t feature = SegmentRange::all(offsets).find(position, offsets);
+      feature = SegmentRange::all(offsets).find(position, offsets);
       if (feature == offsets.size - 1 && args.sources.repairs_faults()) {
         feature -= position < end_of_bags(args.sources.ids, args.offsets);
       }
@@ -56,23 +56,24 @@ __device__ uint32_t locate_rows(const UnpooledArgs& args, int64_t first, uint32_
     }
     const auto entry = source.fetch(args.sources, position);
     rows[row] = source.locate(args.sources, entry);
-    num_faults += has_source && source.map().is_fault(entry.id);
+    if (has_source && source.map().is_fault(entry.id)) ++num_faults, faulty_feature = feature;
   }
-  if (args.faults.count) args.faults.report(num_faults);
+  if (args.faults.count) args.faults.report(num_faults, faulty_feature);
   return alignment;
 }
 
 // The whole grid calls this.
 __device__ void check_offsets(const UnpooledArgs& args) {
   const Indices &ids = args.sources.ids, &offsets = args.offsets;
-  args.faults.check_the_end(ids, offsets);
-  uint32_t num_faults = 0;
+  const uint32_t num_features = args.feature_offsets.size - 1;
+  args.faults.check_the_end(ids, offsets, num_features - 1);
 #pragma unroll 1
   for (int64_t bag = thread_in_grid(); bag < offsets.size - 1;
        bag += int64_t{gridDim.x} * kThreads) {
-    num_faults += offsets[bag] < 0 || offsets[bag] > repaired_offset(ids, offsets, bag + 1);
+    if (offsets[bag] < 0 || offsets[bag] > repaired_offset(ids, offsets, bag + 1)) {
+      args.faults.report(1, bag / ((offsets.size - 1) / num_features));
+    }
   }
-  args.faults.report(num_faults);
 }
 
 template <int N, class Row>

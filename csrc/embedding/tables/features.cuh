@@ -30,8 +30,10 @@ struct FeatureTables {  // [rust]
   // Reads what `weights_of` will, to bring it into the L1 cache. The bits mean nothing.
   __device__ int touch(uint32_t feature, uint32_t num_features) const {
     const bool exists = feature < num_features;
-    if (descriptors) return load_or_zeros<int>(exists, descriptors + feature);
-    return placements.touch(feature) ^ weights_offsets.touch(feature);
+    if (!descriptors) return placements.touch(feature) ^ weights_offsets.touch(feature);
+    // Most features have the table of their own number, or one near it.
+    return load_or_zeros<int>(exists, descriptors + feature) ^
+           load_or_zeros<int>(feature < buffers.num_own, buffers.own + feature);
   }
 
  private:
@@ -39,11 +41,9 @@ struct FeatureTables {  // [rust]
   __device__ TableWeights described(const Table& table) const {
     uint64_t num_rows = __ldg(&table.num_rows);
     const auto region = load<Region>(&table.parts[kWeights]);
-    const Buffer& buffer = region.location == Location::kDevice ? buffers.device : buffers.host;
-    const uint64_t start = min(region.start, buffer.num_bytes), room = buffer.num_bytes - start;
+    const auto [data, room] = buffers.from(region);
     if (num_rows * region.row_bytes > room) num_rows = room / region.row_bytes;
-    return {buffer.data + start, num_rows, region.row_bytes, region.format,
-            region.location == Location::kCached};
+    return {data, num_rows, region.row_bytes, region.format, region.location == Location::kCached};
   }
 
   __device__ TableWeights placed(int64_t feature, uint32_t dim) const {

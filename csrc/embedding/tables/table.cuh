@@ -10,9 +10,10 @@
 
 namespace serrate::embedding {
 
-// FBGEMM's `EmbeddingLocation`. Every location but the first means the host's buffer.
+// The first four are FBGEMM's `EmbeddingLocation`, and all but the first of those mean the host's
+// buffer. The last means a tensor that holds nothing else.
 // [rust: Default]
-enum class Location : uint8_t { kDevice, kManaged, kCached, kHost };
+enum class Location : uint8_t { kDevice, kManaged, kCached, kHost, kOwn };
 
 // A table has up to three parts: its weights, and two optimizer states.
 enum Part { kWeights, kMomentum1, kMomentum2 };
@@ -23,7 +24,7 @@ enum class Extent : uint8_t { kNone, kPerRow, kPerColumn };  // [rust]
 
 // The rows of one part of one table, which lie back to back. An absent part is all zeros.
 struct alignas(16) Region {  // [rust: Default, Debug, Pod]
-  uint64_t start;            // The first row begins this many bytes into its buffer.
+  uint64_t start;  // It is the first row's byte in a shared buffer, or the number of its own.
   uint32_t row_bytes;
   uint16_t dim;
   Format format;      // [rust: u8]
@@ -60,16 +61,28 @@ struct Buffer {  // [rust: Default]
   uint64_t num_bytes;
 };
 
-// The two buffers that hold one part of all tables.
+// The buffers that hold one part of all tables. Two are shared, and a table may have its own.
 struct Buffers {  // [rust: Default]
   Buffer device;
   Buffer host;
+  const Buffer* own;
+  uint64_t num_own;
+
+  // Returns what a buffer holds from a region's first row on.
+  __device__ Buffer from(const Region& region) const {
+    if (region.location == Location::kOwn) {
+      return load_or_zeros<Buffer>(region.start < num_own, own + region.start);
+    }
+    const Buffer& shared = region.location == Location::kDevice ? device : host;
+    const uint64_t start = min(region.start, shared.num_bytes);
+    return {shared.data + start, shared.num_bytes - start};
+  }
 
   // Returns null if the row would leave its buffer.
   __device__ uint8_t* locate(const Region& region, uint64_t row) const {
-    const Buffer& buffer = region.location == Location::kDevice ? device : host;
-    const uint64_t start = region.start + row * region.row_bytes;
-    return start + region.row_bytes <= buffer.num_bytes ? buffer.data + start : nullptr;
+    const Buffer rows = from(region);
+    const uint64_t start = row * region.row_bytes;
+    return start + region.row_bytes <= rows.num_bytes ? rows.data + start : nullptr;
   }
 };
 

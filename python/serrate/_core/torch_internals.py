@@ -17,7 +17,7 @@ from torch._library.effects import EffectType
 from torch.autograd import forward_ad
 from torch.autograd.graph import Node
 from torch.library import Library
-from torch.utils import _pytree
+from torch.utils import _foreach_utils, _pytree
 
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 
@@ -30,12 +30,24 @@ def _faster(name: str, public: FunctionT) -> FunctionT:
 
 tree_leaves = _pytree.tree_leaves
 tree_map_only = _pytree.tree_map_only
+register_pytree_node = _pytree.register_pytree_node
+MappingKey = _pytree.MappingKey
 without_subclass_overrides = _C.DisableTorchFunctionSubclass
 #: An assertion that may depend on symbolic sizes. Its message is a function.
 check = torch._check
 storage_at_address: Callable[[int, torch.device, int], Any] = (
     _C._construct_storage_from_data_pointer
 )
+
+
+#: Makes a tensor of a subclass, which has sizes but no memory.
+make_wrapper_subclass: Callable[..., Any] = Tensor._make_wrapper_subclass
+no_torch_function = _C._disabled_torch_function_impl
+
+
+def allow_in_foreach_ops(subclass: type[Tensor]) -> None:
+    """Otherwise `clip_grad_norm_` would take every gradient on its own if it met one of these."""
+    _foreach_utils._foreach_supported_types.append(subclass)
 
 
 def write_count(tensor: Tensor) -> int:
@@ -100,6 +112,14 @@ def _any_requires_grad(*args: Any) -> bool:
 any_requires_grad = _faster("_any_requires_grad", _any_requires_grad)
 
 
+def has_gradient_hooks(leaf: Tensor) -> bool:
+    return bool(leaf._backward_hooks)
+
+
+def has_accumulation_hooks(leaf: Tensor) -> bool:
+    return bool(leaf._post_accumulate_grad_hooks)
+
+
 def is_forward_ad_active() -> bool:
     return forward_ad._current_level >= 0
 
@@ -128,9 +148,36 @@ def scale_of(scaler: Any) -> Tensor:
     return scaler._scale
 
 
+UNSCALE_OP = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
+
+
 def optimizer_states_of(scaler: Any) -> dict[int, dict[str, Any]]:
     """What the scaler has found in this step, by the `id` of each optimizer."""
     return scaler._per_optimizer_states
+
+
+# DistributedDataParallel.
+
+
+def is_ddp_joining(wrapper: Any) -> bool:
+    return bool(wrapper._join_config.enable)
+
+
+def give_ddp_an_idle_parameter(wrapper: Any, device: torch.device) -> None:
+    """DDP cannot be built with nothing to reduce. It gets a parameter that no model has."""
+
+    def parameters() -> tuple[list[Tensor], list[bool]]:
+        del wrapper._build_params_for_reducer
+        wrapper._assign_modules_buffers()
+        return [torch.zeros(1, device=device, requires_grad=True)], [False]
+
+    def names(_: object) -> dict[int, str]:
+        del wrapper._build_debug_param_to_name_mapping
+        return {0: "idle"}
+
+    vars(wrapper).update(
+        _build_params_for_reducer=parameters, _build_debug_param_to_name_mapping=names
+    )
 
 
 # Tracing and compiling.

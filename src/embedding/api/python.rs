@@ -15,7 +15,7 @@ pub mod embedding {
     };
     use crate::embedding::cache::tags;
     use crate::embedding::lookup::plan::{self, Depth, Forced};
-    use crate::embedding::tables::{self, Format, Layout, Location, StateSpec, TableSpec};
+    use crate::embedding::tables::{self, Format, Layout, Location, Packing, StateSpec, TableSpec};
     use crate::error::{Error, Result, invalid};
 
     #[pymodule_export]
@@ -23,10 +23,16 @@ pub mod embedding {
     #[pymodule_export]
     const RANGE_BYTES: usize = tables::RANGE_BYTES;
     #[pymodule_export]
+    const MAX_DIM: usize = tables::MAX_DIM;
+    #[pymodule_export]
     const WAYS: usize = tags::WAYS;
     #[pymodule_export]
     const MAX_SETS: usize = tags::MAX_SETS;
-    /// The position of the gradient's limit among the floats of a step.
+    #[pymodule_export]
+    const STEP_LEN: usize = Step::LEN;
+    /// These two are positions among the floats of a step.
+    #[pymodule_export]
+    const LEARNING_RATE: usize = offset_of!(Step, learning_rate) / size_of::<f32>();
     #[pymodule_export]
     const MAX_GRADIENT: usize = offset_of!(Step, max_gradient) / size_of::<f32>();
 
@@ -38,7 +44,7 @@ pub mod embedding {
         counts_steps: bool,
     }
 
-    /// Returns every optimizer, by its name in FBGEMM's `EmbOptimType`.
+    /// Returns every optimizer, by its name.
     #[pyfunction]
     fn optimizers() -> HashMap<&'static str, OptimizerKind> {
         HashMap::from_iter(OPTIMIZERS.iter().map(|info| {
@@ -128,7 +134,9 @@ pub mod embedding {
 
     /// Lays out tables of these rows, widths and `EmbeddingLocation`s, in this `SparseType`.
     #[pyfunction]
-    #[pyo3(signature = (specs, feature_table_map, *, precision, optimizer, states_on_host, is_pooled))]
+    #[pyo3(signature = (
+        specs, feature_table_map, *, precision, optimizer, states_on_host, is_pooled, is_separate
+    ))]
     fn lay_out(
         specs: Vec<(i64, i64, usize)>,
         feature_table_map: Option<Vec<i64>>,
@@ -136,6 +144,7 @@ pub mod embedding {
         optimizer: &str,
         states_on_host: bool,
         is_pooled: bool,
+        is_separate: bool,
     ) -> PyResult<LayoutFields> {
         const NAME: &str = "embedding_specs";
         const LOCATIONS: [Location; 4] =
@@ -152,7 +161,9 @@ pub mod embedding {
                 extents: optimizer_named(optimizer)?.info().states,
                 prefer_host: states_on_host,
             };
-            let layout = Layout::new((NAME, &specs), feature_table_map.as_deref(), format, states)?;
+            let packing = if is_separate { Packing::Separate } else { Packing::Shared };
+            let map = feature_table_map.as_deref();
+            let layout = Layout::new((NAME, &specs), map, format, states, packing)?;
             if is_pooled { Ok(layout) } else { layout.check_one_width(NAME).map(|()| layout) }
         };
         // FBGEMM's callers expect this type of error.
@@ -163,13 +174,9 @@ pub mod embedding {
             num_rows,
             descriptors: layout.descriptors(),
         };
-        let parts = layout.parts.iter().enumerate().map(|(number, part)| PartFields {
+        let parts = layout.parts.iter().map(|part| PartFields {
             precision: part.format.sparse_type(),
-            locations: layout
-                .tables
-                .iter()
-                .map(|table| table.parts[number].location.into())
-                .collect(),
+            locations: part.locations.iter().map(|&location| location as usize).collect(),
             starts: part.starts.clone(),
             shapes: part.shapes.clone(),
             device_size: part.sizes[0],

@@ -1,4 +1,4 @@
-//! The backward pass on the CPU. A task takes consecutive whole runs of the sorted entries.
+//! The backward pass on the CPU. A task takes consecutive whole runs of the entries.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -13,7 +13,9 @@ use crate::common::number::Wide;
 use crate::common::prefetch::prefetch_front;
 use crate::embedding::batch::{Entries, GradientSource};
 use crate::embedding::cache::rows::CachedRows;
-use crate::embedding::tables::{Format, NUM_PARTS, Noise, Region, Storage, Table, TableSet};
+use crate::embedding::tables::{
+    Format, Location, NUM_PARTS, Noise, Region, Storage, Table, TableSet,
+};
 use crate::error::Result;
 use crate::torch::{InPlace, Tensor, parallel};
 
@@ -129,27 +131,31 @@ impl<'a> GradientReader<'a> {
 
 pub(super) fn update(
     call: &Backward,
-    entries: &Entries,
+    entries: Entries<&Tensor>,
     update: &Update,
     cached: &CachedRows,
 ) -> Result<()> {
     let keys = entries.keys.indices()?;
     let run_starts = update.run_starts.map(Tensor::indices).transpose()?;
     let target = Target {
-        rows: RowFinder::new(&call.rows.batch.tables, &keys, cached),
+        rows: RowFinder::new(&call.rows.tables, &keys, cached),
         parts: &update.parts,
         run_starts: run_starts.as_deref(),
         seed: update.seed.map(|seed| seed.elements::<i64>()[0].cast_unsigned()),
+        measures: update.measures,
     };
     let (reader, sources, task_len) =
-        (GradientReader::new(call), entries.sources(), target.rows.task_len());
-    let start_of_task = |task: usize| match keys.get(task * task_len) {
-        Some(first) => keys.partition_point(|key| key < first),
-        None => keys.len(),
+        (GradientReader::new(call), entries.source_at(), target.rows.task_len());
+    // Only the key of no row may have several runs, so a search would not find the end of its run.
+    let start_of_task = |task: usize| match keys.split_at(keys.len().min(task * task_len)) {
+        (earlier @ [.., last], rest) if *last != target.rows.no_key => {
+            earlier.len() + rest.partition_point(|key| key == last)
+        }
+        (earlier, _) => earlier.len(),
     };
     parallel::for_each(0..keys.len().div_ceil(task_len), |task| {
         let positions = start_of_task(task)..start_of_task(task + 1);
-        update_runs(&reader, &sources, positions, update.optimizer, &target);
+        update_runs(&reader, &sources, positions, update.optimizer(), &target);
     });
     Ok(())
 }
@@ -160,6 +166,7 @@ struct Target<'a> {
     parts: &'a [Storage<'a>; NUM_PARTS],
     run_starts: Option<&'a [i64]>,
     seed: Option<u64>,
+    measures: bool,
 }
 
 impl Target<'_> {
@@ -167,6 +174,12 @@ impl Target<'_> {
     #[inline(always)]
     fn locate(&self, position: usize) -> Option<(usize, Format, [*mut [u8]; NUM_PARTS])> {
         let (table, mut row) = self.rows.table_at(position)?;
+        if self.measures {
+            let floats = Region::new(Format::F32, 1, Location::Device, 0);
+            let square = self.parts[1].locate(&floats, position)?;
+            let absent = self.parts[0].locate(&Region::default(), 0)?;
+            return Some((table.dim(), Format::F32, [absent, square, absent]));
+        }
         let mut weights = *table.weights();
         if let Some(starts) = self.run_starts {
             (row, weights.start) =
@@ -224,6 +237,10 @@ fn update_runs(
         let (stored, momentum1, momentum2) =
             unsafe { (&mut *stored, &mut *momentum1, &mut *momentum2) };
         let (momentum1, momentum2) = (cast_slice_mut(momentum1), cast_slice_mut(momentum2));
+        if target.measures {
+            momentum1[0] = dot(gradient, gradient);
+            continue;
+        }
         format.load(stored, weights);
         optimizer.update(RowState { gradient, weights, momentum1, momentum2 }, &reader.step);
         let noise =
@@ -234,14 +251,14 @@ fn update_runs(
 
 pub(super) fn weight_gradients(
     call: &Backward,
-    entries: &Entries,
+    entries: Entries<&Tensor>,
     (weights, cached): (Storage, &CachedRows),
     results: &mut Tensor,
 ) -> Result<()> {
     let keys = entries.keys.indices()?;
-    let rows = RowFinder::new(&call.rows.batch.tables, &keys, cached);
+    let rows = RowFinder::new(&call.rows.tables, &keys, cached);
     let (reader, sources, task_len) =
-        (GradientReader::new(call), entries.sources(), rows.task_len());
+        (GradientReader::new(call), entries.source_at(), rows.task_len());
     parallel::for_each(
         results.elements_mut().chunks_mut(task_len).enumerate(),
         |(task, results)| {

@@ -1,5 +1,7 @@
 //! Launches the kernels of `csrc/embedding/backward/`.
 
+use std::ptr;
+
 use super::optimizers::OptimType;
 use super::plan::{OutputGradient, RunSums, UpdatePlan};
 use super::step::Step;
@@ -28,11 +30,11 @@ pub fn count_step(gpu: i32, settings: &Tensor, count: &InPlace, step: &mut Tenso
 pub(super) fn update(
     gpu: i32,
     backward: &Backward,
-    entries: &Entries,
+    entries: Entries<&Tensor>,
     update: &Update,
     cached: &CachedRows,
 ) -> Result<()> {
-    let (tables, num_entries) = (&backward.rows.batch.tables, entries.keys.numel());
+    let (tables, num_entries) = (&backward.rows.tables, entries.keys.numel());
     let mean_dim = tables.total_dim.div_ceil(tables.num_features).min(tables.max_dim).max(1);
     let plan = UpdatePlan::new(num_entries, mean_dim, tables.max_dim);
     let sizes = [num_entries >> plan.chunk_shift, tables.max_dim];
@@ -57,15 +59,21 @@ pub(super) fn update(
         parts: update.parts.map(|part| part.buffers),
         cache: cached.on_device(),
         run_starts: Indices::optional(update.run_starts),
+        squares: if update.measures {
+            update.parts[1].buffers.device.data
+        } else {
+            ptr::null_mut()
+        },
         flag: cuda::optional_in_place(update.flag),
         seed: cuda::optional_input(update.seed),
         tile_size: plan.tile_size as u32,
         num_threads: plan.num_threads as u32,
         vector_width,
         format: tables.format,
-        optimizer: update.optimizer,
-        states: update.optimizer.info().states,
-        prefetches: update.optimizer != OptimType::KeepGradient
+        optimizer: update.optimizer(),
+        states: update.optimizer().info().states,
+        prefetches: update.optimizer() != OptimType::KeepGradient
+            && !update.is_on_host
             && !update.parts.iter().any(Storage::has_host_buffer),
     };
     // SAFETY: `Backward` has checked devices, sizes and alignment, the entries point into the
@@ -76,11 +84,11 @@ pub(super) fn update(
 pub(super) fn weight_gradients(
     gpu: i32,
     backward: &Backward,
-    entries: &Entries,
+    entries: Entries<&Tensor>,
     rows: (Storage, &CachedRows),
     results: &mut Tensor,
 ) -> Result<()> {
-    let tables = &backward.rows.batch.tables;
+    let tables = &backward.rows.tables;
     let args = WeightGradientsArgs {
         entries: entries.on_device(),
         gradient: gradient_of(backward),

@@ -25,7 +25,7 @@ pub struct Hyperparameters {
     pub weight_decay_mode: Option<WeightDecayMode>,
     /// If it is positive, row-wise Adagrad caps a row's norm at this. It begins as 0.
     pub max_norm: f64,
-    /// LARS reads it. It begins as 0.9, but as 0 in tables that train with SGD.
+    /// LARS and SGD with momentum read it. It begins as 0.9, but as 0 for plain SGD.
     pub momentum: f64,
     /// LARS reads it. It begins as 0.001.
     pub eta: f64,
@@ -66,7 +66,10 @@ impl Hyperparameters {
         let Self { weight_decay, weight_decay_mode: mode, max_norm, momentum, .. } = *self;
         let name = optimizer.info().name;
         let modes = match optimizer {
-            OptimType::KeepGradient | OptimType::Sgd | OptimType::Adagrad => None,
+            OptimType::KeepGradient
+            | OptimType::Sgd
+            | OptimType::MomentumSgd
+            | OptimType::Adagrad => None,
             OptimType::RowwiseAdagrad => Some([Some(L2), Some(Decouple)]),
             OptimType::LarsSgd => Some([None, Some(L2)]),
             _ => Some([None, Some(Decouple)]),
@@ -122,6 +125,7 @@ impl Hyperparameters {
             max_gradient: self.max_gradient.unwrap_or(f64::INFINITY) as f32,
             unbias1: 1.0,
             unbias2: 1.0,
+            nesterov: 0.0,
         }
     }
 }

@@ -2,14 +2,13 @@
 
 #![expect(clippy::too_many_arguments, reason = "a schema lists them all")]
 
-use super::optimizers::OptimType;
 use super::step::Step;
-use super::{Backward, BatchRows, GradientArgs, Update, cpu, cuda};
+use super::{Backward, GradientArgs, Rows, Update, cpu, cuda, entries_of};
 use crate::common::check;
 use crate::embedding::batch::{Batch, BatchArgs, Entries};
 use crate::embedding::cache::rows::{CacheArgs, CachedRows, LocatedArgs, Purpose};
 use crate::embedding::index::{RunOutputs, Runs};
-use crate::embedding::tables::{Format, LayoutArgs, Storage, Weights, WeightsArgs, overlap};
+use crate::embedding::tables::{Format, LayoutArgs, Storage, Weights, WeightsArgs};
 use crate::error::{Result, ensure};
 use crate::torch::{DType, Device, Op, Tensor, Undeclared, op, structure};
 
@@ -54,7 +53,7 @@ structure! {
 }
 
 /// Adds one to `count`, and returns `settings` with the bias corrections of that step.
-fn count_step(settings: &Tensor, count: &Undeclared) -> Result<Tensor> {
+pub(super) fn count_step(settings: &Tensor, count: &Undeclared) -> Result<Tensor> {
     let device = settings.device();
     Step::check("step", settings, device)?;
     check::counter("iter", count, device)?;
@@ -77,8 +76,7 @@ pub fn update(
     seed: Option<&Tensor>,
     is_trained: Option<&Tensor>,
 ) -> Result<()> {
-    let (optimizer, rows) = (OptimType::fused(optimizer)?, BatchRows::new(layout, batch, cache)?);
-    let Batch { device, tables, .. } = rows.batch;
+    let batch @ Batch { device, tables, .. } = Batch::new(layout, batch)?;
     let weights = [parts.dev_weights, parts.uvm_weights].map(Some);
     let state = |pair| Storage::to_write("the optimizer's state", pair, DType::F32, device);
     let parts = [
@@ -86,18 +84,10 @@ pub fn update(
         state([parts.dev_momentum1, parts.uvm_momentum1])?,
         state([parts.dev_momentum2, parts.uvm_momentum2])?,
     ];
-    // The CPU borrows each part of a row on its own.
-    let are_apart = [(0, 1), (0, 2), (1, 2)].into_iter().all(|(one, other)| {
-        let (ours, theirs) = (parts[one].spans(), parts[other].spans());
-        !ours.iter().any(|span| theirs.iter().any(|their| overlap(span, their)))
-    });
-    ensure!(are_apart, "the weights and their states must not share memory");
-    ensure!(gradient.step.is_some(), "an update needs a step");
-    seed.map_or(Ok(()), |seed| check::counter("seed", seed, device))?;
-
-    let backward = Backward::new(rows, gradient, &parts)?;
-    let update = Update { optimizer, parts, seed, run_starts: None, flag: None };
-    backward.apply(&backward.entries(is_trained)?.in_runs(&backward.rows.batch)?, &update)
+    let update = Update::new(optimizer, parts, seed, gradient)?;
+    let backward = Backward::of_batch(&batch, cache, gradient, &parts)?;
+    let entries = entries_of(&batch, backward.gradient_layout, is_trained)?.in_runs(&batch)?;
+    backward.apply(entries.borrowed(), &update)
 }
 
 /// The result is like `weights`, and zero in the rows that were not looked up.
@@ -107,11 +97,11 @@ pub fn dense_gradient(
     gradient: GradientArgs,
     weights: &Tensor,
 ) -> Result<Tensor> {
-    let backward =
-        Backward::new(BatchRows::new(layout, batch, CacheArgs::default())?, gradient, &[])?;
-    let entries = backward.entries(None)?.in_runs(&backward.rows.batch)?;
+    let batch = Batch::new(layout, batch)?;
+    let backward = Backward::of_batch(&batch, CacheArgs::default(), gradient, &[])?;
+    let entries = entries_of(&batch, backward.gradient_layout, None)?.in_runs(&batch)?;
     let mut rows = backward.zeros(weights.sizes())?;
-    backward.apply(&entries, &Update::storing_gradient(&mut rows))?;
+    backward.apply(entries.borrowed(), &Update::storing_gradient(&mut rows))?;
     Ok(rows)
 }
 
@@ -124,11 +114,10 @@ fn sparse_gradient(
     num_distinct: Option<i64>,
     overflow_flag: &Undeclared,
 ) -> Result<(Tensor, Tensor)> {
-    let backward =
-        Backward::new(BatchRows::new(layout, batch, CacheArgs::default())?, gradient, &[])?;
-    let Batch { device, tables, .. } = backward.rows.batch;
+    let batch @ Batch { device, tables, .. } = Batch::new(layout, batch)?;
+    let backward = Backward::of_batch(&batch, CacheArgs::default(), gradient, &[])?;
     check::counter("overflow_flag", overflow_flag, device)?;
-    let entries = backward.entries(None)?.sorted(&backward.rows.batch)?;
+    let entries = entries_of(&batch, backward.gradient_layout, None)?.borrowed().sorted(&tables)?;
     let runs = |capacity| {
         let wanted = RunOutputs { starts: true, ..RunOutputs::default() };
         Runs::of(entries.keys.copy_as(entries.keys.dtype())?, capacity, DType::I64, wanted)
@@ -150,7 +139,7 @@ fn sparse_gradient(
     let mut rows = backward.zeros(&[capacity, tables.max_dim])?;
     let update = Update::storing_gradient(&mut rows);
     backward.apply(
-        &entries,
+        entries.borrowed(),
         &Update { run_starts: starts.as_ref(), flag: Some(overflow_flag), ..update },
     )?;
     Ok((keys, rows))
@@ -159,10 +148,10 @@ fn sparse_gradient(
 impl Backward<'_> {
     /// Allocates the gradient of some weights.
     fn zeros(&self, sizes: &[usize]) -> Result<Tensor> {
-        let Batch { device, tables, .. } = self.rows.batch;
+        let tables = self.rows.tables;
         let dtype = tables.format.dtype();
         ensure!(Format::FLOATS.contains(&dtype), "only float weights have a gradient, got {dtype}");
-        Tensor::zeros(sizes, dtype, device)
+        Tensor::zeros(sizes, dtype, tables.device())
     }
 }
 
@@ -176,10 +165,9 @@ pub fn sample_weight_gradients(
     kept: LocatedArgs,
     wanted: Option<&Tensor>,
 ) -> Result<Tensor> {
-    let rows = BatchRows::new(layout, batch, cache)?;
-    let weights = Weights::of_module(weights, rows.batch.tables)?;
-    let backward = Backward::new(rows, gradient, &[weights.storage()])?;
-    let batch = &backward.rows.batch;
+    let batch = &Batch::new(layout, batch)?;
+    let weights = Weights::of_module(weights, batch.tables)?;
+    let backward = Backward::of_batch(batch, cache, gradient, &[weights.storage()])?;
     let entries = Entries::of(batch, backward.gradient_layout, None, wanted)?;
     let mut results = Tensor::empty(batch.bags.ids.sizes(), DType::F32, batch.device)?;
     if results.is_empty() {
@@ -189,10 +177,10 @@ pub fn sample_weight_gradients(
         Some(rows) => rows,
         None => backward.rows.cached(&entries.keys, Purpose::Reading)?,
     };
-    let rows = (weights.storage(), cached);
+    let (rows, entries) = ((weights.storage(), cached), entries.borrowed());
     match batch.device {
-        Device::Cpu => cpu::weight_gradients(&backward, &entries, rows, &mut results)?,
-        Device::Cuda(gpu) => cuda::weight_gradients(gpu, &backward, &entries, rows, &mut results)?,
+        Device::Cpu => cpu::weight_gradients(&backward, entries, rows, &mut results)?,
+        Device::Cuda(gpu) => cuda::weight_gradients(gpu, &backward, entries, rows, &mut results)?,
     }
     Ok(results)
 }
@@ -205,10 +193,9 @@ fn kept_rows(
     weights: WeightsArgs,
     cache: CacheArgs,
 ) -> Result<Tensor> {
-    let rows = BatchRows::new(layout, batch, cache)?;
-    let Batch { device, ref tables, .. } = rows.batch;
-    let (weights, keys) =
-        (Weights::of_module(weights, *tables)?, Entries::keys_of(&rows.batch, None)?);
+    let batch = Batch::new(layout, batch)?;
+    let (device, tables, rows) = (batch.device, &batch.tables, Rows::new(batch.tables, cache)?);
+    let (weights, keys) = (Weights::of_module(weights, *tables)?, Entries::keys_of(&batch, None)?);
     let mut copy = Tensor::empty(&[keys.numel(), tables.max_dim], DType::F32, device)?;
     if copy.is_empty() {
         return Ok(copy);

@@ -11,7 +11,7 @@ cuda::declarations!("embedding/backward/optimizers.cuh");
 /// What a module must know of an optimizer.
 pub struct OptimizerInfo {
     pub code: OptimType,
-    /// Its name in FBGEMM's `EmbOptimType`.
+    /// This is its name in FBGEMM's `EmbOptimType`, if that has it.
     pub name: &'static str,
     pub states: [Extent; 2],
     /// The names that PyTorch's optimizers have for its states, if they have any.
@@ -21,7 +21,7 @@ pub struct OptimizerInfo {
 }
 
 /// All optimizers, in the order of their codes.
-pub const OPTIMIZERS: [OptimizerInfo; 9] = {
+pub const OPTIMIZERS: [OptimizerInfo; 10] = {
     use Extent::{None as Absent, PerColumn, PerRow};
     use OptimType as Type;
 
@@ -50,6 +50,7 @@ pub const OPTIMIZERS: [OptimizerInfo; 9] = {
         info(Type::Lamb, "LAMB", [PerColumn, PerColumn], MOMENTS),
         info(Type::PartialRowwiseLamb, "PARTIAL_ROWWISE_LAMB", [PerColumn, PerRow], MOMENTS),
         info(Type::LarsSgd, "LARS_SGD", [PerColumn, Absent], None),
+        info(Type::MomentumSgd, "MOMENTUM_SGD", [PerColumn, Absent], Some(&["momentum_buffer"])),
     ]
 };
 
@@ -66,10 +67,9 @@ impl OptimType {
         OPTIMIZERS.iter().find(|info| info.code == self).expect("every optimizer is listed")
     }
 
-    /// The optimizer of this code, which must be one that updates.
-    pub(super) fn fused(code: i64) -> Result<Self> {
-        let found = OPTIMIZERS[1..].iter().find(|info| info.code as i64 == code);
-        let error = || invalid!("optimizer must be from 1 to {}, got {code}", OPTIMIZERS.len() - 1);
+    pub(super) fn of(code: i64) -> Result<Self> {
+        let found = OPTIMIZERS.iter().find(|info| info.code as i64 == code);
+        let error = || invalid!("optimizer must be below {}, got {code}", OPTIMIZERS.len());
         found.map(|info| info.code).ok_or_else(error)
     }
 
@@ -77,7 +77,8 @@ impl OptimType {
     pub(super) fn update(self, mut row: RowState, step: &Step) {
         match self {
             Self::KeepGradient => row.weights.copy_from_slice(row.gradient),
-            Self::Sgd => row.descend(1.0, step.learning_rate),
+            Self::Sgd => row.sgd(step),
+            Self::MomentumSgd => row.momentum_sgd(step),
             Self::Adagrad => row.adagrad(step),
             Self::RowwiseAdagrad => row.rowwise_adagrad(step),
             Self::Adam | Self::PartialRowwiseAdam => row.adam(step),
@@ -98,8 +99,33 @@ impl RowState<'_> {
         self.gradient.iter_mut().zip(&*self.weights).for_each(|(g, w)| *g += decay * w);
     }
 
+    /// Without the test, an infinite weight would make its gradient NaN.
+    #[inline(always)]
+    fn add_l2_decay(&mut self, step: &Step) {
+        if step.l2_decay != 0.0 {
+            self.decay_gradient(step.l2_decay);
+        }
+    }
+
+    #[inline(always)]
+    fn sgd(&mut self, step: &Step) {
+        self.add_l2_decay(step);
+        self.descend(1.0, step.learning_rate);
+    }
+
+    #[inline(always)]
+    fn momentum_sgd(&mut self, step: &Step) {
+        self.add_l2_decay(step);
+        for (g, velocity) in self.gradient.iter_mut().zip(&mut *self.momentum1) {
+            *velocity = step.momentum * *velocity + *g;
+            *g = if step.nesterov != 0.0 { *g + step.momentum * *velocity } else { *velocity };
+        }
+        self.descend(1.0, step.learning_rate);
+    }
+
     #[inline(always)]
     fn adagrad(&mut self, step: &Step) {
+        self.add_l2_decay(step);
         for (g, sum) in self.gradient.iter_mut().zip(&mut *self.momentum1) {
             *sum += *g * *g;
             *g /= sum.sqrt() + step.eps;
@@ -144,6 +170,7 @@ impl RowState<'_> {
 
     #[inline(always)]
     fn adam(&mut self, step: &Step) {
+        self.add_l2_decay(step);
         self.follow_moments(step);
         self.descend(1.0, step.learning_rate);
     }

@@ -25,12 +25,16 @@ pub struct Repaired<'a> {
 pub struct Faults {
     pub count: usize,
     pub first: Option<String>,
+    /// The feature that has the first fault.
+    pub feature: usize,
 }
 
 impl Faults {
-    fn add(&mut self, describe: impl FnOnce() -> String) {
+    fn add(&mut self, feature: impl FnOnce() -> usize, describe: impl FnOnce() -> String) {
         self.count += 1;
-        self.first.get_or_insert_with(describe);
+        if self.first.is_none() {
+            (self.first, self.feature) = (Some(describe()), feature());
+        }
     }
 }
 
@@ -46,7 +50,11 @@ impl<'a> Repaired<'a> {
     }
 
     fn repair_offsets(&mut self) -> Result<()> {
-        let Self { ids, offsets, faults, .. } = self;
+        let Self { ids, offsets, blocks, faults, .. } = self;
+        let feature_at = |bag: usize| {
+            let owner = blocks.iter().find(|block| bag < block.bags.end).or(blocks.last());
+            owner.map_or(0, |block| block.feature)
+        };
         let (num_ids, last, mut end) = (ids.len() as i64, offsets.len() - 1, 0);
         for bag in 0..=last {
             let (stated, earlier) = (offsets[bag], end);
@@ -56,21 +64,29 @@ impl<'a> Repaired<'a> {
             }
             if stated != end {
                 list::to_mut(offsets)?[bag] = end;
-                faults.add(|| match bag == last {
-                    true => format!(
-                        "the last offset must be the number of indices, {end}, got {stated}"
-                    ),
-                    false => {
-                        format!("offsets[{bag}] must be in {earlier}..={num_ids}, got {stated}")
-                    }
-                });
+                faults.add(
+                    || feature_at(bag),
+                    || match bag == last {
+                        true => format!(
+                            "the last offset must be the number of indices, {end}, got {stated}"
+                        ),
+                        false => {
+                            format!("offsets[{bag}] must be in {earlier}..={num_ids}, got {stated}")
+                        }
+                    },
+                );
             }
         }
         for (position, id) in ids.iter().enumerate().skip(end as usize) {
             if *id != PADDING {
-                faults.add(|| {
-                    format!("indices[{position}] is after the last bag, so it must be -1, got {id}")
-                });
+                faults.add(
+                    || feature_at(last),
+                    || {
+                        format!(
+                            "indices[{position}] is after the last bag, so it must be -1, got {id}"
+                        )
+                    },
+                );
             }
         }
         Ok(())
@@ -80,9 +96,10 @@ impl<'a> Repaired<'a> {
         let Self { ids, offsets, features, blocks, faults } = self;
         for Block { feature, bags, start, .. } in blocks.iter() {
             if start.is_none() {
-                faults.add(|| {
-                    format!("vbe_output_offsets puts feature {feature} outside vbe_output")
-                });
+                faults.add(
+                    || *feature,
+                    || format!("vbe_output_offsets puts feature {feature} outside vbe_output"),
+                );
             }
             let map @ RowMap { num_rows, .. } = RowMap::of(&features[*feature], bad_ids);
             let positions = offsets[bags.start] as usize..offsets[bags.end] as usize;
@@ -91,7 +108,7 @@ impl<'a> Repaired<'a> {
             }
             for (position, id) in positions.clone().zip(&mut list::to_mut(ids)?[positions]) {
                 if map.is_fault(*id) {
-                    faults.add(|| {
+                    faults.add(|| *feature, || {
                         format!("indices[{position}] is {id}, but the table of feature {feature} has {num_rows} rows")
                     });
                     *id = map.row_of(*id);

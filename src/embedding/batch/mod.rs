@@ -6,6 +6,8 @@ mod bags;
 mod columns;
 mod entries;
 mod faults;
+mod join;
+mod means;
 mod rows;
 pub mod variable;
 
@@ -24,7 +26,7 @@ use crate::error::{Result, ensure, invalid};
 use crate::list;
 use crate::torch::{DType, Device, MaybeCopied, Op, SymInt, Tensor, structure};
 
-pub const OPS: &[Op] = &[variable::LAY_OUT];
+pub const OPS: &[Op] = &[variable::LAY_OUT, join::JOIN, means::FACTORS];
 
 structure! {
     /// One call of a module.

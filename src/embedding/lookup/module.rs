@@ -19,7 +19,7 @@ structure! {
         pub is_fatal: bool,
         /// This int64 gets the number of faults.
         pub fault_count: Option<&'a InPlace>,
-        /// This int64 becomes 1 if there is a fault and a count.
+        /// If there is a fault and a count, this int64 becomes the number of its feature plus 1.
         pub fault_flag: Option<&'a InPlace>,
     }
 }
@@ -127,7 +127,8 @@ impl ModuleCall<'_> {
         unsafe {
             if let Some(count) = fault_count {
                 count.store_index(&[0], faults.count as i64);
-                fault_flag.filter(|_| faults.count > 0).inspect(|flag| flag.store_index(&[0], 1));
+                let flag = fault_flag.filter(|_| faults.count > 0);
+                flag.inspect(|flag| flag.store_index(&[0], faults.feature as i64 + 1));
             }
             if let Some(buffer) = self.vbe_output {
                 for bytes in blocks.iter().filter_map(|block| block.bytes(output.dtype())) {

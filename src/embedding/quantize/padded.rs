@@ -22,8 +22,8 @@ pub fn refuse(weights: &Weights, num_features: usize, dim: usize, on: Device) ->
         Device::Cpu => refuse_on_cpu(weights, iter::repeat_n(dim, num_features)),
         Device::Cuda(_) => {
             let is_padded = |len| holds_rows(len, padded(dim)) && !holds_rows(len, dim);
-            let lens = weights.storage().spans().map(|span| span.len());
-            if lens.into_iter().any(is_padded) { Err(refusal(dim)) } else { Ok(()) }
+            let has_padding = weights.storage().spans().any(|span| is_padded(span.len()));
+            if has_padding { Err(refusal(dim)) } else { Ok(()) }
         }
     }
 }

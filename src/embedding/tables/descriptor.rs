@@ -121,6 +121,11 @@ impl<'a> TableSet<'a> {
         self.descriptors.device()
     }
 
+    /// This many elements of a row may be loaded at once, if its buffer is aligned.
+    pub fn vector_width(&self) -> usize {
+        if self.is_in_fours { 4 } else { 1 }
+    }
+
     /// The descriptors of the tables, for a kernel.
     pub fn list(&self) -> TableList {
         let tables = self.descriptors.as_ptr().cast();

@@ -3,9 +3,9 @@
 use std::borrow::Cow;
 use std::ptr;
 
-use super::descriptor::{Buffers, Location, Table, TableSet};
+use super::descriptor::{Buffers, Location, Region, Table, TableSet};
 use super::format::Format;
-use super::storage::Storage;
+use super::storage::{OwnBuffers, Storage};
 use crate::common::check;
 use crate::cuda::{self, Indices};
 use crate::error::Result;
@@ -14,10 +14,12 @@ use crate::torch::{MaybeCopied, Tensor, structure};
 cuda::declarations!("embedding/tables/features.cuh");
 
 structure! {
-    /// The two buffers of weights. One that no table uses is empty.
+    /// The buffers of weights. One that no table uses is empty.
     pub struct WeightsArgs<'a> {
         pub dev_weights: &'a Tensor,
         pub uvm_weights: &'a Tensor,
+        /// Either each table has an entry, or none has a buffer of its own.
+        pub own_weights: &'a [Tensor],
     }
 }
 
@@ -26,6 +28,7 @@ pub struct Weights<'a> {
     pub format: Format,
     device: MaybeCopied<'a>,
     host: Option<MaybeCopied<'a>>,
+    own: OwnBuffers<'a>,
     starts: Starts<'a>,
 }
 
@@ -45,8 +48,10 @@ impl<'a> Weights<'a> {
         let weights =
             Self::new(buffers.dev_weights, Some(buffers.uvm_weights), Starts::Descriptors(tables))?;
         let filled = weights.host.as_ref().unwrap_or(&weights.device);
-        check::dtype("the weights", filled, &[tables.format.dtype()])?;
-        Ok(weights)
+        let dtype = tables.format.dtype();
+        check::dtype("the weights", filled, &[dtype])?;
+        let own = OwnBuffers::to_read("the weights", buffers.own_weights, dtype, tables.device())?;
+        Ok(Self { own, ..weights })
     }
 
     /// Takes FBGEMM's tensors. The split ops add the host's buffer and each table's placement.
@@ -75,11 +80,12 @@ impl<'a> Weights<'a> {
             check::dtype("uvm_weights", host, &[format.dtype()])?;
         }
         let host = host.map(Tensor::contiguous).transpose()?;
-        Ok(Self { format, device: device.contiguous()?, host, starts })
+        Ok(Self { format, device: device.contiguous()?, host, own: OwnBuffers::default(), starts })
     }
 
     pub fn storage(&self) -> Storage<'_> {
         Storage::to_read(&self.device, self.host.as_deref(), self.format.dtype())
+            .with_own(&self.own, 0..self.own.count())
     }
 
     pub fn on_device(&self) -> FeatureTables {
@@ -104,15 +110,14 @@ impl<'a> Weights<'a> {
                 offsets: offsets.indices()?,
             },
         };
-        let buffers = [self.device.bytes(), self.host.as_deref().map_or(&[][..], Tensor::bytes)];
-        Ok(CpuWeights { format: self.format, buffers, starts })
+        Ok(CpuWeights { format: self.format, storage: self.storage(), starts })
     }
 }
 
-/// [`Weights`] that are on the CPU, as slices.
+/// [`Weights`] that are on the CPU.
 pub struct CpuWeights<'a> {
     format: Format,
-    buffers: [&'a [u8]; 2],
+    storage: Storage<'a>,
     starts: CpuStarts<'a>,
 }
 
@@ -130,21 +135,27 @@ pub struct StoredRows<'a> {
 
 impl<'a> CpuWeights<'a> {
     /// The rows of a feature of this width, and whether the row cache may hold some of them.
+    #[allow(unsafe_code)]
     pub fn of(&self, feature: usize, dim: usize) -> (StoredRows<'a>, bool) {
-        let (placement, start, format) = match &self.starts {
-            CpuStarts::Descriptors(tables) => {
-                let region = tables[feature].weights();
-                (region.location.into(), region.start, region.format())
+        let region = match &self.starts {
+            CpuStarts::Descriptors(tables) => *tables[feature].weights(),
+            CpuStarts::Fbgemm { placements, offsets } => {
+                let location = match placements.as_ref().map(|all| all[feature]) {
+                    None => Location::Device,
+                    Some(code) if code == Location::Device as i64 => Location::Device,
+                    Some(code) if code == Location::Cached as i64 => Location::Cached,
+                    Some(_) => Location::Host,
+                };
+                let start = (offsets[feature] as usize).saturating_mul(self.format.dtype().size());
+                // Only its start is read, since these rows may be wider than a module's.
+                Region::new(self.format, 0, location, start)
             }
-            CpuStarts::Fbgemm { placements, offsets } => (
-                placements.as_ref().map_or(Location::Device as i64, |all| all[feature]),
-                (offsets[feature] as usize).saturating_mul(self.format.dtype().size()),
-                self.format,
-            ),
         };
-        let buffer = self.buffers[usize::from(placement != Location::Device as i64)];
-        let bytes = buffer.get(start..).unwrap_or_default();
-        let rows = StoredRows { bytes, format, stride: format.row_bytes(dim) };
-        (rows, placement == Location::Cached as i64)
+        // SAFETY: an op that has `Weights` writes no table.
+        let (bytes, format) = (unsafe { self.storage.bytes_from(&region) }, region.format());
+        (
+            StoredRows { bytes, format, stride: format.row_bytes(dim) },
+            region.is_at(Location::Cached),
+        )
     }
 }

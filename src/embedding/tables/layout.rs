@@ -26,7 +26,16 @@ pub struct StateSpec {
     pub prefer_host: bool,
 }
 
-/// Each part of all tables lies back to back in two buffers, one on the device and one on the host.
+/// Which tensors hold the tables and their states.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Packing {
+    /// Each part of all tables lies back to back in two buffers, the device's and the host's.
+    Shared,
+    /// Each part of each table is a tensor. Only cached weights share one, which the cache needs.
+    Separate,
+}
+
+/// Where each part of each table lies, and which features read it.
 #[derive(Clone, Debug)]
 pub struct Layout {
     pub tables: Vec<Table>,
@@ -40,6 +49,8 @@ pub struct Layout {
 #[derive(Clone, Debug)]
 pub struct PartLayout {
     pub format: Format,
+    /// The memory that each table's is in.
+    pub locations: Vec<Location>,
     /// Each table's first element in its buffer.
     pub starts: Vec<usize>,
     /// The shape of each table's elements.
@@ -55,13 +66,14 @@ impl Layout {
         feature_table_map: Option<&[i64]>,
         format: Format,
         states: StateSpec,
+        packing: Packing,
     ) -> Result<Self> {
         let tables = numbered_tables(name, specs)?;
-        let table_of = checked_map(feature_table_map, tables.len())?;
+        let table_of = checked_map(feature_table_map, tables.len(), packing)?;
         let mut layout = Self { tables, table_of, parts: Vec::with_capacity(NUM_PARTS) };
-        layout.add_part(specs, format, Extent::PerColumn, |location| location);
+        layout.add_part(specs, format, Extent::PerColumn, packing, |location| location);
         for extent in states.extents.into_iter().filter(|&extent| extent != Extent::None) {
-            layout.add_part(specs, Format::F32, extent, |of_weights| match of_weights {
+            layout.add_part(specs, Format::F32, extent, packing, |of_weights| match of_weights {
                 Location::Host => Location::Host,
                 _ if extent == Extent::PerRow => Location::Device,
                 Location::Device if !states.prefer_host => Location::Device,
@@ -81,22 +93,29 @@ impl Layout {
         specs: &[TableSpec],
         format: Format,
         extent: Extent,
+        packing: Packing,
         location_for: impl Fn(Location) -> Location,
     ) {
-        let mut part = PartLayout { format, starts: Vec::new(), shapes: Vec::new(), sizes: [0; 2] };
+        let locations = specs.iter().map(|spec| location_for(spec.location)).collect();
+        let mut part =
+            PartLayout { format, locations, starts: Vec::new(), shapes: Vec::new(), sizes: [0; 2] };
         let element_bytes = format.dtype().size();
-        for (table, spec) in self.tables.iter_mut().zip(specs) {
+        for (number, (table, spec)) in self.tables.iter_mut().zip(specs).enumerate() {
             let dim = if extent == Extent::PerRow { 1 } else { spec.dim as usize };
-            let location = location_for(spec.location);
-            let end = &mut part.sizes[usize::from(location != Location::Device)];
-            table.parts[self.parts.len()] =
-                Region::new(format, dim, location, *end * element_bytes);
-
             let row_size = format.row_bytes(dim) / element_bytes;
             let columns = (extent == Extent::PerColumn).then_some(row_size);
             part.shapes.push(iter::once(table.num_rows).chain(columns).collect());
-            part.starts.push(*end);
-            *end += table.num_rows * row_size;
+
+            let (location, region) = (part.locations[number], &mut table.parts[self.parts.len()]);
+            if packing == Packing::Separate && location != Location::Cached {
+                *region = Region::new(format, dim, Location::Own, number);
+                part.starts.push(0);
+            } else {
+                let end = &mut part.sizes[usize::from(location != Location::Device)];
+                *region = Region::new(format, dim, location, *end * element_bytes);
+                part.starts.push(*end);
+                *end += table.num_rows * row_size;
+            }
         }
         self.parts.push(part);
     }
@@ -155,7 +174,7 @@ impl Layout {
     }
 
     pub fn max_dim(&self) -> usize {
-        self.tables.iter().map(Table::dim).fold(0, usize::max)
+        self.features().map(Table::dim).fold(0, usize::max)
     }
 
     pub fn num_rows(&self) -> usize {
@@ -193,13 +212,16 @@ fn numbered_tables(name: &str, specs: &[TableSpec]) -> Result<Vec<Table>> {
     Ok(tables)
 }
 
-fn checked_map(map: Option<&[i64]>, num_tables: usize) -> Result<Vec<usize>> {
+/// Separate tables may serve several lookups, of which each reads only some.
+fn checked_map(map: Option<&[i64]>, num_tables: usize, packing: Packing) -> Result<Vec<usize>> {
     let Some(map) = map else { return Ok((0..num_tables).collect()) };
     let mut used = map.to_vec();
     used.sort_unstable();
     used.dedup();
+    let are_tables = used.iter().all(|table| (0..num_tables as i64).contains(table));
+    let fewest = if packing == Packing::Shared { num_tables } else { 1 };
     ensure!(
-        used.into_iter().eq(0..num_tables as i64),
+        are_tables && used.len() >= fewest,
         "Each table must have at least one feature! feature_table_map must hold the numbers from 0 \
          to {}, got {map:?}",
         num_tables - 1
@@ -212,12 +234,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn each_part_fills_its_two_buffers_in_turn() {
+    fn each_part_fills_its_buffers_in_turn() {
         let specs = [(3, 4, Location::Device), (5, 2, Location::Cached), (7, 1, Location::Device)]
             .map(|(num_rows, dim, location)| TableSpec { num_rows, dim, location });
         let states = StateSpec { extents: [Extent::PerColumn, Extent::PerRow], prefer_host: false };
-        let layout =
-            Layout::new(("specs", &specs), Some(&[2, 0, 1, 0]), Format::Int8, states).unwrap();
+        let lay_out =
+            |map, packing| Layout::new(("specs", &specs), map, Format::Int8, states, packing);
+        let layout = lay_out(Some(&[2, 0, 1, 0]), Packing::Shared).unwrap();
 
         let [weights, first, second] = &layout.parts[..] else { panic!("there are three parts") };
         assert_eq!((&weights.starts[..], weights.sizes), (&[0, 0, 36][..], [99, 50]));
@@ -230,5 +253,11 @@ mod tests {
         let (of_cache, num_rows) = layout.of_cache();
         let first_keys: Vec<_> = of_cache.tables.iter().map(|table| table.first_key).collect();
         assert_eq!((first_keys, num_rows), (vec![-1, 0, -1], 5));
+
+        let separate = lay_out(Some(&[2]), Packing::Separate).unwrap();
+        let are_own = |table: &Table| table.parts.map(|region| region.is_at(Location::Own));
+        assert_eq!(are_own(&separate.tables[1]), [false, true, true]);
+        assert_eq!(separate.tables[2].parts.map(|region| region.start), [2; 3]);
+        assert_eq!((separate.parts[0].sizes, separate.max_dim()), ([0, 50], 1));
     }
 }

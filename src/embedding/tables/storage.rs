@@ -2,19 +2,30 @@
 
 use std::marker::PhantomData;
 use std::ops::Range;
-use std::ptr;
+use std::{ptr, slice};
 
 use super::descriptor::{Buffer, Buffers, Location, Region, RowSlots};
 use super::format::Format;
 use crate::common::check;
+use crate::cuda::upload_structs;
 use crate::error::Result;
+use crate::list;
 use crate::torch::{DType, Device, InPlace, Tensor, Undeclared};
 
-/// One part of all tables, in its two contiguous buffers. The default holds nothing.
+/// One part of all tables, in contiguous buffers. The default holds nothing.
 #[derive(Clone, Copy, Default)]
 pub struct Storage<'a> {
     pub buffers: Buffers,
+    /// The host's copy of the list that `buffers` points to.
+    own: &'a [Buffer],
     element_bytes: usize,
+}
+
+/// A list of tensors that each hold one part of one table. An empty one leaves its table out.
+#[derive(Default)]
+pub struct OwnBuffers<'a> {
+    list: Vec<Buffer>,
+    on_gpu: Option<Tensor>,
     tensors: PhantomData<&'a Tensor>,
 }
 
@@ -27,6 +38,8 @@ pub struct Slots<'a> {
 
 // SAFETY: it only hands out raw pointers.
 unsafe impl Sync for Storage<'_> {}
+// SAFETY: it only hands out raw pointers.
+unsafe impl Sync for OwnBuffers<'_> {}
 // SAFETY: it only hands out raw pointers.
 unsafe impl Sync for Slots<'_> {}
 
@@ -65,27 +78,43 @@ impl<'a> Storage<'a> {
     }
 
     fn new(device: Buffer, host: Buffer, dtype: DType) -> Self {
-        Self {
-            buffers: Buffers { device, host },
-            element_bytes: dtype.size(),
-            tensors: PhantomData,
-        }
+        let buffers = Buffers { device, host, ..Buffers::default() };
+        Self { buffers, own: &[], element_bytes: dtype.size() }
     }
 
-    /// Whether vectors of this many elements can be loaded from the start of either buffer.
+    /// Adds this range of a list, in which the first is table 0's.
+    pub fn with_own(self, all: &'a OwnBuffers, range: Range<usize>) -> Self {
+        let first = all.on_gpu.as_ref().map_or(ptr::null(), Tensor::as_ptr).cast::<Buffer>();
+        let (own, num_own) = (first.wrapping_add(range.start), range.len());
+        Self { buffers: Buffers { own, num_own, ..self.buffers }, own: &all.list[range], ..self }
+    }
+
+    /// Whether vectors of this many elements can be loaded from the start of every buffer.
     pub fn is_aligned_for(&self, width: usize) -> bool {
-        self.spans().iter().all(|span| span.start.is_multiple_of(width * self.element_bytes))
+        self.spans().all(|span| span.start.is_multiple_of(width * self.element_bytes))
     }
 
-    /// The addresses in either buffer.
-    pub fn spans(&self) -> [Range<usize>; 2] {
-        [self.buffers.device, self.buffers.host]
-            .map(|Buffer { data, num_bytes }| data.addr()..data.addr() + num_bytes)
+    /// The addresses in each buffer.
+    pub fn spans(&self) -> impl Iterator<Item = Range<usize>> {
+        let all = [&self.buffers.device, &self.buffers.host].into_iter().chain(self.own);
+        all.map(|&Buffer { data, num_bytes }| data.addr()..data.addr() + num_bytes)
     }
 
     pub fn has_host_buffer(&self) -> bool {
-        let Buffers { device, host } = self.buffers;
+        let Buffers { device, host, .. } = self.buffers;
         host.num_bytes > 0 && host.data != device.data
+    }
+
+    /// Returns what a buffer on the CPU holds from a region's first row on.
+    ///
+    /// # Safety
+    /// Nothing writes it while the slice is in use.
+    pub unsafe fn bytes_from(&self, region: &Region) -> &'a [u8] {
+        match self.from(region) {
+            Buffer { num_bytes: 0, .. } => &[],
+            // SAFETY: these bytes are a borrowed tensor's, and the caller vouches for the rest.
+            Buffer { data, num_bytes } => unsafe { slice::from_raw_parts(data, num_bytes) },
+        }
     }
 
     /// The bytes of a row, unless it would leave its buffer. An absent part has no bytes.
@@ -95,11 +124,61 @@ impl<'a> Storage<'a> {
         if len == 0 {
             return Some(ptr::slice_from_raw_parts_mut(ptr::dangling_mut::<f32>().cast(), 0));
         }
-        let Buffers { device, host } = self.buffers;
-        let buffer = if region.is_at(Location::Device) { device } else { host };
-        let start = region.start + row * len;
-        let bytes = ptr::slice_from_raw_parts_mut(buffer.data.wrapping_add(start), len);
-        (start + len <= buffer.num_bytes).then_some(bytes)
+        let (rows, start) = (self.from(region), row * len);
+        let bytes = ptr::slice_from_raw_parts_mut(rows.data.wrapping_add(start), len);
+        (start + len <= rows.num_bytes).then_some(bytes)
+    }
+
+    #[inline(always)]
+    fn from(&self, region: &Region) -> Buffer {
+        if region.is_at(Location::Own) {
+            return self.own.get(region.start).copied().unwrap_or_default();
+        }
+        let Buffers { device, host, .. } = self.buffers;
+        let shared = if region.is_at(Location::Device) { device } else { host };
+        let start = region.start.min(shared.num_bytes);
+        Buffer { data: shared.data.wrapping_add(start), num_bytes: shared.num_bytes - start }
+    }
+}
+
+impl<'a> OwnBuffers<'a> {
+    /// Takes tensors that will only be read.
+    pub fn to_read(name: &str, tensors: &'a [Tensor], dtype: DType, on: Device) -> Result<Self> {
+        let buffers = tensors.iter().map(|tensor| {
+            if !tensor.is_empty() {
+                check::device(name, tensor, on)?;
+                check::dtype(name, tensor, &[dtype])?;
+                check::contiguous(name, tensor)?;
+            }
+            Ok(Buffer::of(tensor))
+        });
+        Self::new(list::try_collect(buffers)?, on)
+    }
+
+    /// Takes each tensor with the dtype that it must have.
+    pub fn to_write(
+        name: &str,
+        tensors: impl Iterator<Item = (&'a Undeclared, DType)>,
+        on: Device,
+    ) -> Result<Self> {
+        let buffers = tensors.map(|(tensor, dtype)| match tensor.is_empty() {
+            true => Ok(Buffer::default()),
+            false => Buffer::in_place(name, tensor, &[dtype], on),
+        });
+        Self::new(list::try_collect(buffers)?, on)
+    }
+
+    /// A GPU gets the list anew in every call, so a user may replace any tensor at any time.
+    fn new(list: Vec<Buffer>, on: Device) -> Result<Self> {
+        let on_gpu = match on {
+            Device::Cuda(gpu) if !list.is_empty() => Some(upload_structs(&list, gpu)?),
+            _ => None,
+        };
+        Ok(Self { list, on_gpu, tensors: PhantomData })
+    }
+
+    pub fn count(&self) -> usize {
+        self.list.len()
     }
 }
 
@@ -167,4 +246,12 @@ impl Buffer {
 /// Whether two ranges of addresses have one in common.
 pub fn overlap(left: &Range<usize>, right: &Range<usize>) -> bool {
     left.start.max(right.start) < left.end.min(right.end)
+}
+
+/// Whether no two buffers of these parts have a byte in common.
+pub fn are_apart(parts: &[Storage]) -> Result<bool> {
+    let mut spans = list::collect(parts.iter().flat_map(Storage::spans))?;
+    spans.retain(|span| !span.is_empty());
+    spans.sort_unstable_by_key(|span| span.start);
+    Ok(spans.windows(2).all(|pair| pair[0].end <= pair[1].start))
 }

@@ -22,6 +22,7 @@ from serrate.embedding._modules.ops import Parts
 from serrate.embedding._modules.optimizers import FusedOptimizer
 from serrate.embedding._modules.slots import TensorNames, slots_of
 from serrate.embedding._modules.state import State, tensor_of
+from serrate.embedding._modules.tickets import handle_of
 from serrate.embedding._modules.tracing import is_making_a_program, uncompiled
 from serrate.embedding._modules.variable_batch import placed_segments
 from serrate.embedding._modules.watched import unwatched
@@ -307,7 +308,7 @@ class EmbeddingModule(nn.Module):
         engine.follow_frozen_tables()
         if (old := vars(self).get("_engine")) is not None:
             engine.history = old.history
-        self._engine, self._handle = engine, compiled.handle_of(engine)
+        self._engine, self._handle = engine, handle_of(engine)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         with self._locked():

@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,7 +19,8 @@ from serrate._native import embedding as native
 from serrate.embedding._modules import ops
 from serrate.embedding._modules.cache_plan import CachePlan
 from serrate.embedding._modules.cache_stats import Statistics
-from serrate.embedding._modules.ops import Batch, CacheArgs, Located, Store, Usage
+from serrate.embedding._modules.layout import Layout
+from serrate.embedding._modules.ops import Batch, CacheArgs, LayoutArgs, Located, Store, Usage
 from serrate.embedding._modules.optimizers import FusedOptimizer
 from serrate.embedding._modules.storage import version_of
 from serrate.embedding._modules.stream_order import StreamOrder
@@ -50,10 +52,28 @@ class Pin:
     is_released: bool = False
 
 
+class CachedFeatures(NamedTuple):
+    """The features of a lookup as the cache sees them."""
+
+    layout: LayoutArgs
+    is_cached: Tensor
+
+    @classmethod
+    def of(cls, layout: Layout, device: torch.device) -> "CachedFeatures":
+        is_cached = layout.per_feature([row >= 0 for row in layout.cache_keys.first_keys])
+        return cls(
+            layout.on_device(device, layout.cache_keys), torch.tensor(is_cached, device=device)
+        )
+
+    def rows_of(self, batch: Batch) -> Tensor:
+        return ops.cached_rows(self.layout, batch, self.is_cached)
+
+
 class Cache:
     """It watches the tables, and lives as long as any view of them. It is never saved."""
 
-    def __init__(self, plan: CachePlan, optimizer: FusedOptimizer) -> None:
+    def __init__(self, plan: CachePlan, optimizer: FusedOptimizer | None) -> None:
+        """Without an optimizer, rows are written back rounded to the nearest."""
         self.plan, self._optimizer, self._num_batches = plan, optimizer, 0
         self._buffers: dict[str, weakref.ref[Tensor]] = {}
         self._device: torch.device | None = None
@@ -95,12 +115,8 @@ class Cache:
         )
         # A captured graph has the addresses of these, so they stay while the device does.
         if (device := store.tags.device) != self._device:
-            first_rows = layout.cache_keys.first_keys
-            self._layout = layout.on_device(device, layout.cache_keys)
-            self._is_cached = torch.tensor(
-                layout.per_feature([row >= 0 for row in first_rows]), device=device
-            )
-            self._first_rows = torch.tensor(first_rows, device=device)
+            self._features = CachedFeatures.of(layout, device)
+            self._first_rows = torch.tensor(layout.cache_keys.first_keys, device=device)
             self._device, self._order = device, StreamOrder(device)
         cached = {f"cached_{part}": rows for part, rows in zip(parts, store.cached, strict=True)}
         self._for_backward = CacheArgs(store.tags, self._first_rows, self._usage.changed, **cached)
@@ -127,15 +143,17 @@ class Cache:
 
     def prefetch(self, batch: Batch) -> None:
         with self._in_use():
-            rows = ops.cached_rows(self._layout, batch, self._is_cached)
+            rows = self._features.rows_of(batch)
             self._prefetched.append(self._take_in(rows, batch, self._seed()))
 
     @contextmanager
-    def for_forward(self, batch: Batch) -> Iterator[tuple[Located, Pin | None]]:
-        """Gives the lookup the batch's rows, and the batch its pin."""
+    def for_forward(
+        self, batch: Batch, features: CachedFeatures | None = None
+    ) -> Iterator[tuple[Located, Pin | None]]:
+        """Gives the lookup the batch's rows, and the batch its pin. It may have few features."""
         with self._in_use():
             # Every pass draws a seed, or a repeated one would change a later dropout's mask.
-            rows, seed = ops.cached_rows(self._layout, batch, self._is_cached), self._seed()
+            rows, seed = (features or self._features).rows_of(batch), self._seed()
             if is_repeated_pass():
                 pin = None
             elif self._prefetched:
@@ -243,10 +261,9 @@ class Cache:
         return locations
 
     def _seed(self) -> Tensor | None:
-        store = self._store
-        return seed_for(
-            store.tables[0], store.cached[0].dtype, self._optimizer.args.stochastic_rounding
-        )
+        store, optimizer = self._store, self._optimizer
+        is_stochastic = optimizer is not None and optimizer.args.stochastic_rounding
+        return seed_for(store.tables[0], store.cached[0].dtype, is_stochastic)
 
     @torch.inference_mode()
     def _take_in(self, rows: Tensor, batch: Batch, seed: Tensor | None) -> Pin:

@@ -175,7 +175,9 @@ class Call:
         return Gradient(of_output, with_scaled_clipping(self.step, scale.factor))
 
     def _current_versions(self) -> list[int]:
-        return [version_of(buffer) for buffer in self.weights]
+        return [
+            version_of(buffer) for buffer in (self.weights.dev_weights, self.weights.uvm_weights)
+        ]
 
 
 class FusedUpdate:

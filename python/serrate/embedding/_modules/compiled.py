@@ -1,46 +1,24 @@
 """A lookup under `torch.compile`: two ops that the compiler does not look into.
 
 Each runs the eager code whenever the graph runs, so a compiled step warns of bad ids, follows a
-`GradScaler` and updates at the end of the backward pass, as any other does. A module is named to
-them by a *handle*, and a call by a *ticket*. Both are numbers in CPU tensors, which need no guard.
+`GradScaler` and updates at the end of the backward pass, as any other does.
 
 The backward op declares no write, or the compiler would clone the tables. It stays in the graph
 because it returns a gradient for the handle. An ordered effect would not survive compiled autograd.
 """
 
-import itertools
-import weakref
-from collections import deque
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
-from torch.library import Library, fallthrough_kernel
 
 from serrate._core.structures import check_fields, regroup
-from serrate._core.torch_internals import is_graph_retained, saved_tensor_hooks
 from serrate.embedding._modules.call import Call
 from serrate.embedding._modules.eager import INT8, needs_autograd
 from serrate.embedding._modules.engine import CallArgs, Engine
 from serrate.embedding._modules.ops import Batch, LayoutArgs, Parts, Weights, output_like
-
-_numbers = itertools.count()
-_named: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
-#: Calls whose tickets a hook may have replaced by copies. One that waits this long is given up.
-_offloaded: deque[Call] = deque(maxlen=1000)
-_LIBRARY = Library("serrate", "FRAGMENT")
-
-
-@torch.inference_mode(False)
-def handle_of(engine: Engine) -> Tensor:
-    return _name_of(engine).requires_grad_()
-
-
-def _name_of(thing: object) -> Tensor:
-    _named[number := next(_numbers)] = thing
-    return torch.tensor([number], dtype=torch.float64, device="cpu")
+from serrate.embedding._modules.tickets import define_opaque, owner_of, redeem, ticket_for
 
 
 class _Traced(NamedTuple):
@@ -129,8 +107,8 @@ def _forward(*flat: Any) -> tuple[Tensor, Tensor]:
     batch, layout, parts, handle, output, weights_need_gradient, *others = regroup(
         _STRUCTURES, flat
     )
-    call = Call(_named[int(handle.item())], CallArgs(layout, parts, *others)).begin()
-    result, ticket = call.forward(batch, output), _name_of(call)
+    call = Call(owner_of(handle), CallArgs(layout, parts, *others)).begin()
+    result = call.forward(batch, output)
     if weights_need_gradient is not None:
         # Compiled code reuses the memory of whatever it has handed to an op.
         call.batch = Batch.of([*map(_clone, batch.tensors())], batch.scalars())
@@ -138,21 +116,11 @@ def _forward(*flat: Any) -> tuple[Tensor, Tensor]:
             feature_requires_grad=_clone(call.args.feature_requires_grad)
         )
         call.prepare_backward(call.batch, weights_need_gradient)
-        # PyTorch keeps a storage's attributes for as long as any tensor uses it.
-        vars(ticket.untyped_storage()).update(call=call)
-        if _are_saved_tensors_offloaded():
-            _offloaded.append(call)
-    return result, ticket
+    return result, ticket_for(call, has_backward=weights_need_gradient is not None)
 
 
 def _clone(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.clone()
-
-
-def _are_saved_tensors_offloaded() -> bool:
-    """Activation checkpointing has hooks too, but gets a new ticket when it repeats the call."""
-    hooks = saved_tensor_hooks()
-    return hooks is not None and getattr(hooks[0], "__module__", "") != "torch.utils.checkpoint"
 
 
 def _fake_forward(*flat: Any) -> tuple[Tensor, Tensor]:
@@ -171,10 +139,7 @@ def _backward(
     tables_dtype: torch.dtype,
     num_weights: int | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    if (call := _named.get(int(ticket.item()))) is None:
-        raise RuntimeError("the forward pass of this compiled lookup is gone. Run it again")
-    if call in _offloaded and not is_graph_retained():
-        _offloaded.remove(call)
+    call = redeem(ticket)
     if rows is not None:
         # A dense table may be a result of the graph, whose first memory has been reused.
         call.weights = Weights(rows, rows)
@@ -210,15 +175,7 @@ def _fake_backward(
     )
 
 
-def _define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> None:
-    # A graph that the compiler records for replay must leave them out, or they would run only once.
-    name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe))
-    _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
-    _LIBRARY.impl(name, fallthrough_kernel, "Autograd")
-    torch.library.register_fake(f"serrate::{name}", fake, lib=_LIBRARY)
-
-
-_define(
+define_opaque(
     "_embedding_forward__compiled(Tensor indices, Tensor offsets, Tensor? per_sample_weights, "
     "Tensor? first_bags, Tensor? output_starts, SymInt output_size, bool is_placed, "
     "int pooling_mode, bool reports_faults, Tensor descriptors, Tensor dim_offsets, int precision, "
@@ -231,7 +188,7 @@ _define(
     _forward,
     _fake_forward,
 )
-_define(
+define_opaque(
     "_embedding_backward__compiled(Tensor ticket, Tensor grad_output, Tensor? rows, bool trains, "
     "SymInt[]? tables_shape, ScalarType tables_dtype, SymInt? num_weights) "
     "-> (Tensor, Tensor, Tensor)",

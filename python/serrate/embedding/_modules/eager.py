@@ -66,7 +66,7 @@ class EagerLookup(ReverseOnly):
         if is_grad_enabled():
             with torch.no_grad():
                 results = backward(gradient, batch, trains, ctx.accumulator, weights_need_gradient)
-            results = _refusing_derivatives(
+            results = refusing_second_derivatives(
                 results, gradient, ctx.call.args.source, batch.per_sample_weights
             )
         else:
@@ -88,7 +88,7 @@ def save(ctx: Any, call: Call, batch: Batch) -> None:
     ctx.save_for_backward(rows, *batch.tensors())
 
 
-def _refusing_derivatives(results: Any, *sources: Tensor | None) -> list[Tensor | None]:
+def refusing_second_derivatives(results: Any, *sources: Tensor | None) -> list[Tensor | None]:
     return [each if each is None else _FirstOrder.apply(each, *sources) for each in results]
 
 

@@ -34,9 +34,8 @@ class HostFlag:
         # Every lookup reads it, and this way takes a tenth of the time of `item()`.
         self._in_memory = ctypes.c_int64.from_address(self._on_host.data_ptr())
 
-    def take(self) -> bool:
-        """Returns whether it has been set, and clears it."""
-        if not self._in_memory.value:
-            return False
-        self._in_memory.value = 0
-        return True
+    def take(self) -> int:
+        """Returns what it has been set to, or zero, and clears it."""
+        if value := self._in_memory.value:
+            self._in_memory.value = 0
+        return value

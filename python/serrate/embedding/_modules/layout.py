@@ -82,15 +82,17 @@ class Part(NamedTuple):
 
 
 class Layout:
-    def __init__(self, config: TablesConfig) -> None:
+    def __init__(self, config: TablesConfig, separate_for: str | None = None) -> None:
+        """With the name of an optimizer, each table and each of its states is a tensor."""
         self.config, self.is_pooled = config, config.pooling_mode != PoolingMode.NONE
         fields = native.lay_out(
             config.specs,
             config.feature_table_map,
             precision=config.precision.as_int(),
-            optimizer=(config.optimizer or EmbOptimType.NONE).name,
+            optimizer=separate_for or (config.optimizer or EmbOptimType.NONE).name,
             states_on_host=config.states_on_host,
             is_pooled=self.is_pooled,
+            is_separate=separate_for is not None,
         )
         self.rows: list[int] = fields["rows"]
         self.dims: list[int] = fields["dims"]

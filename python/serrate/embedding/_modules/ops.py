@@ -64,6 +64,7 @@ class Weights(NamedTuple):
 
     dev_weights: Tensor
     uvm_weights: Tensor
+    own_weights: Sequence[Tensor] = ()
 
 
 class Parts(NamedTuple):

@@ -20,8 +20,10 @@ class OptimizerKind(NamedTuple):
     counts_steps: bool
 
 
+KINDS = {name: OptimizerKind(**kind) for name, kind in sorted(native.optimizers().items())}
+#: FBGEMM's modules have these.
 OPTIMIZERS = {
-    EmbOptimType[name]: OptimizerKind(**kind) for name, kind in sorted(native.optimizers().items())
+    EmbOptimType[name]: kind for name, kind in KINDS.items() if name in EmbOptimType.__members__
 }
 _DECAY_MODES = WeightDecayMode.NONE, WeightDecayMode.L2, WeightDecayMode.DECOUPLE
 

@@ -11,8 +11,8 @@ use crate::embedding::backward::{GradientArgs, OptimType};
 use crate::embedding::batch::{BatchArgs, PoolingMode, variable};
 use crate::embedding::lookup::module::{ReportArgs, forward};
 use crate::embedding::tables::{
-    DESCRIPTOR_WORDS, Format, Layout, LayoutArgs, Location, PartLayout, StateSpec, TableSpec,
-    WeightsArgs,
+    DESCRIPTOR_WORDS, Format, Layout, LayoutArgs, Location, Packing, PartLayout, StateSpec,
+    TableSpec, WeightsArgs,
 };
 use crate::error::{Result, ensure};
 use crate::list;
@@ -126,7 +126,8 @@ impl Engine {
             .as_ref()
             .map(|map| map.iter().map(|&table| table as i64).collect());
         let states = StateSpec { extents: optimizer.info().states, prefer_host: false };
-        let layout = Layout::new(("sizes", &specs), map.as_deref(), format, states)?;
+        let layout =
+            Layout::new(("sizes", &specs), map.as_deref(), format, states, Packing::Shared)?;
         if config.pooling_mode == PoolingMode::None {
             layout.check_one_width("sizes")?;
         }
@@ -249,7 +250,7 @@ fn with_weights<T>(buffer: &Tensor, op: impl FnOnce(WeightsArgs) -> Result<T>) -
     let buffer = buffer.f_detach()?;
     let (dev_weights, uvm_weights) =
         (&buffer.own("weights")?, &buffer.f_narrow(0, 0, 0)?.own("weights")?);
-    op(WeightsArgs { dev_weights, uvm_weights })
+    op(WeightsArgs { dev_weights, uvm_weights, own_weights: &[] })
 }
 
 /// Cuts the buffer of one part into a view of each table.

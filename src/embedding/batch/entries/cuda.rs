@@ -27,7 +27,7 @@ pub fn entries(
         variable: batch.segments.map(Segments::on_device).unwrap_or_default(),
         batch_size: batch.bags.batch_size.into(),
         sample_weights: cuda::optional_input(sample_weights),
-        has_factors: entries.has_factors(),
+        has_factors: entries.borrowed().has_factors(),
         has_wide_keys: entries.keys.dtype() == DType::I64,
         keys: entries.keys.as_mut_ptr(),
         sources: entries.sources.as_mut_ptr(),

@@ -9,6 +9,7 @@ use super::{Batch, Block, NO_ROW, PoolingMode, Repaired};
 use crate::common::check;
 use crate::common::sort::{ByTable, Sort};
 use crate::cuda::{Indices, declarations};
+use crate::embedding::tables::TableSet;
 use crate::error::{Result, ensure};
 use crate::torch::{DType, Device, Tensor};
 
@@ -23,10 +24,55 @@ pub struct GradientLayout {
     pub vector_width: usize,
 }
 
-pub struct Entries {
-    pub keys: Tensor,
+pub struct Entries<T = Tensor> {
+    pub keys: T,
     /// An int64 is a whole [`GradientSource`]. An int32 is only its vector, and sorts faster.
-    sources: Tensor,
+    pub sources: T,
+}
+
+impl<'a> Entries<&'a Tensor> {
+    /// Takes entries that an earlier op has made. Their contents are trusted.
+    pub fn given(keys: &'a Tensor, sources: &'a Tensor, on: Device) -> Result<Self> {
+        for (name, tensor) in [("keys", keys), ("sources", sources)] {
+            check::indices(name, tensor, on)?;
+            check::contiguous(name, tensor)?;
+        }
+        check::sizes("sources", sources, keys.sizes())?;
+        check::countable("keys", keys)?;
+        Ok(Self { keys, sources })
+    }
+
+    /// Sorts them by key.
+    pub fn sorted(&self, tables: &TableSet) -> Result<Entries> {
+        self.sorted_with(tables, None)
+    }
+
+    fn sorted_with(&self, tables: &TableSet, by_table: Option<ByTable>) -> Result<Entries> {
+        let sort = Sort::up_to(self.keys, tables.no_key as u64).by_table(by_table);
+        let (keys, sources) = sort.pairs(self.sources)?;
+        Ok(Entries { keys, sources })
+    }
+
+    fn has_factors(&self) -> bool {
+        self.sources.dtype() == DType::I64
+    }
+
+    pub fn on_device(&self) -> EntryList {
+        let (keys, sources) = (Indices::of(self.keys), self.sources.as_ptr());
+        EntryList { keys, sources, has_factors: self.has_factors() }
+    }
+
+    /// Returns the function from a position to its source, for entries on the CPU.
+    pub fn source_at(&self) -> impl Fn(usize) -> GradientSource + Sync {
+        let (words, has_factors) = (cast_slice::<_, u32>(self.sources.bytes()), self.has_factors());
+        move |position| match has_factors {
+            true => GradientSource {
+                vector: words[2 * position],
+                factor: f32::from_bits(words[2 * position + 1]),
+            },
+            false => GradientSource { vector: words[position], factor: 1.0 },
+        }
+    }
 }
 
 impl Entries {
@@ -70,9 +116,8 @@ impl Entries {
         Ok(entries)
     }
 
-    /// Sorts them by key.
-    pub fn sorted(self, batch: &Batch) -> Result<Self> {
-        self.sorted_with(batch, None)
+    pub fn borrowed(&self) -> Entries<&Tensor> {
+        Entries { keys: &self.keys, sources: &self.sources }
     }
 
     /// Brings those of each row together. Entries without a row may stay between the tables.
@@ -85,34 +130,7 @@ impl Entries {
             max_rows: tables.max_rows_in_turn,
             no_key: tables.no_key,
         });
-        self.sorted_with(batch, by_table)
-    }
-
-    fn sorted_with(self, batch: &Batch, tables: Option<ByTable>) -> Result<Self> {
-        let sort = Sort::up_to(&self.keys, batch.tables.no_key as u64).by_table(tables);
-        let (keys, sources) = sort.pairs(&self.sources)?;
-        Ok(Self { keys, sources })
-    }
-
-    fn has_factors(&self) -> bool {
-        self.sources.dtype() == DType::I64
-    }
-
-    pub fn on_device(&self) -> EntryList {
-        let (keys, sources) = (Indices::of(&self.keys), self.sources.as_ptr());
-        EntryList { keys, sources, has_factors: self.has_factors() }
-    }
-
-    /// Returns the function from a position to its source, for entries on the CPU.
-    pub fn sources(&self) -> impl Fn(usize) -> GradientSource + Sync {
-        let (words, has_factors) = (cast_slice::<_, u32>(self.sources.bytes()), self.has_factors());
-        move |position| match has_factors {
-            true => GradientSource {
-                vector: words[2 * position],
-                factor: f32::from_bits(words[2 * position + 1]),
-            },
-            false => GradientSource { vector: words[position], factor: 1.0 },
-        }
+        self.borrowed().sorted_with(tables, by_table)
     }
 
     fn fill_on_cpu(
@@ -126,7 +144,8 @@ impl Entries {
         let wanted = wanted.map(Tensor::indices).transpose()?;
         let weights = sample_weights.map(Tensor::elements::<f32>);
 
-        let (has_wide_keys, has_factors) = (self.keys.dtype() == DType::I64, self.has_factors());
+        let (has_wide_keys, has_factors) =
+            (self.keys.dtype() == DType::I64, self.borrowed().has_factors());
         let (keys, sources) = (self.keys.bytes_mut(), self.sources.bytes_mut());
         let mut set = |position: usize, key: i64, source: GradientSource| {
             match has_wide_keys {

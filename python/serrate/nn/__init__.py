@@ -1,0 +1,16 @@
+"""Embedding tables with PyTorch's own habits. `serrate.optim` trains them.
+
+`backward()` changes no table and makes no gradient of a table's size. It keeps the ids and the
+output's gradient, and the optimizer's `step()` makes one fused update from all that was kept.
+"""
+
+from serrate.nn._drop_ins import Embedding, EmbeddingBag
+from serrate.nn._result import Embeddings
+from serrate.nn._specs import Feature, Table
+from serrate.nn._tables import EmbeddingTables, TableWeight
+
+__all__ = ["Embedding", "EmbeddingBag", "EmbeddingTables", "Embeddings", "Feature", "Table"]
+
+# Pickles then name the classes as users do, wherever their code moves.
+for _class in (Embedding, EmbeddingBag, EmbeddingTables, Embeddings, Feature, Table, TableWeight):
+    _class.__module__ = __name__

@@ -1,0 +1,184 @@
+"""A *bank* is a module's tables of one dtype. Their rows share one numbering, and one update."""
+
+import weakref
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from itertools import accumulate
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor
+
+from serrate._core.torch_internals import increment_versions
+from serrate.embedding._modules import ops
+from serrate.embedding._modules.layout import Layout, TablesConfig
+from serrate.embedding._modules.ops import CacheArgs, Gradient, LayoutArgs, Weights
+from serrate.embedding._modules.optimizers import KINDS
+from serrate.embedding.enums import BoundsCheckMode, EmbeddingLocation, PoolingMode, SparseType
+from serrate.nn import _ops
+from serrate.nn._faults import Faults
+from serrate.nn._memory import CachedWeight, RowCache, flushed, is_mapped
+from serrate.nn._term import Term
+
+if TYPE_CHECKING:
+    from serrate.nn._kept import Kept
+
+#: This optimizer stores each row's gradient in place of the row.
+_STORE = "NONE"
+_ALIGNMENT = 16
+
+
+class Update(NamedTuple):
+    """What an optimizer brings to an update."""
+
+    #: It is the name of a native optimizer.
+    optimizer: str
+    step: Tensor | None
+    #: Rows narrower than float32 are rounded at random with this.
+    seed: Tensor | None
+
+
+class Bank:
+    """It holds no parameter, since a parameter's gradient holds it."""
+
+    def __init__(
+        self, weights: Sequence[Tensor], table_of: Sequence[int], cache_rows: Mapping[int, float]
+    ) -> None:
+        """`cache_rows` has the room in the cache for each table that is cached."""
+        self.shapes = [tuple(weight.shape) for weight in weights]
+        self.dtype, self.device = weights[0].dtype, weights[0].device
+        self.size = len(weights)
+        self.nothing = torch.empty(0, dtype=self.dtype, device=self.device)
+        #: Each lookup adds its own.
+        self.faults: list[Faults] = []
+        #: These are the gradients that no step has used yet.
+        self.waiting: weakref.WeakSet[Kept] = weakref.WeakSet()
+        self._table_of, self._cached = table_of, set(cache_rows)
+        self._layouts: dict[tuple[str, bool], LayoutArgs] = {}
+        self._masks: dict[tuple[bool, ...], Tensor] = {}
+        self.row_cache = None
+        if cache_rows:
+            cached = [weights[number] for number in sorted(cache_rows)]
+            self.row_cache = RowCache(self.layout_of(table_of), cached, sum(cache_rows.values()))
+        self._is_on_host = any(map(is_mapped, weights))
+        self.layout = self._layout_for(_STORE, is_cached=False)
+        self.vector_width = 4 if self.layout.is_in_fours else 1
+        #: Table `n` has the keys from entry `n` to below the next.
+        self.key_bounds = torch.tensor(
+            [0, *accumulate(rows for rows, _ in self.shapes)],
+            dtype=_ops.key_dtype(self.layout),
+            device=self.device,
+        )
+
+    def layout_of(
+        self, table_of: Sequence[int], optimizer: str = _STORE, is_cached: bool = True
+    ) -> Layout:
+        cached = self._cached if is_cached else ()
+        specs = [
+            (rows, dim, EmbeddingLocation["MANAGED_CACHING" if number in cached else "DEVICE"])
+            for number, (rows, dim) in enumerate(self.shapes)
+        ]
+        precision = SparseType.from_dtype(self.dtype)
+        config = TablesConfig(specs, table_of, precision, PoolingMode.SUM, BoundsCheckMode.WARNING)
+        return Layout(config, separate_for=optimizer)
+
+    def to_read(self, weights: Sequence[Tensor]) -> Weights:
+        if self.row_cache is None:
+            return Weights(self.nothing, self.nothing, [each.contiguous() for each in weights])
+        own = [
+            self.nothing if n in self._cached else each.contiguous()
+            for n, each in enumerate(weights)
+        ]
+        return Weights(self.nothing, self.row_cache.tables, own)
+
+    def cache_for_backward(self) -> AbstractContextManager[CacheArgs]:
+        if self.row_cache is None:
+            return nullcontext(ops.NO_CACHE)
+        return self.row_cache.cache.for_backward(None)
+
+    def mask(self, flags: tuple[bool, ...]) -> Tensor:
+        """Returns them on the device, where they stay, so that a later step need not wait."""
+        if (mask := self._masks.get(flags)) is None:
+            with torch.inference_mode(False):
+                mask = self._masks[flags] = torch.tensor(
+                    flags, dtype=torch.int32, device=self.device
+                )
+        return mask
+
+    def per_entry(self, values: Tensor, keys: Tensor) -> Tensor:
+        """Gives each key the value of its table. A key of no row gets the last."""
+        if self.size == 1:
+            return values
+        return values.index_select(
+            0, torch.bucketize(keys, self.key_bounds[1:-1], right=True, out_int32=True)
+        )
+
+    def restricted(self, term: Term, tables: Collection[int]) -> Term:
+        """Leaves out the entries of all other tables."""
+        if len(tables) == self.size:
+            return term
+        is_other = self.mask(tuple(number not in tables for number in range(self.size))).bool()
+        return term.without(self.per_entry(is_other, term.keys), self.layout.num_rows)
+
+    def raise_faults(self) -> None:
+        for faults in self.faults:
+            faults.raise_first()
+
+    def update(self, term: Term, parts: Mapping[int, Sequence[Tensor]], update: Update) -> None:
+        """`parts` has the weights and then the states of each table that is to change."""
+        weights = {number: tensors[0] for number, tensors in parts.items()}
+        cache = self.row_cache
+        if cache and not all(
+            getattr(weights[number], "watcher", None) is cache.cache
+            for number in self._cached & {*weights}
+        ):
+            # Another cache has taken the tables over since the backward pass.
+            cache = None
+        if cache and not self._cached <= {*weights}:
+            term = self.restricted(term, weights)
+        for number, weight in weights.items():
+            if cache and number in self._cached:
+                weights[number] = self.nothing
+            elif isinstance(weight, CachedWeight):
+                weights[number] = flushed(weight)
+        strided = {n: weight for n, weight in weights.items() if not weight.is_contiguous()}
+        weights |= {number: weight.contiguous() for number, weight in strided.items()}
+
+        def part(index: int) -> list[Tensor]:
+            found = {n: tensors[index] for n, tensors in parts.items() if index < len(tensors)}
+            return self._for_every_table(found) if found else []
+
+        own = _ops.OwnParts(
+            cache.tables if cache else self.nothing,
+            self._for_every_table(weights),
+            part(1),
+            part(2),
+            self._is_on_host,
+        )
+        layout = self._layout_for(update.optimizer, is_cached=cache is not None)
+        # A table may be a view of a larger tensor, at any offset.
+        if layout.is_in_fours and any(each.data_ptr() % _ALIGNMENT for each in weights.values()):
+            layout, term = layout._replace(is_in_fours=False), term.in_elements(self.vector_width)
+        gradient, code = Gradient(term.gradient, update.step), KINDS[update.optimizer].code
+        with self.cache_for_backward() if cache else nullcontext(ops.NO_CACHE) as cached:
+            _ops.apply(layout, term.entries, gradient, own, cached, code, update.seed)
+        for number, weight in strided.items():
+            weight.copy_(weights[number])
+        increment_versions([tensor for tensors in parts.values() for tensor in tensors])
+
+    def dense_gradient(self, term: Term | None, table: int) -> Tensor:
+        rows = self.nothing.new_zeros(self.shapes[table])
+        if term is not None:
+            own = _ops.OwnParts(self.nothing, self._for_every_table({table: rows}), [], [], False)
+            gradient, code = Gradient(term.gradient, None), KINDS[_STORE].code
+            _ops.apply(self.layout, term.entries, gradient, own, ops.NO_CACHE, code, None)
+        return rows
+
+    def _for_every_table(self, tensors: Mapping[int, Tensor]) -> list[Tensor]:
+        return [tensors.get(number, self.nothing) for number in range(self.size)]
+
+    def _layout_for(self, optimizer: str, is_cached: bool) -> LayoutArgs:
+        if (layout := self._layouts.get((optimizer, is_cached))) is None:
+            layout = self.layout_of(self._table_of, optimizer, is_cached).on_device(self.device)
+            self._layouts[optimizer, is_cached] = layout
+        return layout

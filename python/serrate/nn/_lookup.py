@@ -1,0 +1,273 @@
+"""One launch's worth of features, and one call of them from its forward pass to its gradients."""
+
+from collections.abc import Sequence
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from serrate._core.autograd import ReverseOnly, fast_apply
+from serrate._core.torch_internals import (
+    has_accumulation_hooks,
+    has_gradient_hooks,
+    never_compiled,
+    will_run_node,
+)
+from serrate.embedding._modules import ops
+from serrate.embedding._modules.cache import CachedFeatures, Pin
+from serrate.embedding._modules.eager import refusing_second_derivatives
+from serrate.embedding._modules.ops import Batch, Gradient, Report
+from serrate.embedding._modules.storage import version_of
+from serrate.embedding._modules.tracing import is_repeated_pass, uncompiled
+from serrate.embedding.enums import PoolingMode, SparseType
+from serrate.nn import _distributed, _ops
+from serrate.nn._bank import Bank
+from serrate.nn._faults import Faults
+from serrate.nn._gradient import Contents, KeptGradient, accumulate
+from serrate.nn._kept import Pass, is_captured_on
+from serrate.nn._specs import DTYPES, Pooling
+from serrate.nn._term import Term, readable
+
+_PRECISIONS = {dtype: SparseType.from_dtype(dtype).as_int() for dtype in DTYPES}
+
+
+class Reader(NamedTuple):
+    """A feature, once its table has a number."""
+
+    #: Errors call it this.
+    name: str
+    table: int
+    pooling: Pooling
+
+
+class Padding(NamedTuple):
+    #: This id reads zeros and trains nothing.
+    skipped: int | None = -1
+    #: This id reads its row, which it does not train.
+    untrained: int | None = None
+
+
+class Ids(NamedTuple):
+    """The ids of a lookup's features, as `_ops.join` takes them."""
+
+    ids: Sequence[Tensor]
+    offsets: Sequence[Tensor | None]
+    #: There are none if the one tensor of each list has all features already.
+    bases: Sequence[int]
+    batch_size: int
+
+
+class Lookup:
+    """Features of one bank that are all pooled, or all unpooled and of one width."""
+
+    def __init__(
+        self, bank: Bank, tables: list[int], readers: Sequence[Reader], padding: Padding
+    ) -> None:
+        """`tables` has the module's number for each of the bank's. The readers have the bank's."""
+        self.bank, self.tables, self.padding = bank, tables, padding
+        self.table_of = [reader.table for reader in readers]
+        layout, device = bank.layout_of(self.table_of), bank.device
+        self.layout = layout.on_device(device)
+        self.cached = CachedFeatures.of(layout, device) if bank.row_cache else None
+        names, rows = [reader.name for reader in readers], layout.per_feature(layout.rows)
+        self.faults = Faults(names, rows, padding.skipped, device)
+        bank.faults.append(self.faults)
+
+        are_means = tuple(reader.pooling == "mean" for reader in readers)
+        # The kernel's own mean counts every id, and serves all features or none.
+        is_plain_mean = all(are_means) and padding.skipped is None
+        self.is_mean = bank.mask(are_means) if any(are_means) and not is_plain_mean else None
+        pooled = PoolingMode.MEAN if is_plain_mean else PoolingMode.SUM
+        self.pooling_mode = int(PoolingMode.NONE if readers[0].pooling is None else pooled)
+
+
+class Route(Enum):
+    """How a table gets its gradient."""
+
+    NOT_AT_ALL = auto()
+    KEPT = auto()
+    #: Autograd carries a dense tensor to a hook, to an earlier op or to `torch.autograd.grad`.
+    DENSE = auto()
+
+
+class Call:
+    """Eager autograd and compiled graphs both run their lookups through this."""
+
+    batch: Batch
+    _pin: Pin | None = None
+    _factors: Tensor | None = None
+
+    def __init__(self, lookup: Lookup, weights: Sequence[Tensor]) -> None:
+        self.lookup, self.weights = lookup, weights
+        self._versions: list[int] = []
+
+    def forward(self, ids: Ids, sample_weights: Tensor | None, dtype: torch.dtype) -> Tensor:
+        lookup, bank, faults = self.lookup, self.lookup.bank, self.lookup.faults
+        if bank.waiting and not is_repeated_pass():
+            for kept in list(bank.waiting):
+                kept.own_gradients()
+        indices, offsets = ids.ids[0], ids.offsets[0]
+        if ids.bases or offsets is None:
+            indices, offsets = _ops.join(*ids, lookup.padding.skipped, faults.of_offsets.word)
+        if sample_weights is not None:
+            self._versions = [*map(version_of, self.weights)]
+        if lookup.is_mean is not None:
+            self._factors = factors = _ops.mean_factors(indices, offsets, lookup.is_mean)
+            sample_weights = factors if sample_weights is None else sample_weights * factors
+        self.batch = Batch(
+            indices, offsets, sample_weights, None, None, 0, False, lookup.pooling_mode, True
+        )
+
+        arguments = lookup.layout, self.batch, bank.to_read(self.weights)
+        options = Report(False, faults.count, faults.of_ids.word), _PRECISIONS[dtype], None
+        if bank.row_cache is None:
+            output = ops.look_up(*arguments, ops.NOT_LOCATED, *options)
+        else:
+            with bank.row_cache.cache.for_forward(self.batch, lookup.cached) as (
+                located,
+                self._pin,
+            ):
+                output = ops.look_up(*arguments, located, *options)
+        if output.is_cpu:
+            faults.raise_first()
+        return output
+
+    def routes(self, nodes: Sequence[Node | None], are_all_wanted: bool = False) -> list[Route]:
+        """Takes the node to which autograd would send each table's gradient."""
+        read = set(self.lookup.table_of)
+        return [
+            _route(weight, node, are_all_wanted)
+            if node is not None and table in read
+            else Route.NOT_AT_ALL
+            for table, (weight, node) in enumerate(zip(self.weights, nodes, strict=True))
+        ]
+
+    @never_compiled
+    def table_gradients(
+        self, gradient: Tensor, batch: Batch, routes: list[Route]
+    ) -> list[Tensor | None]:
+        """Adds to the `.grad` of the tables that keep theirs, and returns what the others need."""
+        lookup, bank = self.lookup, self.lookup.bank
+        results: list[Tensor | None] = [None] * bank.size
+        is_trained = tuple(routes[table] != Route.NOT_AT_ALL for table in lookup.table_of)
+        if not any(is_trained):
+            return results
+        if (untrained := lookup.padding.untrained) is not None:
+            batch = batch._replace(
+                indices=batch.indices.masked_fill(batch.indices == untrained, -1)
+            )
+        own = readable(gradient, bank.vector_width)
+        mask = None if all(is_trained) else bank.mask(is_trained)
+        term = Term(*_ops.entries(lookup.layout, batch, own.stride(0), mask), own)
+
+        kept = [table for table, route in enumerate(routes) if route == Route.KEPT]
+        dense = [table for table, route in enumerate(routes) if route == Route.DENSE]
+        # A sum may stand for other tables too, so it must not get the dense ones' entries.
+        own_term = bank.restricted(term, kept) if dense else term
+        dense += accumulate(
+            bank, self.weights, kept, Pass(own_term, own is not gradient, pins=[self._pin])
+        )
+        self._pin = None
+        for table in dense:
+            results[table] = bank.dense_gradient(term, table)
+        _distributed.exchange_at_the_end(self.weights)
+        return results
+
+    def sample_weight_gradients(self, gradient: Tensor, batch: Batch) -> Tensor:
+        if self._versions != [*map(version_of, self.weights)]:
+            raise RuntimeError(
+                "a table has been modified by an inplace operation since the forward pass, but the "
+                "gradient of the ids' weights needs its rows. Call step() after backward()"
+            )
+        bank = self.lookup.bank
+        with bank.cache_for_backward() as cache:
+            results = ops.sample_weight_gradients(
+                self.lookup.layout,
+                batch,
+                Gradient(gradient, None),
+                bank.to_read(self.weights),
+                cache,
+                ops.NOT_LOCATED,
+                None,
+            )
+        return results if self._factors is None else results * self._factors
+
+
+def _route(weight: Tensor, node: Node, is_wanted: bool) -> Route:
+    try:
+        if not (weight.requires_grad and (is_wanted or will_run_node(node))):
+            return Route.NOT_AT_ALL
+    except RuntimeError as error:
+        # That is how PyTorch answers for one of the inputs of `torch.autograd.grad`.
+        if "autograd.grad()" in str(error):
+            return Route.DENSE
+        raise
+    return Route.KEPT if weight.is_leaf and not has_gradient_hooks(weight) else Route.DENSE
+
+
+class _EagerLookup(ReverseOnly):
+    """Its inputs are the call with its arguments, the ids' weights, and the bank's tables."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, arguments: Any, sample_weights: Tensor | None, *weights: Tensor
+    ) -> Tensor:
+        call, ids, dtype = arguments
+        output: Tensor = call.forward(ids, sample_weights, dtype)
+        ctx.call, ctx.scalars = call, call.batch.scalars()
+        # The tables are not among the saved tensors, which hooks may copy.
+        ctx.save_for_backward(*call.batch.tensors())
+        del call.batch
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        batch = Batch.of(ctx.saved_tensors, ctx.scalars)
+        with torch.no_grad():
+            results = uncompiled(_gradients)(ctx, gradient.detach(), batch)
+        if torch.is_grad_enabled():
+            results = [
+                each
+                if isinstance(each, KeptGradient)
+                else refusing_second_derivatives([each], gradient, *ctx.call.weights)[0]
+                for each in results
+            ]
+        return None, *results
+
+
+def _gradients(ctx: Any, gradient: Tensor, batch: Batch) -> list[Tensor | None]:
+    call: Call = ctx.call
+    of_sample_weights = (
+        call.sample_weight_gradients(gradient, batch) if ctx.needs_input_grad[1] else None
+    )
+    routes = call.routes([node for node, _ in ctx.next_functions[-len(call.weights) :]])
+    results = call.table_gradients(gradient, batch, routes)
+    # Unless autograd sees a gradient, it runs no hook, and brings no leaf's stream into a capture.
+    is_captured = is_captured_on(gradient.device)
+    for table, (weight, route) in enumerate(zip(call.weights, routes, strict=True)):
+        if (
+            route == Route.KEPT
+            and results[table] is None
+            and (is_captured or has_accumulation_hooks(weight))
+        ):
+            results[table] = KeptGradient.of(weight.shape, weight, Contents(is_token=True))
+    return [of_sample_weights, *results]
+
+
+_record = fast_apply(_EagerLookup)
+
+
+def look_up(
+    lookup: Lookup,
+    weights: Sequence[Tensor],
+    ids: Ids,
+    sample_weights: Tensor | None,
+    dtype: torch.dtype,
+) -> Tensor:
+    """`weights` are all of the module's tables."""
+    call = Call(lookup, [weights[table] for table in lookup.tables])
+    if torch.is_grad_enabled():
+        return _record((call, ids, dtype), sample_weights, *call.weights)
+    return call.forward(ids, sample_weights, dtype)

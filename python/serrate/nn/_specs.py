@@ -1,0 +1,78 @@
+"""What a user says of tables and features."""
+
+import operator
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from typing import Literal, get_args
+
+import torch
+from torch import Tensor
+
+from serrate._native import embedding as native
+
+Place = Literal["device", "host", "cached"]
+Pooling = Literal["sum", "mean"] | None
+
+#: The kernels read and train tables of these.
+DTYPES = torch.float32, torch.float16, torch.bfloat16
+
+
+def check_width(name: str, dim: int) -> None:
+    if not 1 <= operator.index(dim) <= native.MAX_DIM:
+        raise ValueError(f"{name} must be from 1 to {native.MAX_DIM}, got {dim}")
+
+
+def check_dtype(name: str, dtype: torch.dtype | None) -> None:
+    if dtype is not None and dtype not in DTYPES:
+        raise ValueError(f"{name} must be float32, float16 or bfloat16, got {dtype}")
+
+
+@dataclass(frozen=True)
+class Table:
+    """Describes a table of `rows` rows, each of `dim` values.
+
+    Args:
+        dtype: float32, float16 or bfloat16. Updates of the last two are rounded at random, so
+            that small ones count on average.
+        init: Fills the table in place, as `torch.nn.init.normal_` does. By default the values are
+            uniform between -0.05 and 0.05.
+        place: Where the table lies when its module is on a GPU. That is the GPU's memory
+            (`"device"`), the host's (`"host"`), or the host's behind a cache of rows on the GPU
+            (`"cached"`).
+        cache_share: The cache has room for this share of a cached table's rows.
+    """
+
+    rows: int
+    dim: int
+    _: KW_ONLY
+    dtype: torch.dtype | None = None
+    init: Callable[[Tensor], object] | None = None
+    place: Place = "device"
+    cache_share: float = 0.2
+
+    def __post_init__(self) -> None:
+        if operator.index(self.rows) < 1:
+            raise ValueError(f"rows must be at least 1, got {self.rows}")
+        check_width("dim", self.dim)
+        check_dtype("dtype", self.dtype)
+        if self.place not in get_args(Place):
+            raise ValueError(f"place must be 'device', 'host' or 'cached', got {self.place!r}")
+        if not 0 < self.cache_share <= 1:
+            raise ValueError(f"cache_share must be above 0 and at most 1, got {self.cache_share}")
+
+
+@dataclass(frozen=True)
+class Feature:
+    """Describes an input whose ids name rows of the table called `table`.
+
+    Args:
+        pooling: A sample's rows are added (`"sum"`), averaged (`"mean"`), or each returned
+            (`None`).
+    """
+
+    table: str
+    pooling: Pooling = "sum"
+
+    def __post_init__(self) -> None:
+        if self.pooling not in ("sum", "mean", None):
+            raise ValueError(f"pooling must be 'sum', 'mean' or None, got {self.pooling!r}")
