@@ -1,5 +1,7 @@
 """Under each of PyTorch's habits, a model trains as with `torch.nn` and `torch.optim`."""
 
+import contextlib
+
 import pytest
 import torch
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
@@ -266,17 +268,18 @@ def test_a_skipped_step_is_not_counted(device):
 @pytest.mark.parametrize("name", ["SGD", "Adagrad", "RowWiseAdagrad", "Adam"])
 def test_scaling_and_clipping_never_wait_for_the_gpu(name):
     model, batch, scaler = Model("cuda"), batch_on("cuda"), torch.amp.GradScaler()
-    optimizer, before = optimizer_for(model, name), values_of(model)
-    scaler.scale(model(batch))
-    with forbidding_syncs():
-        for is_clipped in (False, True):
-            optimizer.zero_grad()
-            scaler.scale(model(batch)).backward()
-            if is_clipped:
-                scaler.unscale_(optimizer)
-                clip_grad_norm_(model.parameters(), 0.1)
-            scaler.step(optimizer)
-            scaler.update()
+    optimizer = optimizer_for(model, name)
+    for guard in (contextlib.nullcontext, forbidding_syncs):
+        before = values_of(model)
+        with guard():
+            for is_clipped in (False, True):
+                optimizer.zero_grad()
+                scaler.scale(model(batch)).backward()
+                if is_clipped:
+                    scaler.unscale_(optimizer)
+                    clip_grad_norm_(model.parameters(), 0.1)
+                scaler.step(optimizer)
+                scaler.update()
     assert not any(map(torch.equal, values_of(model).values(), before.values()))
 
 

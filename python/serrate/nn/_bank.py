@@ -27,6 +27,9 @@ if TYPE_CHECKING:
 _STORE = "NONE"
 _ALIGNMENT = 16
 
+#: A tensor for each of some tables, by the table's number in the bank.
+ByNumber = Mapping[int, Tensor]
+
 
 class Update(NamedTuple):
     """What an optimizer brings to an update."""
@@ -124,35 +127,30 @@ class Bank:
         for faults in self.faults:
             faults.raise_first()
 
-    def update(self, term: Term, parts: Mapping[int, Sequence[Tensor]], update: Update) -> None:
-        """`parts` has the weights and then the states of each table that is to change."""
-        weights = {number: tensors[0] for number, tensors in parts.items()}
-        cache = self.row_cache
-        if cache and not all(
-            getattr(weights[number], "watcher", None) is cache.cache
-            for number in self._cached & {*weights}
-        ):
+    def update(
+        self, term: Term, tables: ByNumber, states: Sequence[ByNumber], update: Update
+    ) -> None:
+        """Changes these tables and their states, and no others."""
+        cache, cached = self.row_cache, self._cached & tables.keys()
+        if cache and any(getattr(tables[n], "watcher", None) is not cache.cache for n in cached):
             # Another cache has taken the tables over since the backward pass.
-            cache = None
-        if cache and not self._cached <= {*weights}:
-            term = self.restricted(term, weights)
-        for number, weight in weights.items():
-            if cache and number in self._cached:
-                weights[number] = self.nothing
-            elif isinstance(weight, CachedWeight):
-                weights[number] = flushed(weight)
+            cache, cached = None, set()
+        if cache and cached != self._cached:
+            term = self.restricted(term, tables)
+        weights = {
+            number: flushed(weight) if type(weight) is CachedWeight else weight
+            for number, weight in tables.items()
+            if number not in cached
+        }
         strided = {n: weight for n, weight in weights.items() if not weight.is_contiguous()}
         weights |= {number: weight.contiguous() for number, weight in strided.items()}
 
-        def part(index: int) -> list[Tensor]:
-            found = {n: tensors[index] for n, tensors in parts.items() if index < len(tensors)}
-            return self._for_every_table(found) if found else []
-
+        momentum1, momentum2 = [*map(self._for_every_table, states), (), ()][:2]
         own = _ops.OwnParts(
             cache.tables if cache else self.nothing,
             self._for_every_table(weights),
-            part(1),
-            part(2),
+            momentum1,
+            momentum2,
             self._is_on_host,
         )
         layout = self._layout_for(update.optimizer, is_cached=cache is not None)
@@ -160,11 +158,11 @@ class Bank:
         if layout.is_in_fours and any(each.data_ptr() % _ALIGNMENT for each in weights.values()):
             layout, term = layout._replace(is_in_fours=False), term.in_elements(self.vector_width)
         gradient, code = Gradient(term.gradient, update.step), KINDS[update.optimizer].code
-        with self.cache_for_backward() if cache else nullcontext(ops.NO_CACHE) as cached:
-            _ops.apply(layout, term.entries, gradient, own, cached, code, update.seed)
+        with self.cache_for_backward() if cache else nullcontext(ops.NO_CACHE) as slots:
+            _ops.apply(layout, term.entries, gradient, own, slots, code, update.seed)
         for number, weight in strided.items():
             weight.copy_(weights[number])
-        increment_versions([tensor for tensors in parts.values() for tensor in tensors])
+        increment_versions([tensor for part in (tables, *states) for tensor in part.values()])
 
     def dense_gradient(self, term: Term | None, table: int) -> Tensor:
         rows = self.nothing.new_zeros(self.shapes[table])
@@ -174,7 +172,7 @@ class Bank:
             _ops.apply(self.layout, term.entries, gradient, own, ops.NO_CACHE, code, None)
         return rows
 
-    def _for_every_table(self, tensors: Mapping[int, Tensor]) -> list[Tensor]:
+    def _for_every_table(self, tensors: ByNumber) -> list[Tensor]:
         return [tensors.get(number, self.nothing) for number in range(self.size)]
 
     def _layout_for(self, optimizer: str, is_cached: bool) -> LayoutArgs:

@@ -29,7 +29,7 @@ from serrate.nn._kept import Kept, Pass, is_captured_on
 aten = torch.ops.aten
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Contents:
     """The values of a gradient and its aliases. With neither field set, they are zero."""
 
@@ -123,8 +123,9 @@ allow_in_foreach_ops(KeptGradient)
 
 def contents_of(gradient: object) -> Contents | None:
     """Returns None for any gradient that is dense."""
-    is_sparse = isinstance(gradient, KeptGradient) and gradient.contents.dense is None
-    return gradient.contents if is_sparse else None  # type: ignore[attr-defined]
+    if type(gradient) is KeptGradient and gradient.contents.dense is None:
+        return gradient.contents
+    return None
 
 
 def by_kept(gradients: Iterable[object]) -> dict[Kept, list[int]]:
@@ -144,10 +145,8 @@ def accumulate(
     fresh, needing_dense = None, []
     takers: dict[Kept, bool] = {}
     for table in tables:
-        weight = weights[table]
-        contents = (
-            Contents(is_captured=is_captured) if weight.grad is None else contents_of(weight.grad)
-        )
+        gradient = weights[table].grad
+        contents = Contents(is_captured=is_captured) if gradient is None else contents_of(gradient)
         if contents is None:
             needing_dense.append(table)
             continue
@@ -160,8 +159,8 @@ def accumulate(
             if fresh is None:
                 takers[fresh := Kept(bank, weights)] = True
             contents.kept, contents.table = fresh, table
-            if weight.grad is None:
-                weight.grad = KeptGradient.of(bank.shapes[table], bank, contents)
+            if gradient is None:
+                weights[table].grad = KeptGradient.of(bank.shapes[table], bank, contents)
             continue
         if contents.kept not in takers:
             takers[contents.kept] = contents.kept.is_of(bank, weights) and contents.kept.has_room()

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from serrate.nn._lookup import Ids
 
+_INDEX_DTYPES = torch.int64, torch.int32
+
 
 class Bags(NamedTuple):
     """The ids of one feature, in a bag for each sample."""
@@ -23,7 +25,7 @@ class Bags(NamedTuple):
 
 
 def check_indices(name: str, what: str, tensor: object, device: torch.device) -> None:
-    if not isinstance(tensor, Tensor) or tensor.dtype not in (torch.int64, torch.int32):
+    if not isinstance(tensor, Tensor) or tensor.dtype not in _INDEX_DTYPES:
         found = tensor.dtype if isinstance(tensor, Tensor) else type(tensor).__name__
         raise TypeError(f"{name} must have {what} in a tensor of int64 or int32, got {found}")
     if tensor.device != device:
@@ -66,13 +68,12 @@ def unnested(name: str, nested: Any) -> tuple[Tensor, Tensor]:
 def bags_of(name: str, given: Any, device: torch.device) -> Bags:
     """Takes any of the forms that `EmbeddingTables` lists."""
     ids: Any
-    offsets = weights = None
-    is_nested = isinstance(given, Tensor) and given.is_nested
-    if is_nested:
-        ids, offsets = unnested(name, given)
-    elif isinstance(given, (tuple, list)) and len(given) in (2, 3) and isinstance(given[0], Tensor):
+    offsets, weights, is_nested = None, None, False
+    if isinstance(given, (tuple, list)) and len(given) in (2, 3) and isinstance(given[0], Tensor):
         ids, offsets, weights = given if len(given) == 3 else (*given, None)
-    elif not isinstance(given, Tensor) and hasattr(given, "weights_or_none"):
+    elif is_nested := isinstance(given, Tensor) and given.is_nested:
+        ids, offsets = unnested(name, given)
+    elif hasattr(given, "weights_or_none"):
         ids, offsets, weights = given.values(), given.offsets(), given.weights_or_none()
     else:
         ids = given
@@ -84,7 +85,7 @@ def bags_of(name: str, given: Any, device: torch.device) -> Bags:
             raise ValueError(f"{name} must have ids of the shape [B] or [B, L], got {[*ids.shape]}")
         return Bags(ids, None, weights, ids.shape[0])
     check_jagged(name, ids, offsets)
-    batch_size = offsets.shape[0] - 1
+    batch_size = offsets.numel() - 1
     if batch_size < 0 or (batch_size == 0 and ids.shape[0] > 0):
         raise ValueError(f"{name} must have B + 1 offsets for its B samples, got {batch_size + 1}")
     return Bags(ids, offsets, weights, batch_size, 0, is_nested)

@@ -1,6 +1,6 @@
 """The step that all optimizers share."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, overload
 
@@ -21,11 +21,16 @@ from serrate.nn._term import Term
 from serrate.optim._state import Slot, dense_state, step_count, table_state
 
 Group = dict[str, Any]
+State = dict[str, Any]
 
 #: These options of PyTorch's optimizers must keep their defaults.
 _NOT_OFFERED = "dampening", "amsgrad", "differentiable"
 #: These choose among PyTorch's kernels, which is of no account for the result.
 _OF_NO_ACCOUNT = "foreach", "fused", "capturable"
+_NOT_NEGATIVE = (
+    *("lr", "eps", "weight_decay", "momentum"),
+    *("lr_decay", "initial_accumulator_value", "eta"),
+)
 
 
 class Scaling(NamedTuple):
@@ -38,6 +43,14 @@ class Scaling(NamedTuple):
 
     def to(self, device: torch.device) -> "Scaling":
         return Scaling(*(None if each is None else each.to(device).view(()) for each in self))
+
+
+class Trained(NamedTuple):
+    """A parameter in a step. Reading these from PyTorch again would be slow."""
+
+    weight: Tensor
+    gradient: Tensor
+    state: State
 
 
 class TableOptimizer(torch.optim.Optimizer):
@@ -72,22 +85,13 @@ class TableOptimizer(torch.optim.Optimizer):
         for name in _NOT_OFFERED:
             if group.get(name):
                 raise NotImplementedError(f"serrate.optim does not offer {name}={group[name]!r}")
-        for name in (
-            "lr",
-            "eps",
-            "weight_decay",
-            "momentum",
-            "lr_decay",
-            "initial_accumulator_value",
-            "eta",
-        ):
+        for name in _NOT_NEGATIVE:
             value = group.get(name, 0)
             if not isinstance(value, Tensor) and not value >= 0:
                 raise ValueError(f"{name} must be at least 0, got {value}")
-        if "betas" in group and not (
-            len(group["betas"]) == 2 and all(0 <= beta < 1 for beta in group["betas"])
-        ):
-            raise ValueError(f"betas must be two numbers from 0 to below 1, got {group['betas']}")
+        betas = group.get("betas", (0, 0))
+        if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
+            raise ValueError(f"betas must be two numbers from 0 to below 1, got {betas}")
         if group.get("nesterov") and not group["momentum"]:
             raise ValueError("Nesterov momentum requires a momentum")
 
@@ -135,21 +139,15 @@ class TableOptimizer(torch.optim.Optimizer):
             for group, saved_group in zip(self.param_groups, saved["param_groups"], strict=False):
                 slots = self._slots({**self.defaults, **saved_group})
                 for weight, key in zip(group["params"], saved_group["params"], strict=False):
-                    if weight in self._tables and (old := states.pop(key, None)):
-                        new = {
-                            slot.name: table_state(weight, slot, old.get(slot.name))
-                            for slot in slots
-                        }
-                        of_tables[weight] = {"step": step_count(old), **new}
-                    if missing := [
-                        slot.name
-                        for slot in slots
-                        if step_count(state := saved["state"].get(key, {}))
-                        and slot.name not in state
-                    ]:
+                    old = states.get(key, {})
+                    missing = [slot.name for slot in slots if slot.name not in old]
+                    if missing and step_count(old):
                         raise ValueError(
                             f"the state_dict is another optimizer's, since it lacks {missing}"
                         )
+                    if weight in self._tables and states.pop(key, None):
+                        new = {it.name: table_state(weight, it, old.get(it.name)) for it in slots}
+                        of_tables[weight] = {"step": step_count(old), **new}
             return {**saved, "state": states}
 
         with self.register_load_state_dict_pre_hook(set_tables_aside):
@@ -167,41 +165,38 @@ class TableOptimizer(torch.optim.Optimizer):
 
     @torch.no_grad()
     def _step(self) -> None:
-        work = [
-            (group, [each for each in group["params"] if each.grad is not None])
-            for group in self.param_groups
-        ]
-        for kept in by_kept(each.grad for _, params in work for each in params):
+        work = [(group, *self._survey(group)) for group in self.param_groups]
+        for kept in by_kept(each.gradient for _, tables, _ in work for each in tables):
             kept.bank.raise_faults()
             kept.terms()
-        for group, params in work:
-            self._check(group)
-            names = [slot.name for slot in self._slots(group)]
-            if unready := [each for each in params if not self._is_ready(each, names)]:
-                _refuse_in_capture(unready[0])
-                self._settle(group, unready)
 
         found_inf = getattr(self, "found_inf", None)
         found_inf = found_inf.clamp(max=1) if isinstance(found_inf, Tensor) else None
         scaling = Scaling(getattr(self, "grad_scale", None), found_inf)
-        for group, params in work:
-            for count, tables in self._cohorts(
-                group, [each for each in params if each in self._tables]
-            ):
-                self._step_tables(group, count, tables, scaling.to(count.device))
-            self._step_dense(group, [each for each in params if each not in self._tables], scaling)
+        for group, tables, others in work:
+            for cohort in self._cohorts(group, tables):
+                self._step_tables(group, cohort, scaling.to(cohort[0].weight.device))
+            if others:
+                self._step_dense(group, others, scaling)
 
-    def _is_ready(self, parameter: Tensor, names: Sequence[str]) -> bool:
-        """It is not if it has moved, was frozen, or has a momentum now that it lacked."""
-        state, is_table = self.state[parameter], parameter in self._tables
-        if is_table or self._counts_dense_steps:
-            names = [*names, "step"]
-        if not all(name in state for name in names):
-            return False
-        return not names or (
-            state[names[0]].device == parameter.device
-            and (is_table or state[names[0]].dtype == parameter.dtype)
-        )
+    def _survey(self, group: Group) -> tuple[list[Trained], list[Trained]]:
+        """Returns the tables that have a gradient and the other parameters, with states ready."""
+        self._check(group)
+        slots = [slot.name for slot in self._slots(group)]
+        of_tables, of_others = [*slots, "step"], slots + ["step"] * self._counts_dense_steps
+        tables: list[Trained] = []
+        others: list[Trained] = []
+        unready = []
+        for weight in group["params"]:
+            if (gradient := weight.grad) is not None:
+                state, is_table = self.state[weight], weight in self._tables
+                (tables if is_table else others).append(Trained(weight, gradient, state))
+                if not _is_ready(weight, state, of_tables if is_table else of_others, is_table):
+                    unready.append(weight)
+        if unready:
+            _refuse_in_capture(unready[0])
+            self._settle(group, unready)
+        return tables, others
 
     @torch.inference_mode(False)
     def _settle(self, group: Group, params: Iterable[Tensor]) -> None:
@@ -223,28 +218,23 @@ class TableOptimizer(torch.optim.Optimizer):
             elif self._counts_dense_steps:
                 state["step"] = torch.full((), count, dtype=torch.float32, device=device)
 
-    def _cohorts(self, group: Group, tables: list[Tensor]) -> list[tuple[Tensor, list[Tensor]]]:
+    def _cohorts(self, group: Group, tables: list[Trained]) -> Iterable[list[Trained]]:
         """Groups the tables by their count. Those that leave others behind get a new one."""
-        cohorts: dict[Tensor, list[Tensor]] = {}
-        for weight in tables:
-            cohorts.setdefault(self.state[weight]["step"], []).append(weight)
-        if len(tables) < len(group["params"]):
-            sizes = Counter(
-                self.state[each].get("step") for each in group["params"] if each in self.state
-            )
-            for count in [
-                count for count, members in cohorts.items() if len(members) < sizes[count]
-            ]:
-                _refuse_in_capture(count)
-                cohorts[own := count.clone()] = cohorts.pop(count)
-                for weight in cohorts[own]:
-                    self.state[weight]["step"] = own
-        return list(cohorts.items())
+        cohorts: dict[int, list[Trained]] = {}
+        for table in tables:
+            cohorts.setdefault(id(table.state["step"]), []).append(table)
+        if tables and len(tables) < len(group["params"]):
+            sizes = Counter(id(state.get("step")) for state in self.state.values())
+            for members in (each for count, each in cohorts.items() if len(each) < sizes[count]):
+                _refuse_in_capture(members[0].weight)
+                own = members[0].state["step"].clone()
+                for table in members:
+                    table.state["step"] = own
+        return cohorts.values()
 
-    def _step_tables(
-        self, group: Group, count: Tensor, tables: list[Tensor], scaling: Scaling
-    ) -> None:
-        (optimizer, settings), rate, count = self._native(group), group["lr"], count.view(1)
+    def _step_tables(self, group: Group, tables: list[Trained], scaling: Scaling) -> None:
+        (optimizer, settings), rate = self._native(group), group["lr"]
+        count = tables[0].state["step"].view(1)
         is_on_device = isinstance(rate, Tensor) and not rate.is_cpu
         step = _ops.next_step(
             _ops.Settings(count, 0.0 if is_on_device else float(rate), **settings)
@@ -255,69 +245,72 @@ class TableOptimizer(torch.optim.Optimizer):
             step[native.LEARNING_RATE] /= 1 + (count[0] - 1) * group["lr_decay"]
 
         names = [slot.name for slot in self._slots(group)]
-        for bank, term, weights in self._gradients_of(tables, scaling):
+        for bank, term, numbered in self._gradients_of(tables, scaling):
             if group.get("maximize"):
                 term = term.scaled(-1.0)
             if scaling.found_inf is not None:
                 term = term.without(scaling.found_inf.bool(), bank.layout.num_rows)
-            parts = {
-                number: [weight, *(self.state[weight][name] for name in names)]
-                for number, weight in weights.items()
-            }
+            weights = {number: table.weight for number, table in numbered.items()}
+            states = [{n: table.state[name] for n, table in numbered.items()} for name in names]
             # The count makes the rounding repeat on every rank, and after a checkpoint.
-            bank.update(
-                term, parts, Update(optimizer, step, None if bank.dtype == torch.float32 else count)
-            )
+            seed = None if bank.dtype == torch.float32 else count
+            bank.update(term, weights, states, Update(optimizer, step, seed))
         if scaling.found_inf is not None:
             count.sub_(scaling.found_inf.long())
 
     def _gradients_of(
-        self, tables: list[Tensor], scaling: Scaling
-    ) -> Iterable[tuple[Bank, Term, dict[int, Tensor]]]:
+        self, tables: list[Trained], scaling: Scaling
+    ) -> Iterable[tuple[Bank, Term, dict[int, Trained]]]:
         """Yields each term with its tables, by their numbers in its bank."""
-        sharing: dict[Kept, dict[int, Tensor]] = {}
-        for weight in tables:
-            if (contents := contents_of(weight.grad)) is None:
-                yield self._dense_gradient_of(weight, scaling)
+        sharing: dict[Kept, dict[int, Trained]] = defaultdict(dict)
+        for table in tables:
+            if (contents := contents_of(table.gradient)) is None:
+                yield *self._dense_gradient_of(table, scaling), {0: table}
             elif contents.kept is not None:
-                sharing.setdefault(contents.kept, {})[contents.table] = weight
-        for kept, weights in sharing.items():
+                sharing[contents.kept][contents.table] = table
+        for kept, numbered in sharing.items():
             kept.bank.waiting.discard(kept)
             if scaling.grad_scale is not None:
-                kept.scale(weights, scaling.grad_scale.reciprocal())
+                kept.scale(numbered, scaling.grad_scale.reciprocal())
             if (term := kept.total()) is not None:
-                yield kept.bank, term, weights
+                yield kept.bank, term, numbered
 
-    def _dense_gradient_of(
-        self, weight: Tensor, scaling: Scaling
-    ) -> tuple[Bank, Term, dict[int, Tensor]]:
-        gradient: Any = weight.grad
+    def _dense_gradient_of(self, table: Trained, scaling: Scaling) -> tuple[Bank, Term]:
+        weight, gradient, _ = table
         if scaling.grad_scale is not None:
             gradient.div_(scaling.grad_scale)
         gradient = gradient.read() if isinstance(gradient, KeptGradient) else gradient.to_dense()
         bank = self._dense_banks.get(weight)
-        if bank is None or (bank.shapes, bank.dtype, bank.device) != (
-            [weight.shape],
-            weight.dtype,
-            weight.device,
-        ):
+        outline = [weight.shape], weight.dtype, weight.device
+        if bank is None or (bank.shapes, bank.dtype, bank.device) != outline:
             bank = self._dense_banks[weight] = Bank([weight], [0], {})
-        return bank, Term.of_dense(gradient, bank.vector_width, bank.key_bounds.dtype), {0: weight}
+        return bank, Term.of_dense(gradient, bank.vector_width, bank.key_bounds.dtype)
 
-    def _step_dense(self, group: Group, params: list[Tensor], scaling: Scaling) -> None:
+    def _step_dense(self, group: Group, others: list[Trained], scaling: Scaling) -> None:
         names = [slot.name for slot in self._slots(group)] + ["step"] * self._counts_dense_steps
-        kinds: dict[bool, list[Tensor]] = {True: [], False: []}
-        for parameter in params:
-            kinds[_has_fused_kernel(parameter)].append(parameter)
+        kinds: dict[bool, list[Trained]] = defaultdict(list)
+        for each in others:
+            kinds[_has_fused_kernel(each)].append(each)
         for is_fused, some in kinds.items():
-            gradients: list[Any] = [parameter.grad for parameter in some]
-            states = [gradients, *([self.state[each][name] for each in some] for name in names)]
-            if some and is_fused:
-                self._update_dense(group, some, states, fused=True, **scaling._asdict())
-            elif some and not scaling.found_inf:
-                for gradient in gradients if scaling.grad_scale is not None else ():
-                    gradient.div_(scaling.grad_scale.to(gradient.device))  # type: ignore[union-attr]
-                self._update_dense(group, some, states, foreach=False)
+            weights, gradients = [each.weight for each in some], [each.gradient for each in some]
+            states = [gradients, *([each.state[name] for each in some] for name in names)]
+            if is_fused:
+                self._update_dense(group, weights, states, fused=True, **scaling._asdict())
+            elif not scaling.found_inf:
+                if scaling.grad_scale is not None:
+                    for gradient in gradients:
+                        gradient.div_(scaling.grad_scale.to(gradient.device))
+                self._update_dense(group, weights, states, foreach=False)
+
+
+def _is_ready(weight: Tensor, state: State, names: Sequence[str], is_table: bool) -> bool:
+    """It is not if it has moved, was frozen, or has a momentum now that it lacked."""
+    if not names:
+        return True
+    if not all(map(state.__contains__, names)):
+        return False
+    first = state[names[0]]
+    return first.device == weight.device and (is_table or first.dtype == weight.dtype)
 
 
 def _can_be_fused(weight: Tensor) -> bool:
@@ -325,13 +318,11 @@ def _can_be_fused(weight: Tensor) -> bool:
     return is_native(weight) or (weight.is_meta and weight.dtype in DTYPES)
 
 
-def _has_fused_kernel(parameter: Tensor) -> bool:
+def _has_fused_kernel(trained: Trained) -> bool:
     """PyTorch's fused kernels follow a `GradScaler` and a CUDA graph without the host."""
-    gradient = parameter.grad
-    is_plain = (
-        gradient is not None and not gradient.is_sparse and gradient.stride() == parameter.stride()
-    )
-    return is_plain and parameter.is_cuda and parameter.is_floating_point()
+    weight, gradient, _ = trained
+    is_plain = not gradient.is_sparse and gradient.stride() == weight.stride()
+    return is_plain and weight.is_cuda and weight.is_floating_point()
 
 
 def _refuse_in_capture(tensor: Tensor) -> None:
