@@ -47,6 +47,7 @@ class GraphTrainer(Trainer):
     def _build(self, shape: Shape) -> None:
         self.model, _ = self._unsharded(shape.dims[0])
         self.model.model.sparse_arch = _Lookup(self)
+        self.model.to(self.device)
         self.optimizers = [torch.optim.SGD(self.model.parameters(), LEARNING_RATE)]
 
     def _step(self, dense: Tensor, ids: Tensor, lengths: Tensor, labels: Tensor) -> Tensor:

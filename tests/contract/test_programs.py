@@ -153,8 +153,19 @@ def test_a_missing_requirement_fails_instead_of_skipping():
     assert "trtllm is required, but SERRATE_TRTLLM_LIBRARY is not set" in process.stderr
 
 
+def examples_in(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+
+
 @pytest.mark.parametrize("page", REFERENCE_PAGES)
 def test_the_examples_in_the_op_reference_hold(page):
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+    examples = examples_in(page)
     assert len(examples) >= 2
     exec("\n".join(examples), {"torch": torch})
+
+
+def test_the_guide_runs(device, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    code = "\n".join(examples_in("guide/pytorch.md"))
+    exec(code.replace("torch.cuda.is_available()", str(device == "cuda")), names := {})
+    assert names["resumed"].tables["item"].weight.device.type == device

@@ -153,8 +153,8 @@ def captured(step, model, optimizer, batch):
 def test_a_cuda_graph_of_the_whole_step(place, step, name):
     model, batches = Model("cuda", place=place), [of_fixed_size(batch_on("cuda")) for _ in range(4)]
     twin, rate = copy.deepcopy(model), torch.tensor(0.05, device="cuda")
-    replay = captured(step, model, optimizer_for(model, name, lr=rate), batches[0])
-    optimizer = optimizer_for(twin, name, lr=rate)
+    ours, optimizer = (optimizer_for(each, name, lr=rate) for each in (model, twin))
+    replay = captured(step, model, ours, batches[0])
     step(twin, optimizer, batches[0])
     for batch in batches[1:]:
         rate *= 0.8
@@ -184,7 +184,8 @@ def test_a_graph_of_the_passes_with_the_step_outside():
 @pytest.mark.cuda
 def test_a_bad_id_in_a_replay_is_raised_by_check():
     model, batch = Model("cuda"), of_fixed_size(batch_on("cuda"))
-    replay = captured(plain_step, model, optimizer_for(model, "SGD"), batch)
+    optimizer = optimizer_for(model, "SGD")
+    replay = captured(plain_step, model, optimizer, batch)
     for _ in range(2):
         replay(batch | {"user": batch["user"] + 40})
         with raises("feature 'user' had an id out of range", IndexError):

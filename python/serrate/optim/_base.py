@@ -121,12 +121,14 @@ class TableOptimizer(torch.optim.Optimizer):
         return loss
 
     def state_dict(self) -> dict[str, Any]:
-        """Each table gets a count of its own, since some formats refuse shared tensors."""
+        """Each table gets a count of its own, since some formats refuse shared tensors.
+
+        It is a float there, as PyTorch's optimizers need it.
+        """
         saved = super().state_dict()
-        saved["state"] = {
-            key: {name: value.clone() if name == "step" else value for name, value in state.items()}
-            for key, state in saved["state"].items()
-        }
+        for key, state in saved["state"].items():
+            if "step" in state and not state["step"].is_floating_point():
+                saved["state"][key] = state | {"step": state["step"].double()}
         return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
