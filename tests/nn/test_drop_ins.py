@@ -5,7 +5,7 @@ import inspect
 import pytest
 import torch
 
-from harness.support import assert_same_bits, raises
+from harness.support import HAS_TORCHSCRIPT, assert_same_bits, raises
 from serrate import nn, optim
 from tests.nn.support import OPTIONS, assert_close, every_optimizer, offsets_of
 
@@ -172,3 +172,12 @@ def test_torch_func(device):
         return torch.vmap(torch.func.grad(loss), (None, 0))(module.weight, ids)
 
     assert_close(*map(gradients, pair("Embedding", 9, 4, device=device)))
+
+
+@pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="this torch has no TorchScript")
+@pytest.mark.filterwarnings("ignore")
+def test_torchscript_traces_but_does_not_script():
+    module, ids = nn.EmbeddingBag(9, 4), torch.randint(9, (2, 3, 2))
+    assert_close(torch.jit.trace(module, ids[0])(ids[1]), module(ids[1]))
+    with raises("Use torch.export or torch.jit.trace", NotImplementedError):
+        torch.jit.script(torch.nn.Sequential(module))

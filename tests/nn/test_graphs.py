@@ -85,6 +85,13 @@ def test_a_compiled_model_follows_freezing_and_gives_weights_their_gradient(devi
         assert_close(values_of(model), values_of(twin))
 
 
+def test_two_equal_lookups_both_count_when_compiled(device):
+    module = nn.Embedding.from_pretrained(torch.ones(3, 4, device=device), freeze=False)
+    loss = torch.compile(lambda ids: (module(ids) * module(ids)).sum(), backend="aot_eager")
+    loss(torch.tensor([1], device=device)).backward()
+    assert module.weight.grad[:, 0].tolist() == [0, 2, 0]
+
+
 def test_a_compiled_step_with_the_optimizer_inside(device):
     model, batch = Model(device), batch_on(device)
     twin, step = copy.deepcopy(model), torch.compile(accumulating_step, backend="aot_eager")

@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 import torch
-from torch.nn.utils import clip_grad_norm_, clip_grad_value_
+from torch.nn.utils import clip_grad_norm_, clip_grad_value_, prune
 from torch.optim.swa_utils import AveragedModel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -358,3 +358,32 @@ def test_a_large_dense_gradient_moves_only_its_rows(device):
     module.weight.grad = is_used[:, None].repeat(1, 4).float()
     optim.SGD(module.parameters(), 1).step()
     assert torch.equal(module.weight, -module.weight.grad)
+
+
+def test_one_gradient_for_two_tables(device):
+    first, second = (Embedding(3, 4, device=device) for _ in range(2))
+    before = first.weight + second.weight
+    first(torch.tensor([1], device=device)).sum().backward()
+    second.weight.grad = first.weight.grad
+    optim.SGD([first.weight, second.weight], 1).step()
+    assert_close((before - first.weight - second.weight)[:, 0].tolist(), [0.0, 2.0, 0.0])
+
+
+def test_a_gradient_gets_memory_when_its_memory_is_asked_for():
+    module = Embedding(3, 4)
+    for memory_of in (torch.from_dlpack, lambda _: module.share_memory().weight.grad):
+        module.zero_grad()
+        module(torch.tensor([1])).sum().backward()
+        with raises("data pointer"):
+            torch.utils.dlpack.to_dlpack(module.weight.grad)
+        assert memory_of(module.weight.grad)[:, 0].tolist() == [0, 1, 0]
+
+
+def test_a_pruned_table(device):
+    model, batch = Model(device), batch_on(device)
+    prune.l1_unstructured(item := model.tables["item"], "weight", 0.3)
+    optimizer = optimizer_for(model, "SGD")
+    for _ in range(2):
+        plain_step(model, optimizer, batch)
+    rows = (item.weight_orig * item.weight_mask)[batch["user"]]
+    assert_same_bits(model.tables(batch | {"history": batch["user"]})["history"], rows)

@@ -205,3 +205,22 @@ def test_another_optimizers_state_is_refused(other, message):
 def test_an_option_that_would_have_no_effect_is_refused(name, options, error):
     with raises(next(iter(options)), error):
         optimizer_for(Model("cpu"), name, **options)
+
+
+@pytest.mark.parametrize("name", ["RowWiseAdagrad", "Adam"])
+def test_a_table_may_grow_only_before_the_first_step(device, name):
+    module, ids = Embedding(10, 4, device=device), torch.tensor([9, 14], device=device)
+    optimizer = optimizer_for(module, name)
+    module.weight.data = torch.zeros(15, 4, device=device)
+    plain_step(lambda ids: module(ids).sum(), optimizer, ids)
+    assert module.weight.any(1).nonzero().flatten().tolist() == [9, 14]
+    module.weight.data = torch.zeros(20, 4, device=device)
+    with raises("must have the shape [20", ValueError):
+        plain_step(lambda ids: module(ids).sum(), optimizer, ids)
+
+
+def test_a_model_may_become_float64_after_its_optimizer_is_built(device):
+    module, ids = Embedding(10, 4, device=device), torch.tensor([9], device=device)
+    optimizer, before = optim.Adam(module.parameters(), 0.5), module.double().weight.clone()
+    plain_step(lambda ids: module(ids).sum(), optimizer, ids)
+    assert_close((before - module.weight).sum(1).tolist(), [0.0] * 9 + [2.0])

@@ -285,6 +285,14 @@ def test_a_write_to_a_table_is_seen(device, place):
     assert model.tables(batch)["user"].unique().tolist() == [3]
 
 
+@pytest.mark.parametrize("made", [lambda it: it, copy.deepcopy, lambda it: it.half().float()])
+def test_an_early_view_of_a_cached_table_stays_current(device, made):
+    model, batch = made(Model(device, place="cached")), batch_on(device)
+    views = {name: each.data for name, each in model.named_parameters()}
+    plain_step(model, optimizer_for(model, "SGD"), batch)
+    assert_same_bits({name: each.clone() for name, each in views.items()}, values_of(model))
+
+
 @pytest.mark.cuda
 @pytest.mark.unsanitized
 @pytest.mark.parametrize("place", ["host", "cached"])

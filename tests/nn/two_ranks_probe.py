@@ -2,6 +2,7 @@
 
 import copy
 import sys
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
@@ -62,6 +63,26 @@ def accumulation_and_clipping():
     optimizer_for(wrapped, "Adagrad").step()
     optimizer_for(twin, "Adagrad", torch.optim).step()
     assert_close(values_of(wrapped.module), values_of(twin))
+    assert_replicas_are_equal(wrapped)
+
+
+def a_direct_call_of_forward_and_then_a_rank_alone():
+    (wrapped, twin), batches = wrapped_with_a_twin(), both_batches()
+    plain_step(wrapped.forward, optimizer_for(wrapped, "SGD"), batches[RANK])
+    plain_step(lambda both: sum(map(twin, both)) / 2, optimizer_for(twin, "SGD"), batches)
+    if RANK == 0:
+        wrapped.module.tables(batches[0]).pooled.sum().backward()
+    assert_close(values_of(wrapped.module), values_of(twin))
+    assert_replicas_are_equal(wrapped)
+
+
+def a_loss_that_the_output_hides():
+    class Hiding(Model):
+        def forward(self, batch):
+            return SimpleNamespace(loss=super().forward(batch))
+
+    wrapped = DistributedDataParallel(Hiding(DEVICE))
+    plain_step(lambda it: wrapped(it).loss, optimizer_for(wrapped, "SGD"), both_batches()[RANK])
     assert_replicas_are_equal(wrapped)
 
 
@@ -148,6 +169,8 @@ dist.init_process_group("gloo", f"file://{STORE}", rank=RANK, world_size=2)
 for probe in (
     two_ranks_equal_one,
     accumulation_and_clipping,
+    a_direct_call_of_forward_and_then_a_rank_alone,
+    a_loss_that_the_output_hides,
     narrow_tables_round_alike,
     an_overflow_on_one_rank_skips_both,
     no_table_is_exchanged,

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from harness.embedding.training import bags, split
 from harness.samples import SAMPLES, stateful
-from serrate import embedding, features, ops
+from serrate import embedding, features, nn, ops, optim
 from tests.stored import cases
 from tests.stored.stable_names import GLOBALS, SCHEMAS, name_in, schema_of
 from tests.stored.write import bytes_of
@@ -78,6 +78,19 @@ def test_a_pickled_module(name, device):
     assert stored - GLOBALS == set()
     if isinstance(module, torch.nn.Module):
         assert globals_in(module.state_dict()) == set()
+
+
+@pytest.mark.parametrize("name", optim.__all__)
+def test_a_pickled_model_with_its_optimizer(name):
+    tables = nn.EmbeddingTables({"t": nn.Table(9, 4, place="cached")})
+    model = torch.nn.ModuleList([tables, nn.Embedding(9, 4), nn.EmbeddingBag(9, 4)])
+    optimizer, results = getattr(optim, name)(model.parameters()), tables({"t": torch.arange(3)})
+    results.pooled.sum().backward()
+    optimizer.step()
+    stored = globals_in([model, optimizer, results])
+    assert f"serrate.optim.{name}" in stored
+    assert stored - GLOBALS == set()
+    assert globals_in([model.state_dict(), optimizer.state_dict()]) == set()
 
 
 def test_a_pickled_fx_trace():

@@ -42,6 +42,8 @@ storage_at_address: Callable[[int, torch.device, int], Any] = (
 
 #: Makes a tensor of a subclass, which has sizes but no memory.
 make_wrapper_subclass: Callable[..., Any] = Tensor._make_wrapper_subclass
+#: C++ code that asks such a tensor for its memory then raises, and reads no null pointer.
+refuse_data_pointer: Callable[[Tensor], None] = _C._set_throw_on_mutable_data_ptr
 no_torch_function = _C._disabled_torch_function_impl
 
 
@@ -161,6 +163,16 @@ def optimizer_states_of(scaler: Any) -> dict[int, dict[str, Any]]:
 
 def is_ddp_joining(wrapper: Any) -> bool:
     return bool(wrapper._join_config.enable)
+
+
+def call_after_ddp_forward(wrapper: Any, hook: Callable[[Any, Any], None]) -> None:
+    """Unlike a forward hook, this one also runs for `wrapper.forward()`. It gets the output."""
+    vars(wrapper)["_post_forward"] = partial(_post_forward, wrapper, hook)
+
+
+def _post_forward(wrapper: Any, hook: Callable[[Any, Any], None], output: Any) -> Any:
+    hook(wrapper, output := type(wrapper)._post_forward(wrapper, output))
+    return output
 
 
 def give_ddp_an_idle_parameter(wrapper: Any, device: torch.device) -> None:

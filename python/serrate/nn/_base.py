@@ -1,7 +1,7 @@
 """What the modules share: an engine that follows their parameters, and is made anew for a copy."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -72,6 +72,11 @@ class TableModule(nn.Module):
         given = [None if table in engine.cached else each for table, each in enumerate(weights)]
         traced = _compiled.Traced(number, given, ids, output_shape, dtype)
         return _compiled.look_up(engine.handle, traced, sample_weights)
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise NotImplementedError(
+            "torch.jit.script cannot compile this module. Use torch.export or torch.jit.trace"
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()

@@ -13,7 +13,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from serrate._core.torch_internals import will_run_node, without_subclass_overrides
 from serrate.embedding._modules.ops import Batch
-from serrate.embedding._modules.tickets import define_opaque, owner_of, redeem, ticket_for
+from serrate.embedding._modules.tickets import define_opaque, nonce, owner_of, redeem, ticket_for
 from serrate.nn._lookup import Call, Ids, Route
 from serrate.nn._memory import CachedWeight
 
@@ -64,7 +64,7 @@ class _CompiledLookup(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (ticket,) = ctx.saved_tensors
         of_handle, of_weights = torch.ops.serrate._nn_backward__compiled.default(
-            ticket, gradient, ctx.num_weights
+            ticket, gradient, ctx.num_weights, nonce()
         )
         return None, of_handle, None if ctx.num_weights is None else of_weights
 
@@ -135,7 +135,9 @@ def _fake_forward(
     return ids[0].new_empty(output_shape, dtype=dtype), handle.new_empty(1)
 
 
-def _backward(ticket: Tensor, gradient: Tensor, num_weights: int | None) -> tuple[Tensor, Tensor]:
+def _backward(
+    ticket: Tensor, gradient: Tensor, num_weights: int | None, _: Tensor
+) -> tuple[Tensor, Tensor]:
     call: _CompiledCall = redeem(ticket)
     of_weights = gradient.new_empty(0, dtype=torch.float32)
     if num_weights is not None:
@@ -148,7 +150,7 @@ def _backward(ticket: Tensor, gradient: Tensor, num_weights: int | None) -> tupl
 
 
 def _fake_backward(
-    ticket: Tensor, gradient: Tensor, num_weights: int | None
+    ticket: Tensor, gradient: Tensor, num_weights: int | None, _: Tensor
 ) -> tuple[Tensor, Tensor]:
     return torch.empty_like(ticket), gradient.new_empty(
         0 if num_weights is None else num_weights, dtype=torch.float32
@@ -163,7 +165,7 @@ define_opaque(
     _fake_forward,
 )
 define_opaque(
-    "_nn_backward__compiled(Tensor ticket, Tensor grad_output, SymInt? num_weights) "
+    "_nn_backward__compiled(Tensor ticket, Tensor grad_output, SymInt? num_weights, Tensor nonce) "
     "-> (Tensor, Tensor)",
     _backward,
     _fake_backward,

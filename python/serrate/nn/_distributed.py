@@ -17,6 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from serrate._core.torch_internals import (
     call_after_backward_pass,
+    call_after_ddp_forward,
     give_ddp_an_idle_parameter,
     is_ddp_joining,
     never_compiled,
@@ -30,8 +31,10 @@ from serrate.nn._memory import flushed, is_mapped
 from serrate.nn._registry import modules_in
 from serrate.nn._term import Term
 
-#: The wrappers whose last forward pass asked for an exchange, and whether one is queued.
-_exchanging: "weakref.WeakKeyDictionary[Any, bool]" = weakref.WeakKeyDictionary()
+#: These wrappers have had a forward pass that asked for an exchange, and not yet its backward pass.
+_expecting: "weakref.WeakSet[Any]" = weakref.WeakSet()
+#: These exchange when the current backward pass ends.
+_queued: "weakref.WeakSet[Any]" = weakref.WeakSet()
 #: The broadcast of a table in the host's memory takes this much of the GPU's.
 _CHUNK_BYTES = 2**28
 
@@ -73,7 +76,7 @@ def _on_registration(wrapper: Any, name: str, model: nn.Module | None) -> None:
     for weight in replicated.values():
         _broadcast(flushed(weight), wrapper.process_group)
     vars(wrapper)["_serrate_tables"] = list(replicated.values())
-    wrapper.register_forward_hook(_after_forward)
+    call_after_ddp_forward(wrapper, _after_forward)
 
 
 def _broadcast(table: Tensor, group: Any) -> None:
@@ -84,39 +87,45 @@ def _broadcast(table: Tensor, group: Any) -> None:
 
 
 @never_compiled
-def _after_forward(wrapper: Any, args: Any, output: Any) -> None:
+def _after_forward(wrapper: Any, output: Any) -> None:
     if not torch.is_grad_enabled():
         return
+    _queued.discard(wrapper)
+    _expecting.discard(wrapper)
     if not wrapper.require_backward_grad_sync or wrapper.process_group.size() == 1:
-        _exchanging.pop(wrapper, None)
         return
     if is_ddp_joining(wrapper):
         raise RuntimeError(
             "serrate's tables cannot be exchanged under Join. Give every rank as many batches"
         )
-    _exchanging[wrapper] = False
+    _expecting.add(wrapper)
+
+    def on_gradient(_: Tensor) -> None:
+        _expecting.discard(wrapper)
+        _queue(wrapper)
+
     # A rank that has looked nothing up must take part too.
     for tensor in tree_leaves(output):
         if isinstance(tensor, Tensor) and tensor.grad_fn is not None:
-            tensor.register_hook(lambda _: _queue(wrapper))
+            tensor.register_hook(on_gradient)
 
 
 def exchange_at_the_end(weights: Sequence[Tensor]) -> None:
     """The backward pass of these tables calls this, in case no output of the model was found."""
-    for wrapper in list(_exchanging):
+    for wrapper in _expecting:
         if not {*map(id, weights)}.isdisjoint(map(id, wrapper._serrate_tables)):
             _queue(wrapper)
 
 
 def _queue(wrapper: Any) -> None:
-    if _exchanging.get(wrapper) is False:
-        _exchanging[wrapper] = True
+    if wrapper not in _queued:
+        _queued.add(wrapper)
         call_after_backward_pass(lambda: _exchange(wrapper))
 
 
 @torch.no_grad()
 def _exchange(wrapper: Any) -> None:
-    _exchanging[wrapper] = False
+    _queued.discard(wrapper)
     group, waiting = wrapper.process_group, {id(each): each for each in wrapper._serrate_tables}
     for module in modules_in(wrapper.module):
         weights = module._weights()

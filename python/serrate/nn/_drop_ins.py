@@ -17,6 +17,7 @@ from serrate.nn._specs import check_width
 
 class _DropIn(TableModule):
     weight: Tensor
+    num_embeddings: int
     embedding_dim: int
     padding_idx: int | None
 
@@ -36,6 +37,8 @@ class _DropIn(TableModule):
             raise NotImplementedError(
                 f"serrate.nn.{kind} does not offer {name}={value!r}. Use torch.nn.{kind}"
             )
+        if name == "padding_idx" and value is not None and value < 0:
+            value += self.num_embeddings
         super().__setattr__(name, value)
         if name in ("mode", "padding_idx") and "_engine" in vars(self):
             self._start()

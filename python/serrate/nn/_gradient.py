@@ -19,6 +19,7 @@ from serrate._core.torch_internals import (
     make_wrapper_subclass,
     never_compiled,
     no_torch_function,
+    refuse_data_pointer,
     schema_of,
     tree_leaves,
     tree_map_only,
@@ -52,6 +53,7 @@ class KeptGradient(Tensor):
         gradient: KeptGradient = make_wrapper_subclass(
             KeptGradient, shape, dtype=like.dtype, device=like.device
         )
+        refuse_data_pointer(gradient)
         gradient.contents = contents
         return gradient
 
@@ -101,6 +103,13 @@ class KeptGradient(Tensor):
 
     def data_ptr(self) -> int:
         return self.make_dense().data_ptr()
+
+    def share_memory_(self) -> "KeptGradient":
+        self.make_dense().share_memory_()
+        return self
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.make_dense().__dlpack__(**options)
 
     def numpy(self, *, force: bool = False) -> Any:
         return self.make_dense().numpy(force=force)

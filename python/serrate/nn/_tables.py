@@ -27,6 +27,10 @@ class TableWeight(nn.Module):
         self.table, self.weight = table, nn.Parameter(weight)
         self._note_outline()
 
+    def forward(self) -> Tensor:
+        """A hook, such as pruning's, may first compute the weight."""
+        return self.weight
+
     def reset_parameters(self) -> None:
         with torch.no_grad():
             if self.table.init is None:
@@ -206,20 +210,37 @@ class EmbeddingTables(TableModule):
         return features
 
     def _weights(self) -> list[Tensor]:
-        # A module's `getattr` is ten times as slow, but only it finds a parametrized weight.
+        # A call is far slower, but only it finds a weight that is computed.
         holders = [self[name] for name in self._names]
         found = [holder._parameters.get("weight") for holder in holders]
         return [
-            holder.weight if each is None else each
-            for holder, each in zip(holders, found, strict=True)
+            holder() if each is None else each for holder, each in zip(holders, found, strict=True)
         ]
 
     def _weights_to_trace(self) -> list[Tensor]:
         cached = self._engine.cached
         return [
-            self[name]._outline if number in cached else self[name].weight
+            self[name]._outline if number in cached else self[name]()
             for number, name in enumerate(self._names)
         ]
+
+    def _start(self) -> None:
+        super()._start()
+        self._ready_cache()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "EmbeddingTables":
+        super()._apply(fn, recurse)
+        self._ready_cache()
+        return self
+
+    def _save_to_state_dict(self, *args: Any) -> None:
+        self._ready_cache()
+        super()._save_to_state_dict(*args)
+
+    def _ready_cache(self) -> None:
+        """A view of a table that is taken before its cache exists would not flush that cache."""
+        if self._engine.cached:
+            self._engine.plan_for(self._weights())
 
     def _new_engine(self) -> Engine:
         numbers = {name: number for number, name in enumerate(self._names)}

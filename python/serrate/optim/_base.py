@@ -192,6 +192,10 @@ class TableOptimizer(torch.optim.Optimizer):
         for weight in group["params"]:
             if (gradient := weight.grad) is not None:
                 state, is_table = self.state[weight], weight in self._tables
+                if is_table and type(gradient) is not KeptGradient and not is_native(weight):
+                    self._tables.remove(weight)
+                    unready.append(weight)
+                    is_table = False
                 (tables if is_table else others).append(Trained(weight, gradient, state))
                 if not _is_ready(weight, state, of_tables if is_table else of_others, is_table):
                     unready.append(weight)
@@ -208,10 +212,13 @@ class TableOptimizer(torch.optim.Optimizer):
             state, device = self.state[parameter], parameter.device
             is_table, count = parameter in self._tables, step_count(state)
             for slot in self._slots(group):
-                old = state.get(slot.name)
+                old, shape = state.get(slot.name), slot.shape_for(parameter, is_table)
+                # PyTorch's optimizers would not have made it yet.
+                if old is not None and old.shape != shape and count == 0:
+                    old = None
                 if not is_table:
                     state[slot.name] = dense_state(parameter.detach(), slot, old)
-                elif old is None or old.device != device:
+                elif old is None or (old.device, old.shape) != (device, shape):
                     state[slot.name] = table_state(parameter, slot, old)
             if is_table:
                 if (count, device) not in counts:
@@ -266,7 +273,9 @@ class TableOptimizer(torch.optim.Optimizer):
         """Yields each term with its tables, by their numbers in its bank."""
         sharing: dict[Kept, dict[int, Trained]] = defaultdict(dict)
         for table in tables:
-            if (contents := contents_of(table.gradient)) is None:
+            contents = contents_of(table.gradient)
+            # One gradient may have been assigned to two tables.
+            if contents is None or (contents.kept and contents.table in sharing[contents.kept]):
                 yield *self._dense_gradient_of(table, scaling), {0: table}
             elif contents.kept is not None:
                 sharing[contents.kept][contents.table] = table
@@ -306,13 +315,17 @@ class TableOptimizer(torch.optim.Optimizer):
 
 
 def _is_ready(weight: Tensor, state: State, names: Sequence[str], is_table: bool) -> bool:
-    """It is not if it has moved, was frozen, or has a momentum now that it lacked."""
+    """It is not if it has moved or grown, was frozen, or has a momentum now that it lacked."""
     if not names:
         return True
     if not all(map(state.__contains__, names)):
         return False
     first = state[names[0]]
-    return first.device == weight.device and (is_table or first.dtype == weight.dtype)
+    return (
+        first.device == weight.device
+        and first.shape == weight.shape[: first.dim()]
+        and (is_table or first.dtype == weight.dtype)
+    )
 
 
 def _can_be_fused(weight: Tensor) -> bool:

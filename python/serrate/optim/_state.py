@@ -17,14 +17,19 @@ class Slot(NamedTuple):
     is_rowwise: bool = False
     initial: float = 0.0
 
+    def shape_for(self, parameter: Tensor, is_table: bool) -> torch.Size:
+        return parameter.shape[:1] if is_table and self.is_rowwise else parameter.shape
+
+    def check(self, state: Tensor | None, shape: torch.Size) -> None:
+        if state is not None and state.shape != shape:
+            raise ValueError(
+                f"the state {self.name!r} must have the shape {[*shape]}, got {[*state.shape]}"
+            )
+
 
 def table_state(weight: Tensor, slot: Slot, old: Tensor | None) -> Tensor:
     """It is float32, and is on the host if it is as large as a table that is."""
-    shape = weight.shape[:1] if slot.is_rowwise else weight.shape
-    if old is not None and old.shape != shape:
-        raise ValueError(
-            f"the state {slot.name!r} of a table must have the shape {[*shape]}, got {[*old.shape]}"
-        )
+    slot.check(old, shape := slot.shape_for(weight, is_table=True))
     if is_mapped(weight) and not slot.is_rowwise:
         state = host_zeros(shape, torch.float32, weight.device)
     else:
@@ -33,6 +38,7 @@ def table_state(weight: Tensor, slot: Slot, old: Tensor | None) -> Tensor:
 
 
 def dense_state(parameter: Tensor, slot: Slot, old: Tensor | None) -> Tensor:
+    slot.check(old, parameter.shape)
     if old is None or old.is_meta:
         value = complex(slot.initial, slot.initial) if parameter.is_complex() else slot.initial
         return torch.full_like(parameter, value, requires_grad=False)

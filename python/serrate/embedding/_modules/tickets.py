@@ -51,6 +51,11 @@ def redeem(ticket: Tensor) -> Any:
     return call
 
 
+def nonce() -> Tensor:
+    """Keeps an op's call apart from an equal one. The compiler merges all but empty tensors."""
+    return torch.empty(0, device="cpu")
+
+
 def define_opaque(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> None:
     # A graph that the compiler records for replay must leave it out, or it would run only once.
     name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe))
