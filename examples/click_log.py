@@ -28,7 +28,7 @@ MISSING_NUMBERS = ["na", "n/a", "#n/a", "<na>", "none", "null"]
 NUM_BUCKETS = 16
 NUM_ROWS = 10_007
 DIM = 16
-NUM_STEPS = 100
+NUM_STEPS = 200
 BATCH_SIZE = 256
 
 
@@ -140,7 +140,7 @@ def train(ids: dict[str, Tensor], clicks: Tensor) -> ClickModel:
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
-        if step == 1 or step % 10 == 0:
+        if step == 1 or step % 20 == 0:
             print(f"step {step:3}: loss {loss.item():.4f}")
     return model
 

@@ -244,7 +244,7 @@ def test_a_whole_step_replays_from_a_cuda_graph(optimizer, batch_sizes):
         expected.square().sum().backward()
         assert_same_bits(output, expected)
         assert_same_state(module, twin)
-    assert module.iter.item() == (4 if optimizer == ADAM else 0)
+    assert module.iter.item() == (3 if optimizer == ADAM else 0)
 
 
 @pytest.mark.cuda

@@ -229,3 +229,10 @@ def test_a_tensor_elsewhere_is_refused_or_not_needed_there(subject, device, else
             if not isinstance(outcome := attempt(call, call.arguments), Refusal):
                 assert_same_outcome(outcome, expected)
     trial.conclude()
+
+
+def test_an_unpooled_lookup_of_unequal_widths_is_refused(device):
+    """It would read past the end of the narrower table, which only a sanitizer sees."""
+    trial, _ = start("_embedding_forward__lookup-deferred", device)
+    call = replace(trial.call, arguments=trial.call.arguments | {"pooling_mode": 2})
+    assert "must have one width" in trial.run(call).message

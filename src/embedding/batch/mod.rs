@@ -81,6 +81,11 @@ impl<'a> Batch<'a> {
             segments.is_none() || pooling != PoolingMode::None,
             "batch sizes can vary only where bags are pooled"
         );
+        ensure!(
+            pooling != PoolingMode::None
+                || tables.max_dim.checked_mul(tables.num_features) == Some(tables.total_dim),
+            "features that are not pooled must have one width"
+        );
         Ok(Self {
             device,
             tables,
