@@ -61,15 +61,7 @@ class GraphTrainer(Trainer):
         return loss.detach()
 
     def _train(self) -> Iterator[Tensor]:
-        batches = [
-            (
-                it.dense_features,
-                it.sparse_features.values(),
-                it.sparse_features.lengths(),
-                it.labels,
-            )
-            for it in self.batches
-        ]
+        batches = [*map(_tensors_of, self.batches)]
         if not self.is_gpu:
             yield from (self._step(*batch) for batch in cycle(batches))
         # PyTorch captures only a step that has run on a side stream.
@@ -100,7 +92,12 @@ class GraphTrainer(Trainer):
             return super().profile()
 
 
-def _prefetched(batches: list[Any], device: torch.device) -> Iterator[list[Tensor]]:
+def _tensors_of(batch: Any) -> list[Tensor]:
+    features = batch.sparse_features
+    return [batch.dense_features, features.values(), features.lengths(), batch.labels]
+
+
+def _prefetched(batches: list[list[Tensor]], device: torch.device) -> Iterator[list[Tensor]]:
     """Fills one set of buffers with each batch in turn. The next crosses the bus meanwhile."""
     buffers, staged = ([each.to(device) for each in batches[0]] for _ in range(2))
     bus, stream = torch.cuda.Stream(), torch.cuda.current_stream()

@@ -130,13 +130,11 @@ def _exchange(wrapper: Any) -> None:
     for module in modules_in(wrapper.module):
         weights = module._weights()
         module._engine.plan_for(weights)
-        for bank, numbers in {
-            lookup.bank: lookup.tables for lookup in module._engine.lookups
-        }.items():
+        banks = {lookup.bank: lookup.tables for lookup in module._engine.lookups}
+        for bank, numbers in banks.items():
             own = [weights[number] for number in numbers]
-            if tables := [
-                n for n, weight in enumerate(own) if waiting.pop(id(weight), None) is not None
-            ]:
+            tables = [n for n, each in enumerate(own) if waiting.pop(id(each), None) is not None]
+            if tables:
                 _exchange_bank(bank, own, tables, group)
     for weight in waiting.values():
         if weight.requires_grad:

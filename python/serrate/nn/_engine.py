@@ -137,8 +137,5 @@ class Engine:
             bank, tables, numbers = banks[weights[readers[group[0]].table].dtype]
             own = [readers[each]._replace(table=numbers[readers[each].table]) for each in group]
             lookups.append(Lookup(bank, tables, own, self.padding))
-        self._banks, self.groups, self.lookups = (
-            [bank for bank, *_ in banks.values()],
-            groups,
-            lookups,
-        )
+        self._banks = [bank for bank, *_ in banks.values()]
+        self.groups, self.lookups = groups, lookups

@@ -63,11 +63,8 @@ class KeptGradient(Tensor):
         cls, op: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if (handler := _HANDLERS.get(op)) and (
-            result := handler(*args, **kwargs)
-        ) is not NotImplemented:
-            return result
-        return _on_dense(op, args, kwargs)
+        result = _HANDLERS[op](*args, **kwargs) if op in _HANDLERS else NotImplemented
+        return _on_dense(op, args, kwargs) if result is NotImplemented else result
 
     def read(self) -> Tensor:
         """Returns the values, which may be a passing copy."""
@@ -216,24 +213,27 @@ def _zero(gradients: Sequence[Tensor]) -> None:
         dense.zero_()
 
 
+def _is_scalar(value: Any) -> bool:
+    return not isinstance(value, Tensor) or (value.numel() == 1 and type(value) is not KeptGradient)
+
+
 def _multiply(gradients: Sequence[Tensor], factor: Any) -> Any:
-    if isinstance(factor, Tensor) and (factor.numel() != 1 or isinstance(factor, KeptGradient)):
+    if not _is_scalar(factor):
         return NotImplemented
+    factor = factor.view(()) if isinstance(factor, Tensor) else factor
     for kept, tables in by_kept(gradients).items():
-        kept.scale(tables, factor.view(()) if isinstance(factor, Tensor) else factor)
+        kept.scale(tables, factor)
     if others := _others(gradients):
-        (aten._foreach_mul_.Tensor if isinstance(factor, Tensor) else aten._foreach_mul_.Scalar)(
-            others, factor.view(()) if isinstance(factor, Tensor) else factor
-        )
+        multiply = aten._foreach_mul_
+        (multiply.Tensor if isinstance(factor, Tensor) else multiply.Scalar)(others, factor)
     return None
 
 
 def _divide(gradients: Sequence[Tensor], divisor: Any) -> Any:
-    if isinstance(divisor, Tensor) and (divisor.numel() != 1 or isinstance(divisor, KeptGradient)):
+    if not _is_scalar(divisor):
         return NotImplemented
-    divisor = torch.as_tensor(
-        divisor, dtype=torch.float64 if isinstance(divisor, float | int) else None
-    )
+    if not isinstance(divisor, Tensor):
+        divisor = torch.tensor(divisor, dtype=torch.float64, device="cpu")
     for kept, tables in by_kept(gradients).items():
         kept.scale(tables, divisor.view(()).float().reciprocal())
     for dense in _others(gradients):

@@ -130,15 +130,12 @@ class Kept:
     def is_finite(self) -> Tensor:
         """It looks at what the sums would be made of, and so takes no sort."""
         terms = self.terms()
-        parts = [term.gradient for term in terms] + [
-            term.factors() for term in terms if term.has_factors
-        ]
+        parts = [term.gradient for term in terms]
+        parts += [term.factors() for term in terms if term.has_factors]
         if self._scales is not None:
             parts.append(self._scales)
-        extremes = [torch.linalg.vector_norm(part, math.inf).float() for part in parts] or [
-            self._ones()
-        ]
-        return torch.stack(extremes).isfinite().all()
+        extremes = [torch.linalg.vector_norm(part, math.inf).float() for part in parts]
+        return torch.stack(extremes or [self._ones()]).isfinite().all()
 
     def own_gradients(self) -> None:
         """Copies what another pass may overwrite: a recorded graph reuses its outputs' memory."""
@@ -157,10 +154,8 @@ class Kept:
         term = terms[0] if len(terms) == 1 else Term.joined(terms, self.bank.vector_width)
         term = Term(*_ops.sort(self.bank.layout, term.entries), term.gradient)
         if not self.is_captured:
-            is_own, is_shared = (
-                len(terms) > 1 or first.is_own,
-                all(each.is_shared for each in self.passes),
-            )
+            is_own = len(terms) > 1 or first.is_own
+            is_shared = all(each.is_shared for each in self.passes)
             pins = [pin for each in self.passes for pin in each.pins]
             self.passes = [Pass(term, is_own, True, is_shared, pins)]
         return term

@@ -125,10 +125,8 @@ class Call:
         if bank.row_cache is None:
             output = ops.look_up(*arguments, ops.NOT_LOCATED, *options)
         else:
-            with bank.row_cache.cache.for_forward(self.batch, lookup.cached) as (
-                located,
-                self._pin,
-            ):
+            cache = bank.row_cache.cache
+            with cache.for_forward(self.batch, lookup.cached) as (located, self._pin):
                 output = ops.look_up(*arguments, located, *options)
         if output.is_cpu:
             faults.raise_first()
@@ -239,9 +237,9 @@ class _EagerLookup(ReverseOnly):
 
 def _gradients(ctx: Any, gradient: Tensor, batch: Batch) -> list[Tensor | None]:
     call: Call = ctx.call
-    of_sample_weights = (
-        call.sample_weight_gradients(gradient, batch) if ctx.needs_input_grad[1] else None
-    )
+    of_sample_weights = None
+    if ctx.needs_input_grad[1]:
+        of_sample_weights = call.sample_weight_gradients(gradient, batch)
     routes = call.routes([node for node, _ in ctx.next_functions[-len(call.weights) :]])
     results = call.table_gradients(gradient, batch, routes)
     # Unless autograd sees a gradient, it runs no hook, and brings no leaf's stream into a capture.

@@ -9,6 +9,7 @@ from torch import Tensor
 from serrate._core.structures import structured_op
 from serrate._native import embedding as native
 from serrate.embedding._modules.ops import Batch, CacheArgs, Gradient, LayoutArgs
+from serrate.embedding.enums import PoolingMode
 
 
 class Entries(NamedTuple):
@@ -70,10 +71,8 @@ def mean_factors(indices: Tensor, offsets: Tensor, is_mean: Tensor) -> Tensor:
 def entries(
     layout: LayoutArgs, batch: Batch, gradient_stride: int, is_trained: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    ids, has_factors = (
-        batch.indices,
-        batch.per_sample_weights is not None or batch.pooling_mode == 1,
-    )
+    ids = batch.indices
+    has_factors = batch.per_sample_weights is not None or batch.pooling_mode == PoolingMode.MEAN
     sources = ids.new_empty(ids.shape, dtype=torch.int64 if has_factors else torch.int32)
     return ids.new_empty(ids.shape, dtype=key_dtype(layout)), sources
 

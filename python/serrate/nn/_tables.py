@@ -32,14 +32,14 @@ class TableWeight(nn.Module):
         return self.weight
 
     def reset_parameters(self) -> None:
-        with torch.no_grad():
-            if self.table.init is None:
-                self.weight.uniform_(-_INITIAL_RANGE, _INITIAL_RANGE)
-            elif (
-                result := self.table.init(rows := self.weight.detach())
-            ) is not rows and isinstance(result, Tensor):
-                # An initialiser such as `torch.randn_like` returns its values.
-                rows.copy_(result)
+        rows = self.weight.detach()
+        if self.table.init is None:
+            rows.uniform_(-_INITIAL_RANGE, _INITIAL_RANGE)
+            return
+        # An initialiser such as `torch.randn_like` returns its values.
+        values = self.table.init(rows)
+        if isinstance(values, Tensor) and values is not rows:
+            rows.copy_(values.detach())
 
     def extra_repr(self) -> str:
         place = "" if self.table.place == "device" else f", place={self.table.place!r}"
@@ -63,9 +63,8 @@ class TableWeight(nn.Module):
             raise RuntimeError(
                 "processes cannot share a cached table, since each would have a cache of its own"
             )
-        if self.table.place == "device" or not (
-            like.is_cuda or weight.is_cuda or hasattr(weight, "watcher")
-        ):
+        needs_packing = like.is_cuda or weight.is_cuda or hasattr(weight, "watcher")
+        if self.table.place == "device" or not needs_packing:
             super()._apply(fn, recurse)
         elif (like.dtype, like.device) != (weight.dtype, weight.device):
             gradient, weight.grad = weight.grad, None
@@ -130,12 +129,11 @@ class EmbeddingTables(TableModule):
         weights, groups = self._plan()
         readers = self._engine.readers
         dims = [weights[reader.table].shape[1] for reader in readers]
-        dtype = self._output_dtype or reduce(
-            torch.promote_types, {weight.dtype: None for weight in weights}
-        )
-
+        dtypes = [weight.dtype for weight in weights]
+        dtype = self._output_dtype or reduce(torch.promote_types, dict.fromkeys(dtypes))
         if _inputs.is_keyed(inputs) and len(groups) == 1 and inputs.keys() == [*self._features]:
             return self._of_keyed(inputs, weights, dims, dtype)
+
         features = self._bags_of(inputs, weights[0].device)
         batch_size, blocks = features[0].batch_size, []
         results: dict[int, Tensor] = {}
@@ -147,24 +145,35 @@ class EmbeddingTables(TableModule):
             output = self._look_up(number, weights, ids, sample_weights, shape, dtype)
             results.update(zip(group, _split(output, sizes, int(is_pooled)), strict=True))
             blocks += [output] if is_pooled else []
-        for number, reader in enumerate(readers if not groups else ()):
-            results[number] = _plain.look_up(
-                weights[reader.table], features[number], reader.pooling
-            ).to(dtype)
+        if not groups:
+            for number, (reader, bags) in enumerate(zip(readers, features, strict=True)):
+                rows = _plain.look_up(weights[reader.table], bags, reader.pooling)
+                results[number] = rows.to(dtype)
+        return self._assembled(features, results, blocks, dims)
 
-        pooled = [number for number, reader in enumerate(readers) if reader.pooling is not None]
-        if len(blocks) != 1 and pooled:
-            blocks = [torch.cat([results[number] for number in pooled], 1)]
-            results.update(
-                zip(pooled, _split(blocks[0], [dims[each] for each in pooled], 1), strict=True)
-            )
+    def _assembled(
+        self,
+        features: list[Bags],
+        results: dict[int, Tensor],
+        blocks: list[Tensor],
+        dims: list[int],
+    ) -> Embeddings:
+        """`blocks` are the outputs of the pooled lookups. Unless there is one, they are copied."""
+        readers = self._engine.readers
+        numbers = [number for number, reader in enumerate(readers) if reader.pooling is not None]
+        if len(blocks) == 1:
+            (pooled,) = blocks
+        elif numbers:
+            pooled = torch.cat([results[number] for number in numbers], 1)
+            views = _split(pooled, [dims[number] for number in numbers], 1)
+            results.update(zip(numbers, views, strict=True))
+        else:
+            pooled = results[0].new_empty(features[0].batch_size, 0)
         formed = [
             results[number] if reader.pooling else _in_form_of(bags, results[number])
             for number, (reader, bags) in enumerate(zip(readers, features, strict=True))
         ]
-        return embeddings_of(
-            self._features, formed, blocks[0] if pooled else results[0].new_empty(batch_size, 0)
-        )
+        return embeddings_of(self._features, formed, pooled)
 
     def _of_keyed(
         self, keyed: Any, weights: list[Tensor], dims: list[int], dtype: torch.dtype
@@ -282,9 +291,8 @@ def _allocate(
             table.rows, table.dim, dtype=table.dtype, device="meta" if is_on_host else device
         )
         if is_on_host:
-            on_host.setdefault(weights[name].dtype if table.place == "cached" else name, []).append(
-                name
-            )
+            buffer = weights[name].dtype if table.place == "cached" else name
+            on_host.setdefault(buffer, []).append(name)
     for names in on_host.values():
         outlines = [weights[name] for name in names]
         weights.update(zip(names, packed_copies(outlines, outlines[0].dtype, device), strict=True))

@@ -29,11 +29,8 @@ class Term(NamedTuple):
         num_rows, dim = gradient.shape
         rows = torch.arange(num_rows, device=gradient.device)
         keys = rows.to(key_dtype).where(gradient.any(1), num_rows)
-        return cls(
-            keys,
-            (rows * (dim // vector_width)).int(),
-            readable(gradient.contiguous(), vector_width),
-        )
+        vectors = (rows * (dim // vector_width)).int()
+        return cls(keys, vectors, readable(gradient.contiguous(), vector_width))
 
     @classmethod
     def joined(cls, terms: Sequence["Term"], vector_width: int) -> "Term":
@@ -76,10 +73,8 @@ class Term(NamedTuple):
         """Closes the gaps between the rows of a gradient that is a slice of a wider one."""
         if self.gradient.is_contiguous():
             return self
-        stride, width = (
-            self.gradient.stride(0) // vector_width,
-            self.gradient.shape[1] // vector_width,
-        )
+        stride = self.gradient.stride(0) // vector_width
+        width = self.gradient.shape[1] // vector_width
         vectors = self.vectors()
         moved = self._with_vectors(vectors // stride * width + vectors % stride)
         return moved._replace(gradient=self.gradient.contiguous())
