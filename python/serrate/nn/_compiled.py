@@ -53,10 +53,9 @@ class _CompiledLookup(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, traced: Traced, handle: Tensor, sample_weights: Tensor | None) -> Tensor:
         output, ticket = traced.forward(handle, sample_weights, has_backward=True)
-        needs_gradient = sample_weights is not None and sample_weights.requires_grad
-        ctx.num_weights = (
-            sample_weights.numel() if sample_weights is not None and needs_gradient else None
-        )
+        ctx.num_weights = None
+        if sample_weights is not None and sample_weights.requires_grad:
+            ctx.num_weights = sample_weights.numel()
         ctx.save_for_backward(ticket)
         return output
 

@@ -81,6 +81,13 @@ class TableOptimizer(torch.optim.Optimizer):
         """Calls PyTorch's function. `states` has the gradients, each slot, and then the counts."""
         raise NotImplementedError
 
+    def _slot_names(self, group: Group) -> list[str]:
+        return [slot.name for slot in self._slots(group)]
+
+    def _dense_names(self, group: Group) -> list[str]:
+        """Names the whole state of a parameter that is no table."""
+        return self._slot_names(group) + ["step"] * self._counts_dense_steps
+
     def _check(self, group: Group) -> None:
         for name in _NOT_OFFERED:
             if group.get(name):
@@ -184,8 +191,7 @@ class TableOptimizer(torch.optim.Optimizer):
     def _survey(self, group: Group) -> tuple[list[Trained], list[Trained]]:
         """Returns the tables that have a gradient and the other parameters, with states ready."""
         self._check(group)
-        slots = [slot.name for slot in self._slots(group)]
-        of_tables, of_others = [*slots, "step"], slots + ["step"] * self._counts_dense_steps
+        of_tables, of_others = [*self._slot_names(group), "step"], self._dense_names(group)
         tables: list[Trained] = []
         others: list[Trained] = []
         unready = []
@@ -253,7 +259,7 @@ class TableOptimizer(torch.optim.Optimizer):
         if group.get("lr_decay"):
             step[native.LEARNING_RATE] /= 1 + (count[0] - 1) * group["lr_decay"]
 
-        names = [slot.name for slot in self._slots(group)]
+        names = self._slot_names(group)
         for bank, term, numbered in self._gradients_of(tables, scaling):
             if group.get("maximize"):
                 term = term.scaled(-1.0)
@@ -298,7 +304,7 @@ class TableOptimizer(torch.optim.Optimizer):
         return bank, Term.of_dense(gradient, bank.vector_width, bank.key_bounds.dtype)
 
     def _step_dense(self, group: Group, others: list[Trained], scaling: Scaling) -> None:
-        names = [slot.name for slot in self._slots(group)] + ["step"] * self._counts_dense_steps
+        names = self._dense_names(group)
         kinds: dict[bool, list[Trained]] = defaultdict(list)
         for each in others:
             kinds[_has_fused_kernel(each)].append(each)

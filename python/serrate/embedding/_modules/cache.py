@@ -150,7 +150,10 @@ class Cache:
     def for_forward(
         self, batch: Batch, features: CachedFeatures | None = None
     ) -> Iterator[tuple[Located, Pin | None]]:
-        """Gives the lookup the batch's rows, and the batch its pin. It may have few features."""
+        """Gives the lookup the batch's rows, and the batch its pin.
+
+        A lookup that reads only some of the module's features passes those.
+        """
         with self._in_use():
             # Every pass draws a seed, or a repeated one would change a later dropout's mask.
             rows, seed = (features or self._features).rows_of(batch), self._seed()
