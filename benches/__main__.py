@@ -18,6 +18,7 @@ from benches import (
     features,
     fp8,
     jagged,
+    keyed,
     nn,
     sparse,
     timing,
@@ -26,7 +27,7 @@ from benches import (
 from benches.case import OURS, PLAIN, Case
 from harness import peers
 
-FAMILIES = (jagged, fp8, features, embedding, embedding_utilities, training, nn, sparse)
+FAMILIES = (jagged, fp8, features, embedding, embedding_utilities, training, nn, keyed, sparse)
 
 
 def check_and_time_wall(case: Case) -> dict[str, Any]:

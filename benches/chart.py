@@ -31,6 +31,7 @@ TITLES = {
     "embedding_utilities": "Index utilities",
     "training": "Training steps",
     "nn": "Steps of serrate.nn",
+    "keyed": "Keyed tables and hashing",
     "sparse": "Sparse ops",
 }
 #: Dots beyond these sit on the edge.

@@ -33,9 +33,7 @@ def beside_fused(shape: Shape, device: torch.device) -> Case:
     fused = training.module_for(embedding, shape, bags, training.ROWWISE, device)
     training.table_of(fused).uniform_(-1, 1)
     rows, counts = fused.split_embedding_weights(), [ids.shape[1] for ids in bags.by_table]
-    sizes = [(bags.batch_size, sum(shape.dims))]
-    sizes = sizes if shape.is_pooled else [*zip(counts, shape.dims, strict=True)]
-    gradients = [torch.randn(each, device=device) / 16 for each in sizes]
+    gradients = gradients_for(shape, bags, device)
 
     def step_fused(number: int) -> Sequence[Tensor]:
         output = fused(bags.ids[number], bags.offsets)
@@ -43,19 +41,33 @@ def beside_fused(shape: Shape, device: torch.device) -> Case:
         return rows
 
     def through(inputs: Sequence[Any]) -> Stepper:
-        tables = _tables_of(rows, shape.is_pooled)
-
-        def look_up(number: int) -> list[Tensor]:
-            results = tables(inputs[number])
-            return [results.pooled] if shape.is_pooled else [*results.values()]
-
-        optimizer = optim.RowWiseAdagrad(tables.parameters(), 0.01, eps=training.EPS)
-        return _stepper(look_up, gradients, optimizer)
+        tables = tables_of(rows, shape.is_pooled)
+        return step_through(tables, inputs.__getitem__, shape.is_pooled, gradients)
 
     mappings = _mappings(bags)
     keyed = [Keyed([*mappings[0]], ids, bags.offsets) for ids in bags.ids]
     contenders = {OURS: through(keyed), "from a mapping": through(mappings), "fused": step_fused}
-    return _case(contenders, shape, bags, gradients)
+    return case_of(contenders, shape, bags, gradients)
+
+
+def gradients_for(shape: Shape, bags: Batches, device: torch.device) -> list[Tensor]:
+    unpooled = zip((ids.shape[1] for ids in bags.by_table), shape.dims, strict=True)
+    sizes = [(bags.batch_size, sum(shape.dims))] if shape.is_pooled else unpooled
+    return [torch.randn(each, device=device) / 16 for each in sizes]
+
+
+def step_through(
+    tables: nn.EmbeddingTables,
+    inputs: Callable[[int], Any],
+    is_pooled: bool,
+    gradients: list[Tensor],
+) -> Stepper:
+    def look_up(number: int) -> list[Tensor]:
+        results = tables(inputs(number))
+        return [results.pooled] if is_pooled else [*results.values()]
+
+    optimizer = optim.RowWiseAdagrad(tables.parameters(), 0.01, eps=training.EPS)
+    return _stepper(look_up, gradients, optimizer)
 
 
 def beside_pytorch(shape: Shape, name: str, device: torch.device, has_drop_ins: bool) -> Case:
@@ -79,13 +91,15 @@ def beside_pytorch(shape: Shape, name: str, device: torch.device, has_drop_ins: 
     if has_drop_ins:
         ours = of_bags(nn, optim, [each.clone() for each in rows])
     else:
-        tables = _tables_of(rows, is_pooled=True)
+        tables = tables_of(rows, is_pooled=True)
         optimizer = getattr(optim, name)(tables.parameters(), **options)
         ours = _stepper(lambda number: [tables(mappings[number]).pooled], gradients, optimizer)
-    return _case({OURS: ours, PLAIN: of_bags(torch.nn, torch.optim, rows)}, shape, bags, gradients)
+    return case_of(
+        {OURS: ours, PLAIN: of_bags(torch.nn, torch.optim, rows)}, shape, bags, gradients
+    )
 
 
-def _tables_of(rows: Sequence[Tensor], is_pooled: bool) -> nn.EmbeddingTables:
+def tables_of(rows: Sequence[Tensor], is_pooled: bool) -> nn.EmbeddingTables:
     tables = {
         f"t{number}": nn.Table(len(each), each.shape[1], dtype=each.dtype, init=_copier(each))
         for number, each in enumerate(rows)
@@ -120,8 +134,14 @@ def _stepper(
     return step
 
 
-def _case(contenders: dict[str, Any], shape: Shape, bags: Batches, gradients: list[Tensor]) -> Case:
-    def check(*trained: Sequence[Tensor]) -> None:
+def case_of(
+    contenders: dict[str, Any],
+    shape: Shape,
+    bags: Batches,
+    gradients: list[Tensor],
+    check: Callable[..., None] | None = None,
+) -> Case:
+    def compare_used_rows(*trained: Sequence[Tensor]) -> None:
         used = [ids[0].unique() for ids in bags.by_table]
         training.assert_rows_agree(*([*map(getitem, each, used)] for each in trained))
 
@@ -129,4 +149,5 @@ def _case(contenders: dict[str, Any], shape: Shape, bags: Batches, gradients: li
     row_bytes = (3 * dim * shape.dtype.itemsize for dim in shape.dims)
     floor_bytes = sum(a * b for a, b in zip(bags.distinct_rows(), row_bytes, strict=True))
     floor_bytes += 2 * sum(each.nbytes for each in gradients) + bags.ids[0].nbytes
-    return Case(contenders, [(number,) for number in range(len(bags.ids))], floor_bytes, check)
+    batches = [(number,) for number in range(len(bags.ids))]
+    return Case(contenders, batches, floor_bytes, check or compare_used_rows)

@@ -1,4 +1,4 @@
-"""Trains a click model on a log: it hashes the columns, and looks them up in `serrate.nn`.
+"""Trains a click model on a log: it hashes the columns, and gives each hash a row of its own.
 
 The log is a CSV file, compressed or not, with the columns of the Open Bandit Dataset
 (https://github.com/st-tech/zr-obp). Commas, tabs or semicolons separate them.
@@ -26,7 +26,6 @@ COLUMNS = ["timestamp", "item_id", "click", *NUMERIC_COLUMNS, *PROFILE_COLUMNS]
 MISSING_NUMBERS = ["na", "n/a", "#n/a", "<na>", "none", "null"]
 
 NUM_BUCKETS = 16
-NUM_ROWS = 10_007
 DIM = 16
 NUM_STEPS = 200
 BATCH_SIZE = 256
@@ -106,20 +105,19 @@ def ids_of(log: Log) -> dict[str, Tensor]:
         [torch.tensor(text, device=device) for text in texts],
         [torch.tensor([0, *accumulate(map(len, each))], device=device) for each in log.strings],
     )
-    raw_ids = [log.item_ids, *hashes]
-    rows = serrate.ops.fused_uint64_mod(raw_ids, torch.full((len(raw_ids),), NUM_ROWS))
 
     shares = torch.linspace(0, 1, NUM_BUCKETS + 1, device=device)[1:-1]
     quantiles = [column.nanquantile(shares).nan_to_num() for column in log.numeric]
     buckets = serrate.ops.fused_bucketized(log.numeric, quantiles)
-    return dict(zip(["item_id", *PROFILE_COLUMNS, *NUMERIC_COLUMNS], rows + buckets, strict=True))
+    names = "item_id", *PROFILE_COLUMNS, *NUMERIC_COLUMNS
+    return dict(zip(names, [log.item_ids, *hashes, *buckets], strict=True))
 
 
 class ClickModel(torch.nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        tables = {name: nn.Table(NUM_ROWS, DIM) for name in ["item_id", *PROFILE_COLUMNS]}
-        tables |= {name: nn.Table(NUM_BUCKETS, DIM) for name in NUMERIC_COLUMNS}
+        keyed = {name: nn.KeyedTable(DIM) for name in ["item_id", *PROFILE_COLUMNS]}
+        tables = keyed | {name: nn.Table(NUM_BUCKETS, DIM) for name in NUMERIC_COLUMNS}
         self.tables = nn.EmbeddingTables(tables)
         self.head = torch.nn.Sequential(
             torch.nn.Linear(len(tables) * DIM, 32), torch.nn.ReLU(), torch.nn.Linear(32, 1)

@@ -120,10 +120,10 @@ def assert_succeeds(process):
     assert process.returncode == 0, process.stdout + process.stderr
 
 
-def assert_two_ranks_succeed(module, store, *arguments):
+def assert_ranks_succeed(count, module, store, *arguments):
     """Each process gets the path of their store, its rank, and the arguments."""
-    commands = [[sys.executable, "-m", module, store, rank, *arguments] for rank in "01"]
+    commands = [[sys.executable, "-m", module, store, str(n), *arguments] for n in range(count)]
     options = {"cwd": ROOT, "env": os.environ | ON_LOOPBACK, "stderr": subprocess.PIPE}
     ranks = [subprocess.Popen(command, text=True, **options) for command in commands]
     errors = [rank.communicate(timeout=300)[1] for rank in ranks]
-    assert [rank.returncode for rank in ranks] == [0, 0], "\n".join(errors)
+    assert [rank.returncode for rank in ranks] == [0] * count, "\n".join(errors)

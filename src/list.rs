@@ -2,6 +2,8 @@
 //! process, these return an error.
 
 use std::borrow::Cow;
+use std::collections::HashMap;
+use std::hash::Hash;
 
 use crate::error::{Error, Result};
 
@@ -11,6 +13,11 @@ pub fn reserve<T>(list: &mut Vec<T>, more: usize) -> Result<()> {
         let bytes = list.len().saturating_add(more).saturating_mul(size_of::<T>());
         Error::out_of_memory(None, bytes)
     })
+}
+
+pub fn reserve_in_map<K: Eq + Hash, V>(map: &mut HashMap<K, V>, more: usize) -> Result<()> {
+    let bytes = map.len().saturating_add(more).saturating_mul(size_of::<(K, V)>());
+    map.try_reserve(more).map_err(|_| Error::out_of_memory(None, bytes))
 }
 
 pub fn with_capacity<T>(len: usize) -> Result<Vec<T>> {

@@ -1,4 +1,4 @@
-"""Fails if a million calls leak, or if ten times a benchmark's size costs out of proportion."""
+"""Fails if calls leak, if large cases cost out of proportion, or if a keyed table drifts."""
 
 import argparse
 import re
@@ -9,7 +9,7 @@ import torch
 
 from benches.__main__ import FAMILIES
 from benches.case import Case, at_scale
-from benches.soak import growth, leaks
+from benches.soak import growth, keyed, leaks
 from harness import peers
 from harness.memory import keep_freed_pages
 from harness.stress.repeatable import calls_on
@@ -47,7 +47,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benches.soak", description=__doc__)
     default_device = "cuda" if torch.cuda.is_available() else "cpu"
     parser.add_argument("--device", choices=("cpu", "cuda"), default=default_device)
-    parser.add_argument("--only", choices=("leaks", "growth"))
+    parser.add_argument("--only", choices=("leaks", "growth", "drift"))
     parser.add_argument("--ops", default="", help="a regex for the ops that are called")
     parser.add_argument("--cases", help="a regex for the benchmarks that are enlarged")
     parser.add_argument("--tiny", action="store_true", help="few small calls, to try the program")
@@ -57,6 +57,7 @@ def main() -> None:
     parts = {
         "leaks": find_leaks(device, 5000 if options.tiny else 10**6, options.ops),
         "growth": find_growth(device, cases, options.tiny),
+        "drift": keyed.find(device, *(2**8, 0.5) if options.tiny else (2**20, 0)),
     }
     faults: list[str] = []
     for name in [options.only] if options.only else parts:

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from benches import dlrm
+from benches import dlrm, keyed
 from benches.__main__ import check_and_time_wall
-from benches.case import OURS, Case
+from benches.case import OURS, Case, at_scale
 from benches.dlrm_profile import Profile
 from harness import peers
 from harness.support import assert_succeeds, run_python, run_training
@@ -45,6 +45,7 @@ def test_the_soak(device):
     output = run_training("-m", "benches.soak", "--tiny", "--device", device, "--ops", ops)
     assert int(re.search(r"(\d+) calls of", output)[1]) >= 5000
     assert output.count("|   10x |") == 5
+    assert "122,880 new ids through 4,096 rows" in output
 
 
 def test_a_dlrm_that_trains_differently_is_not_timed():
@@ -90,6 +91,13 @@ def test_benchmarks_write_a_table_and_json(tmp_path, device):
         assert name in table
         assert "PyTorch" in case["times"] or name.endswith("step")
         assert case["times"]["serrate"]["wall_us" if device == "cpu" else "device_us"]["median"] > 0
+
+
+def test_the_keyed_benchmarks_check_their_answers(device):
+    with at_scale(1 / 64):
+        builders = dict(keyed.cases(torch.device(device)))
+        for name in ("E5 keyed step, new ids", "Z1 hash, read-only", "Z1 hash, new ids, LRU"):
+            assert check_and_time_wall(builders[name]())["times"][OURS]["wall_us"]["median"] > 0
 
 
 def test_the_chart_shows_losses_to_a_peers_fastest_kernel(tmp_path):

@@ -38,6 +38,12 @@ struct MutableIndices {  // [rust: private, Default]
                     : *reinterpret_cast<const int32_t*>(address);
   }
 
+  // The entries must be of this type's width.
+  template <class T>
+  __device__ T* address_of(int64_t position) const {
+    return reinterpret_cast<T*>(data + position * stride_bytes);
+  }
+
   __device__ void set(int64_t position, int64_t value) const {
     char* address = data + position * stride_bytes;
     if (is_int64) {

@@ -48,4 +48,14 @@ cudaError_t launch(void (*kernel)(Parameters...), const Grid& grid, cudaStream_t
   return cudaGetLastError();
 }
 
+// All blocks of such a kernel run at once, so they may wait for each other.
+template <class Args>
+cudaError_t launch_cooperative(void (*kernel)(Args), const Grid& grid, cudaStream_t stream,
+                               const Args& args) {
+  void* address = const_cast<Args*>(&args);
+  cudaLaunchCooperativeKernel(reinterpret_cast<const void*>(kernel), dim3(grid.num_blocks),
+                              dim3(grid.threads_per_block), &address, grid.shared_bytes, stream);
+  return cudaGetLastError();
+}
+
 }  // namespace serrate

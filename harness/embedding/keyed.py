@@ -23,6 +23,8 @@ class Keyed:
     def length_per_key(self):
         return [end - start for start, end in pairwise(self._ends)]
 
+    length_per_key_or_none = length_per_key
+
     def stride(self):
         return (len(self._offsets) - 1) // len(self._keys)
 

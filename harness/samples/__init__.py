@@ -254,6 +254,7 @@ SAMPLES = {
     "linearize_cache_indices": _linearize,
     "lru_cache_find_uncached": _find_uncached,
     "lxu_cache_lookup": _cache_lookup,
+    "murmur_hash3": lambda size, device: (torch.randint(2**62, (1,), device=device), 3, 4),
     "offsets_range": _offsets_range,
     "radix_sort_pairs": _radix_sort,
     "transpose_embedding_input": _transpose,

@@ -62,6 +62,11 @@ def _unlock(size, device):
     return _counters(_NUM_SETS, 32, device=device) + 1, locations
 
 
+def _hash_without_collisions(size, device):
+    identities = torch.full((8 * size, 1), -1, device=device)
+    return torch.randint(3 * size, (3 * size,), device=device), identities, 128, True
+
+
 def _like(size, device):
     return (torch.randn(size, 4, device=device),)
 
@@ -89,6 +94,8 @@ SAMPLES = {
     **ALLOCATORS,
     **OF_HOST_MEMORY,
     "bounds_check_indices": _bounds_check,
+    "create_zch_buffer": lambda size, device: (size, True),
+    "zero_collision_hash": _hash_without_collisions,
     "get_infos_metadata": lambda size, device: (*_like(size, device), size, 3),
     "lfu_cache_populate": _lfu_populate,
     "lru_cache_populate": _lru_populate,

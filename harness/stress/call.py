@@ -16,6 +16,10 @@ _UNDECLARED_WRITES = {
     *("cached_weights", "cached_momentum1", "cached_momentum2", "tables", "cached", "tags"),
     *("changed", "stamps", "counts", "stats", "iter", "num_steps", "overflow_flag"),
 }
+_OTHER_UNDECLARED_WRITES = {
+    "_keyed_table__rows": {"indexes", "counters", "reports", "weights"},
+    "zero_collision_hash": {"identities", "metadata", "runtime_meta"},
+}
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,7 @@ class Call:
         """The names of the arguments that may change."""
         declared = {argument.name for argument in self.op._schema.arguments if argument.is_write}
         hidden = _UNDECLARED_WRITES if self.name.startswith("_embedding_") else set()
+        hidden = _OTHER_UNDECLARED_WRITES.get(self.name, hidden)
         return [name for name in self.arguments if name in declared | hidden]
 
     @cached_property

@@ -88,6 +88,30 @@ def _deferred(size):
     optim.Adam(module.parameters()).step()
 
 
+def _keyed(size):
+    """A keyed table beside a plain one admits ids, and grows while it has some."""
+    tables = {"a": nn.KeyedTable(8, min_count=2), "b": nn.Table(9, 4)}
+    module = nn.EmbeddingTables(tables, {"a": nn.Feature("a", "mean"), "b": nn.Feature("b")})
+    for _ in range(2):
+        module({"a": torch.randint(3 * size, (size, 3)), "b": torch.randint(9, (size,))})
+    module["a"].find(torch.arange(size))
+
+
+def _hashed(size):
+    ids, (identities, metadata) = (
+        torch.randint(3 * size, (3 * size,)),
+        ops.create_zch_buffer(4 * size, True),
+    )
+    windows = {"local_sizes": torch.full_like(ids, 2 * size), "offsets": ids % 2 * 2 * size}
+    windows |= {"circular_probe": True, "opt_in_prob": 80, "num_reserved_slots": 2}
+    writes = {"metadata": metadata, "runtime_meta": torch.zeros(4 * size, 1, dtype=torch.int64)}
+    for hour in (1, 2):
+        writes |= {"input_metadata": torch.full_like(ids, hour).int(), "eviction_threshold": hour}
+        draws = torch.randint(100, ids.shape, dtype=torch.int32)
+        ops.zero_collision_hash(ids * hour, identities, 99, opt_in_rands=draws, **windows, **writes)
+    ops.zero_collision_hash(ids, identities, 4, readonly=True, **windows)
+
+
 def _packed(size):
     ids, columns = torch.randint(-99, 99, (3 * size,)), torch.tensor([0, size, 3 * size])
     features.PackedBucketize([[-9, 0, 9], [5]])(ids.float(), columns)
@@ -115,6 +139,8 @@ SCENES = {
     "uneven": _uneven,
     "cached": _cached,
     "deferred": _deferred,
+    "keyed": _keyed,
+    "hashed": _hashed,
     "packed": _packed,
     "gradients": _gradients,
 }
@@ -132,6 +158,8 @@ def recorded(scene, size):
         is_checked = scene == "uneven" and name != "_embedding_forward__segments"
         trusted = *_TRUSTED, *["offsets"] * is_checked
         trusted += _TRUSTED_BESIDE_ENTRIES * name.endswith(("__sorted", "__squares", "__apply"))
+        # Bad slots, or too few, would let races decide which ids the index holds.
+        trusted += ("index", "indexes", "entries") * name.endswith(("__rows", "table__insert"))
         has_batch = name.startswith("_embedding_") and not name.endswith(("populate", "write_back"))
         return Call.of(name, args, trusted + _TRUSTED_BESIDE_A_BATCH * has_batch)
 

@@ -89,7 +89,15 @@ def perform(call, arguments, lay_out=lambda gradient: gradient):
         gradients = torch.autograd.grad(trained, sources, given, allow_unused=True)
     if call.name in ALLOCATORS:
         results = list(results.shape)
-    return results, [arguments[name] for name in call.written], gradients
+    written = {name: arguments[name] for name in call.written}
+    for name in written.keys() & {"index", "indexes"}:
+        written[name] = tree_map_only(torch.Tensor, _entries_of, written[name])
+    return results, [*written.values()], gradients
+
+
+def _entries_of(index):
+    """Races decide where an id lies in a keyed table's index, so only the set of slots repeats."""
+    return index.unique(dim=0)
 
 
 def on_host(nest):

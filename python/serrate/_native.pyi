@@ -14,6 +14,7 @@ class embedding:
     WAYS: int
     MAX_SETS: int
     MAX_DIM: int
+    MAX_KEYED_ENTRIES: int
     STEP_LEN: int
     LEARNING_RATE: int
     MAX_GRADIENT: int

@@ -2,6 +2,7 @@
 
 pub mod check;
 pub mod divisor;
+pub mod hash;
 pub mod layout;
 pub mod number;
 pub mod offsets;

@@ -52,6 +52,11 @@ impl MutableIndices {
         Self::at(tensor.as_target(), tensor)
     }
 
+    /// Serves a kernel that can write, in a call in which it does not.
+    pub fn only_read(tensor: &Tensor) -> Self {
+        Self::at(tensor.as_ptr().cast_mut(), tensor)
+    }
+
     fn at(data: *mut u8, tensor: &Tensor) -> Self {
         let Indices { stride_bytes, size, is_int64, .. } = Indices::of(tensor);
         Self { data, stride_bytes, size, is_int64 }

@@ -7,6 +7,7 @@ mod tables;
 mod batch;
 
 mod index;
+mod keyed;
 mod quantize;
 
 mod cache;
@@ -26,6 +27,7 @@ pub(crate) fn ops() -> impl Iterator<Item = &'static Op> {
         tables::OPS,
         batch::OPS,
         index::OPS,
+        keyed::OPS,
         quantize::OPS,
         cache::OPS,
         backward::OPS,

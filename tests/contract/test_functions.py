@@ -18,6 +18,7 @@ from serrate._core.registry import OPS
 every_function = pytest.mark.parametrize("name", ops.__all__)
 
 SCALARS = {"Tensor": torch.Tensor, "int": int, "float": float, "bool": bool, "str": str}
+SCALARS["Device"] = torch.device
 
 
 def annotation_of(kind, container):
@@ -55,6 +56,8 @@ def test_the_signature_is_the_schema(name):
         else:
             assert parameter.annotation == annotation_of(argument.type, Sequence)
     results = tuple(annotation_of(result.type, list) for result in schema.returns)
+    if name in ("create_zch_buffer", "zero_collision_hash"):  # FBGEMM's schemas hide a None.
+        results = results[0], results[1] | None
     expected = tuple[results] if len(results) > 1 else next(iter(results), None)
     assert signature.return_annotation == expected
 

@@ -12,7 +12,7 @@ from harness.support import ROOT
 LAYERS = {
     (): "error < list driver < torch < cuda < common < embedding features fp8 jagged sparse "
     "< python",
-    ("embedding",): "tables < batch < index quantize < cache < lookup backward < api",
+    ("embedding",): "tables < batch < index keyed quantize < cache < lookup backward < api",
 }
 
 

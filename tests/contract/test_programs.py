@@ -169,3 +169,9 @@ def test_the_guide_runs(device, tmp_path, monkeypatch):
     code = "\n".join(examples_in("guide/pytorch.md"))
     exec(code.replace("torch.cuda.is_available()", str(device == "cuda")), names := {})
     assert names["resumed"].tables["item"].weight.device.type == device
+
+
+def test_the_guide_to_keyed_tables_runs(device):
+    code = "\n".join(examples_in("guide/keyed.md"))
+    exec(code.replace("torch.cuda.is_available()", str(device == "cuda")), names := {})
+    assert names["server"]["item"].weight.device.type == device

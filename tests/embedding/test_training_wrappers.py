@@ -6,13 +6,13 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from harness.embedding.cache import CACHED, DEVICE
 from harness.embedding.training import Batch, assert_close, bags, dense, split, step, values_of
-from harness.support import assert_two_ranks_succeed, raises
+from harness.support import assert_ranks_succeed, raises
 from serrate.embedding import OptimType, SparseType
 
 
 @pytest.mark.unsanitized
 def test_data_parallel_wrappers_on_two_ranks(tmp_path):
-    assert_two_ranks_succeed("tests.embedding.two_ranks_probe", tmp_path / "store")
+    assert_ranks_succeed(2, "tests.embedding.two_ranks_probe", tmp_path / "store")
 
 
 @pytest.mark.parametrize("decay", [0.9, None], ids=["EMA", "SWA"])

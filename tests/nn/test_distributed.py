@@ -2,9 +2,9 @@
 
 import pytest
 
-from harness.support import assert_two_ranks_succeed
+from harness.support import assert_ranks_succeed
 
 
 @pytest.mark.unsanitized
 def test_two_ranks(device, tmp_path):
-    assert_two_ranks_succeed("tests.nn.two_ranks_probe", tmp_path / "store", device)
+    assert_ranks_succeed(2, "tests.nn.two_ranks_probe", tmp_path / "store", device)

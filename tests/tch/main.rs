@@ -7,6 +7,7 @@ mod embedding;
 mod features;
 mod fp8;
 mod jagged;
+mod keyed;
 mod sparse;
 mod support;
 mod training;

@@ -54,7 +54,8 @@ struct TileRows {
     const int64_t key = args.runs.entries.keys[start];
     if (key == args.tables.no_key) return 0;
     const int32_t location = args.cache.location_at(start);
-    Table table = args.tables.table_of(key);
+    const Table& descriptor = args.tables.table_of(key);
+    Table table = descriptor;
     if constexpr (std::is_same_v<Optimizer, Measure>) {
       addresses[run][kRowwisePart] = reinterpret_cast<uint8_t*>(args.squares + start);
       rowwise_states[run] = 0;
@@ -75,7 +76,10 @@ struct TileRows {
     if (!has_room && args.flag) *args.flag = 1;
     if (!has_room || args.cache.weights_format(location, table) != format) return 0;
     if constexpr (kRowwisePart >= 0) rowwise_states[run] = __ldcg(in_memory(run, kRowwisePart));
-    if (args.seed) noises[run] = Noise::for_row(__ldg(args.seed), key);
+    if (args.seed) {
+      noises[run] =
+          Noise::for_row(__ldg(args.seed), &descriptor - args.tables.tables, key - table.first_key);
+    }
     return table.dim();
   }
 

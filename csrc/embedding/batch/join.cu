@@ -1,11 +1,12 @@
 // Joins the ids and offsets of many features into one batch, in two launches whatever their number.
 //
 // The first writes the offsets, and finds the features whose offsets are unsound. The second copies
-// the ids, and makes padding of those features', so that they read and train nothing.
+// the ids, and makes padding of those features', so that they read and train nothing. Raw ids
+// have no value to spare for that. They stay as they are, and their features are listed as unsound.
 
 #include "common/divisor.cuh"
 #include "common/search.cuh"
-#include "embedding/batch/rows.cuh"
+#include "embedding/batch/id_rules.cuh"
 
 namespace serrate::embedding {
 
@@ -36,8 +37,12 @@ struct JoinArgs {  // [rust]
   int64_t* flag;    // Unsound offsets set this word to the number of their feature plus 1.
   int64_t padding;  // [rust: i64] This id becomes kPadding, and only this one.
   bool has_padding;
+  const IdRule* rules;  // Unless these are null, they replace that padding.
+  bool* are_unsound;    // With rules, each feature gets an entry.
 
-  __device__ bool is_padding(int64_t id) const { return has_padding && id == padding; }
+  __device__ IdRule rule_of(int64_t feature) const {
+    return IdRule::of(rules, feature, has_padding, padding);
+  }
 };
 
 namespace {
@@ -55,11 +60,12 @@ __global__ __launch_bounds__(kThreads) void offsets_kernel(const __grid_constant
   const uint64_t size = feature.ids.size;
   const uint64_t start = feature.start_of(sample), end = feature.start_of(sample + 1);
   args.offsets[bag] = feature.first_id + (sample == 0 ? 0 : min(start, size));
+  if (sample == 0 && args.rules) args.are_unsound[number] = false;
 
   bool is_sound = start <= end && end <= size && (sample > 0 || start == 0);
   // A buffer of fixed size may have padding after its last bag.
   if (sample + 1 == args.batch_size.value && end < size) {
-    is_sound &= args.is_padding(feature.ids[end]);
+    is_sound &= args.rule_of(number).is_padding(feature.ids[end]);
   }
   if (!is_sound) feature.is_unsound = true, *args.flag = number + 1;
 }
@@ -73,6 +79,7 @@ __global__ __launch_bounds__(kThreads) void ids_kernel(const __grid_constant__ J
   } first_ids = {args.features};
 
   JoinedFeature feature = {};
+  IdRule rule = {};
   int64_t number = 0, end_of_bags = 0;
 #pragma unroll
   for (int i = 0; i < kIdsPerThread; ++i) {
@@ -80,14 +87,16 @@ __global__ __launch_bounds__(kThreads) void ids_kernel(const __grid_constant__ J
     if (position >= args.ids.size) return;
     if (position >= feature.first_id + feature.ids.size) {
       number = SegmentRange{number, args.num_features - 1}.find(position, first_ids);
-      feature = args.features[number];
+      feature = args.features[number], rule = args.rule_of(number);
       end_of_bags = feature.start_of(args.batch_size.value);
     }
     const int64_t own = position - feature.first_id, id = feature.ids[own];
-    const bool is_padding = args.is_padding(id), is_stray = own >= end_of_bags && !is_padding;
+    const bool is_padding = rule.is_padding(id), is_stray = own >= end_of_bags && !is_padding;
     if (is_stray && !feature.is_unsound) *args.flag = number + 1;
-    const bool is_dropped = is_padding || is_stray || feature.is_unsound;
-    args.ids.set(position, is_dropped ? kPadding : id == kPadding ? kBadId : id);
+    const bool is_dropped = is_stray || feature.is_unsound;
+    if (is_dropped && args.rules) args.are_unsound[number] = true;
+    const int64_t row = is_dropped || is_padding ? kPadding : id == kPadding ? kBadId : id;
+    args.ids.set(position, rule.is_raw() ? id : row);
   }
 }
 

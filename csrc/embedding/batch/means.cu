@@ -4,14 +4,15 @@
 #include "common/divisor.cuh"
 #include "common/indices.cuh"
 #include "common/launch.cuh"
-#include "embedding/batch/rows.cuh"
+#include "embedding/batch/id_rules.cuh"
 
 namespace serrate::embedding {
 
 struct MeansArgs {  // [rust]
   Indices ids;
   Indices offsets;
-  Indices is_mean;  // A feature with a zero here is summed, so its factors are 1.
+  Indices is_mean;      // A feature with a zero here is summed, so its factors are 1.
+  const IdRule* rules;  // These may be null.
   Divisor batch_size;
   float* factors;
 };
@@ -28,11 +29,13 @@ __global__ __launch_bounds__(kThreads) void means_kernel(const __grid_constant__
     return exists ? clamp(args.offsets[bag], args.ids.size) : 0;
   };
   const int64_t first = start_of(bag) + threadIdx.x % kLanesPerBag, end = start_of(bag + 1);
-  const bool is_mean = exists && args.is_mean[args.batch_size.divide(bag).quotient];
+  const int64_t feature = exists ? args.batch_size.divide(bag).quotient : 0;
+  const bool is_mean = exists && args.is_mean[feature];
+  const IdRule rule = IdRule::of(args.rules, feature);
 
   int64_t count = 0;
   for (int64_t position = first; is_mean && position < end; position += kLanesPerBag) {
-    count += args.ids[position] != kPadding;
+    count += !rule.is_padding(args.ids[position]);
   }
   for (int step = 1; step < kLanesPerBag; step *= 2) {
     count += __shfl_xor_sync(kWholeWarp, count, step);

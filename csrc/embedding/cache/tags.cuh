@@ -4,6 +4,7 @@
 
 #include "common/access.cuh"
 #include "common/divisor.cuh"
+#include "common/hash.cuh"
 #include "embedding/batch/rows.cuh"
 
 namespace serrate::embedding {
@@ -16,12 +17,7 @@ struct TagMatrix {      // [rust]
   const int64_t* rows;  // They are `[sets, ways]`, contiguous and aligned to 16 bytes.
   Divisor num_sets;
 
-  // This is MurmurHash3's finaliser.
-  __device__ uint32_t set_of(uint64_t row) const {
-    row = (row ^ row >> 33) * 0xff51afd7ed558ccd;
-    row = (row ^ row >> 33) * 0xc4ceb9fe1a85ec53;
-    return num_sets.narrow_remainder(row ^ row >> 33);
-  }
+  __device__ uint32_t set_of(uint64_t row) const { return num_sets.narrow_remainder(mix(row)); }
 
   // Returns a bit for each way of the set that holds the row.
   __device__ uint32_t ways_with(int64_t row, uint32_t set) const {

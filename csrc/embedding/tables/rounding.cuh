@@ -18,6 +18,11 @@ struct Noise {
     return {bits ^ bits >> 31};
   }
 
+  // A key would not do here, because it changes when an earlier table grows.
+  __device__ static Noise for_row(uint64_t seed, uint64_t table, uint64_t row) {
+    return for_row(seed, table << 48 | row);
+  }
+
   // A column's bits are the upper half of its word, where one instruction can shift and add them.
   template <int N>
   __device__ Eight<uint32_t> of(Slice<N> slice) const {

@@ -4,10 +4,12 @@ Where a public name does the same more slowly, it takes over if the private one 
 that `nn.Module` offers its subclasses, such as `_apply` and `_buffers`, do not count as private.
 """
 
+import importlib
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
+from itertools import pairwise
 from operator import attrgetter
 from typing import Any, TypeVar
 
@@ -190,6 +192,32 @@ def give_ddp_an_idle_parameter(wrapper: Any, device: torch.device) -> None:
     vars(wrapper).update(
         _build_params_for_reducer=parameters, _build_debug_param_to_name_mapping=names
     )
+
+
+# ShardedTensor, which TorchRec and `torch.distributed.checkpoint` both know.
+
+
+def is_sharded_tensor(value: object) -> bool:
+    module = sys.modules.get("torch.distributed._shard.sharded_tensor")
+    return module is not None and isinstance(value, module.ShardedTensor)
+
+
+def sharded_by_rows(own: Tensor, starts: Sequence[int], group: Any) -> Tensor:
+    """Rank `r` has the rows from `starts[r]` to below the next. The ranks need not communicate."""
+    sharded_tensor = importlib.import_module("torch.distributed._shard.sharded_tensor")
+    others, ranks = own.shape[1:], torch.distributed.get_process_group_ranks(group)
+    shards = [
+        sharded_tensor.ShardMetadata(
+            [start, *[0] * len(others)], [end - start, *others], f"rank:{rank}/{own.device}"
+        )
+        for rank, (start, end) in zip(ranks, pairwise(starts), strict=True)
+    ]
+    whole = sharded_tensor.ShardedTensorMetadata(
+        shards, torch.Size([starts[-1], *others]), sharded_tensor.TensorProperties(own.dtype)
+    )
+    local = sharded_tensor.Shard(own.contiguous(), shards[torch.distributed.get_rank(group)])
+    build = sharded_tensor.ShardedTensor._init_from_local_shards_and_global_metadata
+    return build([local], whole, process_group=group)
 
 
 # Tracing and compiling.

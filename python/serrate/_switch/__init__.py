@@ -14,8 +14,9 @@ from functools import cache, partial
 from types import ModuleType
 
 from serrate import _native
+from serrate._core import imports
 from serrate._core.torch_internals import append_to_compile_cache_key
-from serrate._switch import dependents, imports, ops, stand_ins, torchrec
+from serrate._switch import dependents, ops, stand_ins, torchrec
 from serrate._switch.fbgemm import FBGEMM
 from serrate._switch.recis import RECIS
 from serrate._switch.trtllm import TRTLLM

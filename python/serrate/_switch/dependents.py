@@ -7,7 +7,7 @@ from abc import ABCMeta
 from collections.abc import Sequence
 from typing import Any
 
-from serrate._switch import imports
+from serrate._core import imports
 
 
 def rebind(packages: Sequence[str], theirs: type, ours: Any) -> None:

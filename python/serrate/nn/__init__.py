@@ -5,12 +5,24 @@ output's gradient, and the optimizer's `step()` makes one fused update from all 
 """
 
 from serrate.nn._drop_ins import Embedding, EmbeddingBag
+from serrate.nn._keyed.clock import Clock
+from serrate.nn._keyed.index import KeyIndex
+from serrate.nn._keyed.table import KeyedWeight
 from serrate.nn._result import Embeddings
-from serrate.nn._specs import Feature, Table
-from serrate.nn._tables import EmbeddingTables, TableWeight
+from serrate.nn._specs import Feature, KeyedTable, Table
+from serrate.nn._tables import EmbeddingTables
+from serrate.nn._weight import TableWeight
 
-__all__ = ["Embedding", "EmbeddingBag", "EmbeddingTables", "Embeddings", "Feature", "Table"]
+__all__ = [
+    "Embedding",
+    "EmbeddingBag",
+    "EmbeddingTables",
+    "Embeddings",
+    "Feature",
+    "KeyedTable",
+    "Table",
+]
 
 # Pickles then name the classes as users do, wherever their code moves.
-for _class in (Embedding, EmbeddingBag, EmbeddingTables, Embeddings, Feature, Table, TableWeight):
+for _class in (*map(globals().__getitem__, __all__), Clock, KeyIndex, KeyedWeight, TableWeight):
     _class.__module__ = __name__

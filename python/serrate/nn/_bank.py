@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from itertools import accumulate
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,11 +17,12 @@ from serrate.embedding._modules.optimizers import KINDS
 from serrate.embedding.enums import BoundsCheckMode, EmbeddingLocation, PoolingMode, SparseType
 from serrate.nn import _ops
 from serrate.nn._faults import Faults
-from serrate.nn._memory import CachedWeight, RowCache, flushed, is_mapped
+from serrate.nn._memory import CachedWeight, RowCache, flushed, is_mapped, queue_upload
 from serrate.nn._term import Term
 
 if TYPE_CHECKING:
     from serrate.nn._kept import Kept
+    from serrate.nn._keyed.index import KeyIndex
 
 #: This optimizer stores each row's gradient in place of the row.
 _STORE = "NONE"
@@ -45,33 +46,59 @@ class Bank:
     """It holds no parameter, since a parameter's gradient holds it."""
 
     def __init__(
-        self, weights: Sequence[Tensor], table_of: Sequence[int], cache_rows: Mapping[int, float]
+        self,
+        weights: Sequence[Tensor],
+        table_of: Sequence[int],
+        cache_rows: Mapping[int, float],
+        can_grow: bool = False,
     ) -> None:
         """`cache_rows` has the room in the cache for each table that is cached."""
         self.shapes = [tuple(weight.shape) for weight in weights]
         self.dtype, self.device = weights[0].dtype, weights[0].device
         self.size = len(weights)
         self.nothing = torch.empty(0, dtype=self.dtype, device=self.device)
-        #: Each lookup adds its own.
-        self.faults: list[Faults] = []
+        #: Each lookup adds its own, and each keyed table its index.
+        self.faults: list[Faults | KeyIndex] = []
         #: These are the gradients that no step has used yet.
         self.waiting: weakref.WeakSet[Kept] = weakref.WeakSet()
-        self._table_of, self._cached = table_of, set(cache_rows)
+        #: If some tables are divided among ranks, this has their process group and a flag for each.
+        self.sharded: tuple[Any, tuple[bool, ...]] | None = None
+        self._table_of, self._cached, self.can_grow = table_of, set(cache_rows), can_grow
         self._layouts: dict[tuple[str, bool], LayoutArgs] = {}
+        #: A stale CUDA graph may still read what described the tables before they grew.
+        self.retired: list[object] = []
         self._masks: dict[tuple[bool, ...], Tensor] = {}
         self.row_cache = None
         if cache_rows:
             cached = [weights[number] for number in sorted(cache_rows)]
             self.row_cache = RowCache(self.layout_of(table_of), cached, sum(cache_rows.values()))
         self._is_on_host = any(map(is_mapped, weights))
-        self.layout = self._layout_for(_STORE, is_cached=False)
+        self._number_rows([(_STORE, False)])
         self.vector_width = 4 if self.layout.is_in_fours else 1
+
+    def follow_growth(self, weights: Sequence[Tensor]) -> None:
+        """The rows keep their numbers within each table, but their keys change."""
+        self.retired += self._layouts, self.key_bounds
+        self.shapes = [tuple(weight.shape) for weight in weights]
+        self._number_rows([*self._layouts])
+
+    def _number_rows(self, kinds: Sequence[tuple[str, bool]]) -> None:
+        layouts = {kind: self.on_device(self._table_of, *kind) for kind in kinds}
+        layout, upload = layouts[_STORE, False], queue_upload if self.can_grow else torch.tensor
+        ends = [0, *accumulate(rows for rows, _ in self.shapes)]
         #: Table `n` has the keys from entry `n` to below the next.
-        self.key_bounds = torch.tensor(
-            [0, *accumulate(rows for rows, _ in self.shapes)],
-            dtype=_ops.key_dtype(self.layout),
-            device=self.device,
-        )
+        self.key_bounds = upload(ends, dtype=_ops.key_dtype(layout), device=self.device)
+        self._layouts, self.layout = layouts, layout
+
+    def on_device(
+        self, table_of: Sequence[int], optimizer: str = _STORE, is_cached: bool = True
+    ) -> LayoutArgs:
+        layout = self.layout_of(table_of, optimizer, is_cached)
+        if not self.can_grow:
+            return layout.on_device(self.device)
+        # Sorting table by table changes the order of the sums, and depends on the tables' room.
+        args = layout.on_device(self.device, upload=queue_upload)
+        return args._replace(max_rows_in_turn=args.num_rows)
 
     def layout_of(
         self, table_of: Sequence[int], optimizer: str = _STORE, is_cached: bool = True
@@ -164,8 +191,9 @@ class Bank:
             weight.copy_(weights[number])
         increment_versions([tensor for part in (tables, *states) for tensor in part.values()])
 
-    def dense_gradient(self, term: Term | None, table: int) -> Tensor:
-        rows = self.nothing.new_zeros(self.shapes[table])
+    def dense_gradient(self, term: Term | None, table: int, shape: Sequence[int] = ()) -> Tensor:
+        """A table that has grown since the bank last saw it gives its own shape."""
+        rows = self.nothing.new_zeros(shape or self.shapes[table])
         if term is not None:
             own = _ops.OwnParts(self.nothing, self._for_every_table({table: rows}), [], [], False)
             gradient, code = Gradient(term.gradient, None), KINDS[_STORE].code
@@ -177,6 +205,6 @@ class Bank:
 
     def _layout_for(self, optimizer: str, is_cached: bool) -> LayoutArgs:
         if (layout := self._layouts.get((optimizer, is_cached))) is None:
-            layout = self.layout_of(self._table_of, optimizer, is_cached).on_device(self.device)
+            layout = self.on_device(self._table_of, optimizer, is_cached)
             self._layouts[optimizer, is_cached] = layout
         return layout

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from serrate.nn import _compiled, _distributed, _lookup
 from serrate.nn._engine import Engine, grouped, is_native, is_transformed
-from serrate.nn._lookup import Ids
+from serrate.nn._lookup import Call, Ids
 from serrate.nn._registry import register
 
 
@@ -49,12 +49,15 @@ class TableModule(nn.Module):
                 for each in weights
             )
             if is_transformed() or not can_keep:
+                if self._engine.keyed and not is_transformed():
+                    raise RuntimeError("the tables beside a keyed one must be ordinary parameters")
                 return self._weights(), []
             return weights, grouped(self._engine.readers, weights)
         weights = self._weights()
         if is_transformed():
             return weights, []
-        self._engine.follow(weights)
+        with self._engine.clock:
+            self._engine.follow(weights)
         return weights, self._engine.groups
 
     def _look_up(
@@ -65,11 +68,14 @@ class TableModule(nn.Module):
         sample_weights: Tensor | None,
         output_shape: Sequence[int],
         dtype: torch.dtype,
+        counts: Sequence[int] | None = None,
     ) -> Tensor:
         engine = self._engine
         if not torch.compiler.is_compiling():
-            return _lookup.look_up(engine.lookups[number], weights, ids, sample_weights, dtype)
-        given = [None if table in engine.cached else each for table, each in enumerate(weights)]
+            with engine.clock:
+                call = engine.call_of(Call, number, weights, ids, torch.is_grad_enabled(), counts)
+                return _lookup.look_up(call, ids, sample_weights, dtype)
+        given = [None if table in engine.untraced else each for table, each in enumerate(weights)]
         traced = _compiled.Traced(number, given, ids, output_shape, dtype)
         return _compiled.look_up(engine.handle, traced, sample_weights)
 

@@ -23,7 +23,7 @@ class Traced(NamedTuple):
 
     #: This is the lookup's number in its engine.
     number: int
-    #: These are all of the module's tables. A cached one is None.
+    #: These are all of the module's tables. A cached or a keyed one is None.
     weights: Sequence[Tensor | None]
     ids: Ids
     output_shape: Sequence[int]
@@ -72,7 +72,7 @@ class _CompiledCall(Call):
     handle: Tensor
 
     def compiled_routes(self) -> list[Route]:
-        """The graph may lack a table: it has no cached one, nor one that was frozen for tracing."""
+        """The graph may lack a table: it has none that is cached, keyed, or frozen for tracing."""
         # This turns autograd on, wherever the graph has turned it off.
         with torch.inference_mode(False), without_subclass_overrides():
             nodes = [
@@ -81,14 +81,15 @@ class _CompiledCall(Call):
             # Only a backward pass that names no inputs reaches the handle.
             are_all_wanted = will_run_node(get_gradient_edge(self.handle).node)
         routes = self.routes(nodes, are_all_wanted)
-        trains_cached = any(
-            isinstance(it, CachedWeight) and it.requires_grad for it in self.weights
+        trains_untraced = any(
+            weight.requires_grad and (isinstance(weight, CachedWeight) or n in self.lookup.keyed)
+            for n, weight in enumerate(self.weights)
         )
-        if Route.DENSE in routes or (trains_cached and not are_all_wanted):
+        if Route.DENSE in routes or (trains_untraced and not are_all_wanted):
             raise RuntimeError(
                 "a compiled lookup gives a table's gradient only to its .grad, and not to a hook "
-                "or to torch.autograd.grad. With a cached table, backward() cannot name inputs "
-                "either. Leave the lookup out of the compiled code"
+                "or to torch.autograd.grad. With a cached or keyed table, backward() cannot name "
+                "inputs either. Leave the lookup out of the compiled code"
             )
         return routes
 
@@ -114,11 +115,12 @@ def _forward(
             "the compiled graph looks up a copy of a table, so the table would not train. Give "
             "each table memory of its own, or leave the lookup out of the compiled code"
         )
-    engine.follow(weights)
-    lookup = engine.lookups[number]
-    call = _CompiledCall(lookup, [weights[table] for table in lookup.tables])
+    joined = Ids(ids, offsets, bases, batch_size)
+    with engine.clock:
+        engine.follow(weights)
+        call: _CompiledCall = engine.call_of(_CompiledCall, number, weights, joined, has_backward)
+        output = call.forward(joined, sample_weights, dtype)
     call.handle = engine.handle
-    output = call.forward(Ids(ids, offsets, bases, batch_size), sample_weights, dtype)
     if has_backward:
         # Compiled code reuses the memory of whatever it has handed to an op.
         given_ones = {id(ids[0]), id(offsets[0]), id(sample_weights)} - {id(None)}

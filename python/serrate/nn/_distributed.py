@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Sequence
 from enum import IntEnum
 from functools import cache
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -28,7 +29,7 @@ from serrate.nn._bank import Bank
 from serrate.nn._gradient import KeptGradient, accumulate, by_kept, contents_of
 from serrate.nn._kept import Pass
 from serrate.nn._memory import flushed, is_mapped
-from serrate.nn._registry import modules_in
+from serrate.nn._registry import keyed_tables, modules_in
 from serrate.nn._term import Term
 
 #: These wrappers have had a forward pass that asked for an exchange, and not yet its backward pass.
@@ -59,6 +60,7 @@ def _on_registration(wrapper: Any, name: str, model: nn.Module | None) -> None:
         return
     ignored = wrapper.parameters_to_ignore
     tables = {id(weight) for module in modules_in(model) for weight in module._weights()}
+    tables -= keyed_tables().keys()
     paths = {
         path: each
         for path, each in model.named_parameters(remove_duplicate=False)
@@ -190,6 +192,10 @@ def _gathered(bank: Bank, own: Sequence[Term], group: Any) -> Term:
     num_entries, num_floats = torch.stack(sizes).T.tolist()
     parts = (term.keys, num_entries), (term.sources, num_entries), (gradient, num_floats)
     of_ranks = map(Term._make, zip(*(_from_all_ranks(*part, group) for part in parts), strict=True))
+    if bank.can_grow:
+        # The keyed tables among these have another size on each rank.
+        bounds = _from_all_ranks(bank.key_bounds, [bank.size + 1] * group.size(), group)
+        of_ranks = map(Term.renumbered, of_ranks, bounds, repeat(bank.key_bounds))
     if not (terms := [each for each in of_ranks if len(each.keys) > 0]):
         return nothing
     term = Term.joined(terms, bank.vector_width)

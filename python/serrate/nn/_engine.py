@@ -2,8 +2,9 @@
 
 import weakref
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from operator import attrgetter
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -16,9 +17,13 @@ from serrate._core.torch_internals import (
 from serrate.embedding._modules.tickets import handle_of
 from serrate.embedding._modules.tracing import is_making_a_program
 from serrate.nn._bank import Bank
-from serrate.nn._lookup import Lookup, Padding, Reader
+from serrate.nn._keyed.rows import KeyedFeatures
+from serrate.nn._keyed.table import KeyedWeight
+from serrate.nn._lookup import Call, Ids, Lookup, Padding, Reader
 from serrate.nn._memory import CachedWeight, settle_on_host
 from serrate.nn._specs import DTYPES, Table, check_width
+
+CallT = TypeVar("CallT", bound=Call)
 
 _outline = attrgetter("__class__", "shape", "dtype", "device")
 
@@ -36,11 +41,11 @@ def is_transformed() -> bool:
 
 def grouped(readers: Sequence[Reader], weights: Sequence[Tensor]) -> list[list[int]]:
     """Returns the features of each lookup."""
-    groups: dict[tuple[torch.dtype, int], list[int]] = {}
+    groups: dict[tuple[torch.dtype, int, bool], list[int]] = {}
     for number, reader in enumerate(readers):
         weight = weights[reader.table]
         width = int(weight.shape[1]) if reader.pooling is None else 0
-        groups.setdefault((weight.dtype, width), []).append(number)
+        groups.setdefault((weight.dtype, width, reader.is_sharded), []).append(number)
     return list(groups.values())
 
 
@@ -48,18 +53,29 @@ class Engine:
     """It follows whatever is done to the parameters, and is never saved."""
 
     def __init__(
-        self, module: Any, readers: Sequence[Reader], padding: Padding, tables: Sequence[Table] = ()
+        self, module: Any, readers: Sequence[Reader], padding: Padding, holders: Sequence[Any] = ()
     ) -> None:
         self.module, self.readers, self.padding = weakref.ref(module), readers, padding
         self.handle = handle_of(self)
         #: These tables stay in the host's memory.
-        self._placed = {
-            number: each for number, each in enumerate(tables) if each.place != "device"
+        self._placed: dict[int, Table] = {
+            number: each.table
+            for number, each in enumerate(holders)
+            if isinstance(each.table, Table) and each.table.place != "device"
         }
+        self.keyed = {n: each for n, each in enumerate(holders) if isinstance(each, KeyedWeight)}
+        #: A call holds this, so that no other thread moves a keyed table's rows meanwhile.
+        self.clock: AbstractContextManager[None] = next(
+            (table.clock for table in self.keyed.values()), nullcontext()
+        )
         self.cached = tuple(
             number for number, each in self._placed.items() if each.place == "cached"
         )
+        #: The compiler can trace neither a cache nor a table that grows.
+        self.untraced = (*self.cached, *self.keyed)
         self._signature: list[object] = []
+        self._capacities: list[int] = []
+        self._raw: KeyedFeatures | None = None
         self._banks: list[Bank] = []
         #: These have an entry for each lookup, and are empty unless all tables are native.
         self.groups: list[list[int]] = []
@@ -76,6 +92,44 @@ class Engine:
             with torch.inference_mode(False), torch.no_grad():
                 self._plan(weights)
             self._signature = self._signature_of(weights)
+            self._capacities = [table.capacity for table in self.keyed.values()]
+        self._follow_growth(weights)
+
+    def call_of(
+        self,
+        kind: type[CallT],
+        number: int,
+        weights: Sequence[Tensor],
+        ids: Ids,
+        is_recorded: bool,
+        counts: Sequence[int] | None = None,
+    ) -> CallT:
+        """`weights` are all of the module's tables. `counts` has each feature's number of ids."""
+        lookup, admission = self.lookups[number], None
+        if lookup.raw:
+            counts = [each.numel() for each in ids.ids] if ids.bases else counts
+            admission = lookup.raw.prepare(counts, ids.ids[0], ids.offsets[0], is_recorded)
+            self._follow_growth(weights)
+        return kind(lookup, [weights[table] for table in lookup.tables], admission)
+
+    def make_room(self, ids: Sequence[Tensor]) -> None:
+        """Takes all features' ids, so that no table grows between two lookups of one call."""
+        if not torch.compiler.is_compiling() and self._raw and len(self.lookups) > 1:
+            with self.clock:
+                counts = [each.numel() for each in ids]
+                self._raw.prepare(counts, ids[0], None, torch.is_grad_enabled())
+
+    def _follow_growth(self, weights: Sequence[Tensor]) -> None:
+        if (capacities := [table.capacity for table in self.keyed.values()]) == self._capacities:
+            return
+        with torch.inference_mode(False):
+            for bank, tables in {each.bank: each.tables for each in self.lookups}.items():
+                if not self.keyed.keys().isdisjoint(tables):
+                    bank.follow_growth([weights[table] for table in tables])
+            for lookup in self.lookups:
+                if not self.keyed.keys().isdisjoint(lookup.tables):
+                    lookup.follow_growth()
+        self._capacities = capacities
 
     def raise_faults(self) -> None:
         for bank in self._banks:
@@ -86,6 +140,9 @@ class Engine:
             signature: list[object] = [*map(_outline, weights)]
             for number in self._placed:
                 signature += weights[number].data_ptr(), getattr(weights[number], "watcher", None)
+            for number, table in self.keyed.items():
+                kind, (rows, *others), *rest = _outline(weights[number])
+                signature[number] = kind, rows - table.capacity, others, rest, id(weights[number])
         # Tables that are one parameter must be one table to the kernels.
         identities = [*map(id, weights)]
         if len(set(identities)) < len(identities):
@@ -93,6 +150,8 @@ class Engine:
         return signature
 
     def _plan(self, weights: Sequence[Tensor]) -> None:
+        for number, holder in self.keyed.items():
+            holder.check_weight(weights[number])
         placed = {
             n: table for n, table in self._placed.items() if isinstance(weights[n], nn.Parameter)
         }
@@ -104,6 +163,11 @@ class Engine:
             if isinstance(each, CachedWeight) and n not in cached
         ]
         if foreign or not all(map(is_native, weights)):
+            if any(not table.weight.is_meta for table in self.keyed.values()):
+                raise RuntimeError(
+                    "the tables beside a keyed one must be ordinary tensors of float32, float16 or "
+                    "bfloat16. Put the others into a module of their own"
+                )
             return
         for number, weight in enumerate(weights):
             if weight.dim() != 2:
@@ -127,15 +191,21 @@ class Engine:
                 numbers[table]: placed[table].cache_share * len(weights[table])
                 for table in cached & {*tables}
             }
-            bank = Bank(
-                [weights[table] for table in tables], [numbers[table] for table in read], cache_rows
-            )
+            keyed = [self.keyed[table] for table in tables if table in self.keyed]
+            own_weights, table_of = [weights[it] for it in tables], [numbers[it] for it in read]
+            bank = Bank(own_weights, table_of, cache_rows, can_grow=bool(keyed))
+            bank.faults += [table.index for table in keyed]
+            if keyed and keyed[0].ranks.group is not None:
+                bank.sharded = keyed[0].ranks.group, tuple(table in self.keyed for table in tables)
             banks[dtype] = bank, tables, numbers
 
         lookups, groups = [], grouped(readers, weights)
         for group in groups:
             bank, tables, numbers = banks[weights[readers[group[0]].table].dtype]
             own = [readers[each]._replace(table=numbers[readers[each].table]) for each in group]
-            lookups.append(Lookup(bank, tables, own, self.padding))
+            holders = {numbers[table]: it for table, it in self.keyed.items() if table in numbers}
+            lookups.append(Lookup(bank, tables, own, self.padding, holders))
         self._banks = [bank for bank, *_ in banks.values()]
         self.groups, self.lookups = groups, lookups
+        if self.keyed:
+            self._raw = KeyedFeatures([reader.table for reader in readers], self.keyed)

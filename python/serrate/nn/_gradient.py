@@ -73,7 +73,7 @@ class KeptGradient(Tensor):
             return contents.dense
         if contents.kept is None:
             return torch.zeros(self.shape, dtype=self.dtype, device=self.device)
-        return contents.kept.bank.dense_gradient(contents.kept.total(), contents.table)
+        return contents.kept.bank.dense_gradient(contents.kept.total(), contents.table, self.shape)
 
     def make_dense(self) -> Tensor:
         contents = self.contents

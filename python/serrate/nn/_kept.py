@@ -50,6 +50,7 @@ class Kept:
     def __init__(self, bank: Bank, weights: Sequence[Tensor]) -> None:
         self.bank, self._identities = bank, [*map(id, weights)]
         self.passes: list[Pass] = []
+        self._key_bounds = bank.key_bounds
         #: A CUDA graph has made it. Each replay writes the terms anew, and tells the host nothing.
         self.is_captured = is_captured_on(bank.device)
         #: Each table's gradient is the sum times its scale. A replay sets the scales back to 1.
@@ -76,6 +77,7 @@ class Kept:
         self.passes = [each for each in self.passes if others or each.is_shared]
 
     def add(self, new: Pass) -> None:
+        self._follow_growth()
         self.fold_scales()
         if new.term.keys.numel() > 0:
             self.passes.append(new)
@@ -110,6 +112,7 @@ class Kept:
                 )
             if each.stream is not None and self.is_captured == is_capturing():
                 _wait_for(each.stream, each.term)
+        self._follow_growth()
         return [each.term for each in self.passes]
 
     def total(self) -> Term | None:
@@ -118,6 +121,14 @@ class Kept:
 
     def norms(self) -> Tensor:
         """Returns the Euclidean norm of each table's gradient."""
+        squares = self._squared_norms()
+        if self.bank.sharded:
+            group, are_sharded = self.bank.sharded
+            torch.distributed.all_reduce(sums := squares.clone(), group=group)
+            squares = sums.where(self.bank.mask(are_sharded).bool(), squares)
+        return squares.sqrt_()
+
+    def _squared_norms(self) -> Tensor:
         bank = self.bank
         if not self.passes:
             return torch.zeros(bank.size, dtype=torch.float32, device=bank.device)
@@ -125,7 +136,7 @@ class Kept:
         # Scaling comes first, or the squares of a scaled loss's gradient might overflow.
         squares = _ops.squares(bank.layout, self._scaled(term).entries, term.gradient)
         ends = torch.searchsorted(term.keys, bank.key_bounds, out_int32=True)
-        return torch.ops.serrate.segment_sum_csr(1, ends, squares).sqrt_()
+        return torch.ops.serrate.segment_sum_csr(1, ends, squares)
 
     def is_finite(self) -> Tensor:
         """It looks at what the sums would be made of, and so takes no sort."""
@@ -135,7 +146,10 @@ class Kept:
         if self._scales is not None:
             parts.append(self._scales)
         extremes = [torch.linalg.vector_norm(part, math.inf).float() for part in parts]
-        return torch.stack(extremes or [self._ones()]).isfinite().all()
+        num_bad = torch.stack(extremes or [self._ones()]).isfinite().logical_not().sum()
+        if self.bank.sharded:
+            torch.distributed.all_reduce(num_bad, group=self.bank.sharded[0])
+        return num_bad == 0
 
     def own_gradients(self) -> None:
         """Copies what another pass may overwrite: a recorded graph reuses its outputs' memory."""
@@ -146,6 +160,14 @@ class Kept:
                 own = term.compact(self.bank.vector_width)
                 own = term._replace(gradient=term.gradient.clone()) if own is term else own
                 self.passes[number] = Pass(own, True, each.is_sorted, each.is_shared, each.pins)
+
+    def _follow_growth(self) -> None:
+        old, new = self._key_bounds, self.bank.key_bounds
+        if old is not new:
+            renumbered = [each.term.renumbered(old, new) for each in self.passes]
+            for each, term in zip(self.passes, renumbered, strict=True):
+                each.term = term
+            self._key_bounds = new
 
     def _merged(self, must_rise: bool) -> Term:
         terms, first = self.terms(), self.passes[0]

@@ -1,6 +1,6 @@
 """One launch's worth of features, and one call of them from its forward pass to its gradients."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
@@ -27,6 +27,8 @@ from serrate.nn._bank import Bank
 from serrate.nn._faults import Faults
 from serrate.nn._gradient import Contents, KeptGradient, accumulate
 from serrate.nn._kept import Pass, is_captured_on
+from serrate.nn._keyed.rows import Admission, KeyedFeatures
+from serrate.nn._keyed.table import KeyedWeight
 from serrate.nn._specs import DTYPES, Pooling
 from serrate.nn._term import Term, readable
 
@@ -40,6 +42,8 @@ class Reader(NamedTuple):
     name: str
     table: int
     pooling: Pooling
+    #: Whether its ids come from all ranks, and so need a lookup of their own.
+    is_sharded: bool = False
 
 
 class Padding(NamedTuple):
@@ -63,13 +67,21 @@ class Lookup:
     """Features of one bank that are all pooled, or all unpooled and of one width."""
 
     def __init__(
-        self, bank: Bank, tables: list[int], readers: Sequence[Reader], padding: Padding
+        self,
+        bank: Bank,
+        tables: list[int],
+        readers: Sequence[Reader],
+        padding: Padding,
+        keyed: Mapping[int, KeyedWeight],
     ) -> None:
-        """`tables` has the module's number for each of the bank's. The readers have the bank's."""
+        """`tables` has the module's number for each of the bank's. The rest have the bank's."""
         self.bank, self.tables, self.padding = bank, tables, padding
         self.table_of = [reader.table for reader in readers]
         layout, device = bank.layout_of(self.table_of), bank.device
-        self.layout = layout.on_device(device)
+        self.layout = bank.on_device(self.table_of)
+        self.keyed = {table: keyed[table] for table in self.table_of if table in keyed}
+        self.raw = KeyedFeatures(self.table_of, self.keyed) if self.keyed else None
+        self._rules, self.is_sharded = self.raw.rules if self.raw else None, readers[0].is_sharded
         self.cached = CachedFeatures.of(layout, device) if bank.row_cache else None
         names, rows = [reader.name for reader in readers], layout.per_feature(layout.rows)
         self.faults = Faults(names, rows, padding.skipped, device)
@@ -78,9 +90,25 @@ class Lookup:
         are_means = tuple(reader.pooling == "mean" for reader in readers)
         # The kernel's own mean counts every id, and serves all features or none.
         is_plain_mean = all(are_means) and padding.skipped is None
-        self.is_mean = bank.mask(are_means) if any(are_means) and not is_plain_mean else None
+        self._is_mean = bank.mask(are_means) if any(are_means) and not is_plain_mean else None
         pooled = PoolingMode.MEAN if is_plain_mean else PoolingMode.SUM
         self.pooling_mode = int(PoolingMode.NONE if readers[0].pooling is None else pooled)
+
+    def joined(self, ids: Ids) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Returns ids and offsets. With keyed tables, it may add which features' are unsound."""
+        indices, offsets = ids.ids[0], ids.offsets[0]
+        if ids.bases or offsets is None:
+            return _ops.join(*ids, self.padding.skipped, self.faults.of_offsets.word, self._rules)
+        return indices, offsets, None
+
+    def mean_factors(self, indices: Tensor, offsets: Tensor) -> Tensor | None:
+        if self._is_mean is None:
+            return None
+        return _ops.mean_factors(indices, offsets, self._is_mean, self._rules)
+
+    def follow_growth(self) -> None:
+        self.bank.retired.append(self.layout)
+        self.layout = self.bank.on_device(self.table_of)
 
 
 class Route(Enum):
@@ -99,23 +127,32 @@ class Call:
     _pin: Pin | None = None
     _factors: Tensor | None = None
 
-    def __init__(self, lookup: Lookup, weights: Sequence[Tensor]) -> None:
-        self.lookup, self.weights = lookup, weights
+    def __init__(
+        self, lookup: Lookup, weights: Sequence[Tensor], admission: Admission | None
+    ) -> None:
+        self.lookup, self.weights, self._admission = lookup, weights, admission
         self._versions: list[int] = []
+        self.shapes = lookup.bank.shapes
+        if lookup.raw:
+            self._num_ticks, self._num_moves = (
+                lookup.raw.clock.num_ticks,
+                lookup.raw.clock.num_moves,
+            )
 
     def forward(self, ids: Ids, sample_weights: Tensor | None, dtype: torch.dtype) -> Tensor:
         lookup, bank, faults = self.lookup, self.lookup.bank, self.lookup.faults
         if bank.waiting and not is_repeated_pass():
             for kept in list(bank.waiting):
                 kept.own_gradients()
-        indices, offsets = ids.ids[0], ids.offsets[0]
-        if ids.bases or offsets is None:
-            indices, offsets = _ops.join(*ids, lookup.padding.skipped, faults.of_offsets.word)
+        indices, offsets, are_unsound = lookup.joined(ids)
         if sample_weights is not None:
             self._versions = [*map(version_of, self.weights)]
-        if lookup.is_mean is not None:
-            self._factors = factors = _ops.mean_factors(indices, offsets, lookup.is_mean)
+        # The senders of sharded ids have made their factors, since only they see whole bags.
+        if not lookup.is_sharded and (factors := lookup.mean_factors(indices, offsets)) is not None:
+            self._factors = factors
             sample_weights = factors if sample_weights is None else sample_weights * factors
+        if lookup.raw and self._admission:
+            indices = lookup.raw.rows_of(indices, offsets, are_unsound, self._admission)
         self.batch = Batch(
             indices, offsets, sample_weights, None, None, 0, False, lookup.pooling_mode, True
         )
@@ -130,6 +167,8 @@ class Call:
                 output = ops.look_up(*arguments, located, *options)
         if output.is_cpu:
             faults.raise_first()
+            for table in lookup.keyed.values():
+                table.index.raise_first()
         return output
 
     def routes(self, nodes: Sequence[Node | None], are_all_wanted: bool = False) -> list[Route]:
@@ -152,6 +191,7 @@ class Call:
         is_trained = tuple(routes[table] != Route.NOT_AT_ALL for table in lookup.table_of)
         if not any(is_trained):
             return results
+        self._check_keyed(routes)
         if (untrained := lookup.padding.untrained) is not None:
             batch = batch._replace(
                 indices=batch.indices.masked_fill(batch.indices == untrained, -1)
@@ -169,9 +209,29 @@ class Call:
         )
         self._pin = None
         for table in dense:
-            results[table] = bank.dense_gradient(term, table)
+            results[table] = values = bank.dense_gradient(term, table)
+            # Autograd would refuse it, since it knows the table's shape in the forward pass.
+            if values.shape != self.shapes[table]:
+                self.weights[table].grad.add_(values)  # type: ignore[union-attr]
+                results[table] = None
         _distributed.exchange_at_the_end(self.weights)
         return results
+
+    def _check_keyed(self, routes: list[Route]) -> None:
+        for number, table in self.lookup.keyed.items():
+            name = table.index.name
+            if table.clock.num_moves != self._num_moves:
+                raise RuntimeError(
+                    f"the module of the table {name!r} has evicted or loaded rows since the "
+                    "forward pass. Do that after backward() and step()"
+                )
+            if routes[number] == Route.DENSE and table.capacity != self.shapes[number][0]:
+                raise RuntimeError(
+                    f"the table {name!r} has grown since the forward pass, but a hook or "
+                    "torch.autograd.grad needs its gradient in the old shape. Call reserve() first"
+                )
+            if routes[number] != Route.NOT_AT_ALL:
+                table.note_gradient(self._num_ticks)
 
     def sample_weight_gradients(self, gradient: Tensor, batch: Batch) -> Tensor:
         if self._versions != [*map(version_of, self.weights)]:
@@ -250,22 +310,14 @@ def _gradients(ctx: Any, gradient: Tensor, batch: Batch) -> list[Tensor | None]:
             and results[table] is None
             and (is_captured or has_accumulation_hooks(weight))
         ):
-            results[table] = KeptGradient.of(weight.shape, weight, Contents(is_token=True))
+            results[table] = KeptGradient.of(call.shapes[table], weight, Contents(is_token=True))
     return [of_sample_weights, *results]
 
 
 _record = fast_apply(_EagerLookup)
 
 
-def look_up(
-    lookup: Lookup,
-    weights: Sequence[Tensor],
-    ids: Ids,
-    sample_weights: Tensor | None,
-    dtype: torch.dtype,
-) -> Tensor:
-    """`weights` are all of the module's tables."""
-    call = Call(lookup, [weights[table] for table in lookup.tables])
+def look_up(call: Call, ids: Ids, sample_weights: Tensor | None, dtype: torch.dtype) -> Tensor:
     if torch.is_grad_enabled():
         return _record((call, ids, dtype), sample_weights, *call.weights)
     return call.forward(ids, sample_weights, dtype)

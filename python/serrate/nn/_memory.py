@@ -40,6 +40,14 @@ def is_mapped(tensor: Tensor) -> bool:
     return tensor.is_cuda and uvm_storage(unwatched(tensor))
 
 
+def queue_upload(
+    values: Sequence[int], device: torch.device, dtype: torch.dtype = torch.int64
+) -> Tensor:
+    """Unlike `torch.tensor`, this does not wait. So only the current stream may read it yet."""
+    on_host = torch.tensor(values, dtype=dtype, device="cpu", pin_memory=device.type == "cuda")
+    return on_host.to(device, non_blocking=True)
+
+
 def host_zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     return storage.host_zeros(torch.Size(shape).numel(), dtype, device).view(shape)
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from serrate._core.registry import traceable_op
 from serrate._core.structures import structured_op
 from serrate._native import embedding as native
 from serrate.embedding._modules.ops import Batch, CacheArgs, Gradient, LayoutArgs
@@ -44,6 +45,19 @@ class Settings(NamedTuple):
     nesterov: bool = False
 
 
+class KeyedTables(NamedTuple):
+    """Each list has an entry for each keyed table of a lookup, as in Rust's `KeyedArgs`."""
+
+    indexes: Sequence[Tensor]
+    counters: Sequence[Tensor]
+    reports: Sequence[Tensor]
+    weights: Sequence[Tensor]
+    max_rows: Sequence[int]
+    min_counts: Sequence[int]
+    num_sent: Sequence[int]
+    init_ranges: Sequence[float]
+
+
 def key_dtype(layout: LayoutArgs) -> torch.dtype:
     return torch.int32 if layout.num_rows < 2**31 else torch.int64
 
@@ -56,14 +70,18 @@ def join(
     batch_size: int,
     padding: int | None,
     flag: Tensor,
-) -> tuple[Tensor, Tensor]:
+    id_rules: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor | None]:
     dtype = torch.int32 if all(each.dtype == torch.int32 for each in ids) else torch.int64
     joined = flag.new_empty(sum(each.numel() for each in ids), dtype=dtype)
-    return joined, flag.new_empty(len(ids) * batch_size + 1)
+    are_unsound = None if id_rules is None else flag.new_empty(len(ids), dtype=torch.bool)
+    return joined, flag.new_empty(len(ids) * batch_size + 1), are_unsound
 
 
 @structured_op("_embedding_forward__mean_factors")
-def mean_factors(indices: Tensor, offsets: Tensor, is_mean: Tensor) -> Tensor:
+def mean_factors(
+    indices: Tensor, offsets: Tensor, is_mean: Tensor, id_rules: Tensor | None
+) -> Tensor:
     return indices.new_empty(indices.shape, dtype=torch.float32)
 
 
@@ -103,3 +121,24 @@ def apply(
     optimizer: int,
     seed: Tensor | None,
 ) -> None: ...
+
+
+@structured_op("_keyed_table__rows")
+def keyed_rows(
+    tables: KeyedTables,
+    indices: Tensor,
+    offsets: Tensor,
+    id_rules: Tensor,
+    are_unsound: Tensor | None,
+    step: Tensor | None,
+) -> Tensor:
+    return indices.new_empty(indices.shape)
+
+
+@structured_op("_keyed_table__insert")
+def insert_keys(index: Tensor, entries: Tensor) -> None: ...
+
+
+find_keys = traceable_op(
+    "_keyed_table__find", lambda index, ids: ids.new_empty(ids.shape, dtype=torch.int64)
+)

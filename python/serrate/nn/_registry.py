@@ -1,15 +1,22 @@
-"""Tells the parameters that are tables from the others, by asking the modules that are alive."""
+"""Knows the modules, the keyed tables and the optimizers that are alive.
+
+A mark on a parameter would not survive every loader, so these tell which parameters are tables.
+"""
 
 import weakref
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
+if TYPE_CHECKING:
+    from serrate.nn._keyed.states import Optimizer
+    from serrate.nn._keyed.table import KeyedWeight
+
 _modules: "weakref.WeakSet[Any]" = weakref.WeakSet()
+_keyed: "weakref.WeakSet[KeyedWeight]" = weakref.WeakSet()
+_optimizers: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
 
-
-def register(module: Any) -> None:
-    _modules.add(module)
+register, register_keyed, register_optimizer = _modules.add, _keyed.add, _optimizers.add
 
 
 def modules_in(model: nn.Module) -> list[Any]:
@@ -17,7 +24,16 @@ def modules_in(model: nn.Module) -> list[Any]:
 
 
 def table_identities() -> set[int]:
-    """Returns the `id` of every table. A mark on the parameter would not survive every loader."""
+    """Returns the `id` of every table."""
     return {
         id(each) for module in list(_modules) for each in module.parameters() if each.dim() == 2
     }
+
+
+def keyed_tables() -> "dict[int, KeyedWeight]":
+    """Returns each by the `id` of its weight."""
+    return {id(table._parameters.get("weight")): table for table in list(_keyed)} if _keyed else {}
+
+
+def optimizers() -> "list[Optimizer]":
+    return list(_optimizers)

@@ -1,5 +1,6 @@
 """What a user says of tables and features."""
 
+import math
 import operator
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
@@ -15,11 +16,17 @@ Pooling = Literal["sum", "mean"] | None
 
 #: The kernels read and train tables of these.
 DTYPES = torch.float32, torch.float16, torch.bfloat16
+#: By default, rows begin uniform between this and its negative.
+INITIAL_RANGE = 0.05
+
+
+def check_range(name: str, value: int, least: int, most: int) -> None:
+    if not least <= operator.index(value) <= most:
+        raise ValueError(f"{name} must be from {least} to {most}, got {value}")
 
 
 def check_width(name: str, dim: int) -> None:
-    if not 1 <= operator.index(dim) <= native.MAX_DIM:
-        raise ValueError(f"{name} must be from 1 to {native.MAX_DIM}, got {dim}")
+    check_range(name, dim, 1, native.MAX_DIM)
 
 
 def check_dtype(name: str, dtype: torch.dtype | None) -> None:
@@ -59,6 +66,38 @@ class Table:
             raise ValueError(f"place must be 'device', 'host' or 'cached', got {self.place!r}")
         if not 0 < self.cache_share <= 1:
             raise ValueError(f"cache_share must be above 0 and at most 1, got {self.cache_share}")
+
+
+@dataclass(frozen=True)
+class KeyedTable:
+    """Describes a table that gives each raw 64-bit id a row of `dim` values, and grows as needed.
+
+    Args:
+        max_rows: Once the table has this many rows, new ids read zeros until some are evicted.
+        min_count: An id gets its row when training has seen it this many times.
+        padding_id: This id reads zeros, and a mean does not count it. By default all ids are valid.
+        dtype: As for a `Table`.
+        init_range: A new row is uniform between `-init_range` and `init_range`.
+    """
+
+    dim: int
+    max_rows: int | None = None
+    min_count: int = 1
+    padding_id: int | None = None
+    _: KW_ONLY
+    dtype: torch.dtype | None = None
+    init_range: float = INITIAL_RANGE
+
+    def __post_init__(self) -> None:
+        check_width("dim", self.dim)
+        check_dtype("dtype", self.dtype)
+        if self.max_rows is not None:
+            check_range("max_rows", self.max_rows, 1, native.MAX_KEYED_ENTRIES - 1)
+        check_range("min_count", self.min_count, 1, 2**30 - 1)
+        if self.padding_id is not None:
+            check_range("padding_id", self.padding_id, -(2**63), 2**63 - 1)
+        if not 0 <= self.init_range < math.inf:
+            raise ValueError(f"init_range must be finite and at least 0, got {self.init_range}")
 
 
 @dataclass(frozen=True)

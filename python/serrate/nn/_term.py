@@ -69,6 +69,11 @@ class Term(NamedTuple):
         """Whole runs must be dropped or kept, or the result would not be in runs."""
         return self._replace(keys=self.keys.masked_fill(is_dropped, no_key))
 
+    def renumbered(self, old_bounds: Tensor, new_bounds: Tensor) -> "Term":
+        """Takes the first key of each table, before and after some have grown."""
+        tables = torch.bucketize(self.keys, old_bounds[1:], right=True)
+        return self._replace(keys=self.keys + (new_bounds - old_bounds)[tables])
+
     def compact(self, vector_width: int) -> "Term":
         """Closes the gaps between the rows of a gradient that is a slice of a wider one."""
         if self.gradient.is_contiguous():

@@ -15,9 +15,11 @@ from serrate.nn._bank import Bank, Update
 from serrate.nn._engine import is_native
 from serrate.nn._gradient import KeptGradient, by_kept, contents_of
 from serrate.nn._kept import Kept, is_captured_on
-from serrate.nn._registry import table_identities
+from serrate.nn._keyed.states import UNPLACED, RowState
+from serrate.nn._registry import keyed_tables, register_optimizer, table_identities
 from serrate.nn._specs import DTYPES
 from serrate.nn._term import Term
+from serrate.optim import _keyed
 from serrate.optim._state import Slot, dense_state, step_count, table_state
 
 Group = dict[str, Any]
@@ -67,6 +69,7 @@ class TableOptimizer(torch.optim.Optimizer):
         self._tables: set[Tensor] = set()
         self._dense_banks: dict[Tensor, Bank] = {}
         super().__init__(params, defaults)
+        register_optimizer(self)
 
     def _slots(self, group: Group) -> list[Slot]:
         raise NotImplementedError
@@ -112,6 +115,16 @@ class TableOptimizer(torch.optim.Optimizer):
         )
         self._settle(group, [each for each in group["params"] if each.requires_grad])
 
+    def row_states(self, weight: Tensor) -> list[RowState] | None:
+        """A keyed table asks for these when its rows move. It gets None unless it is ours."""
+        if weight not in self._tables:
+            return None
+        state = self.state.get(weight, {})
+        groups = (it for it in self.param_groups if any(each is weight for each in it["params"]))
+        initial = {slot.name: slot.initial for group in groups for slot in self._slots(group)}
+        names = [name for name in state if name not in ("step", UNPLACED)]
+        return [RowState(state, name, initial.get(name, 0)) for name in names]
+
     @overload
     def step(self, closure: None = None) -> None: ...
 
@@ -132,8 +145,15 @@ class TableOptimizer(torch.optim.Optimizer):
 
         It is a float there, as PyTorch's optimizers need it.
         """
-        saved = super().state_dict()
+        saved, keyed = super().state_dict(), keyed_tables()
+        weights = {
+            key: weight
+            for group, saved_group in zip(self.param_groups, saved["param_groups"], strict=True)
+            for weight, key in zip(group["params"], saved_group["params"], strict=True)
+        }
         for key, state in saved["state"].items():
+            if state and (table := keyed.get(id(weights.get(key)))):
+                state = saved["state"][key] = _keyed.saved_state(table, state)
             if "step" in state and not state["step"].is_floating_point():
                 saved["state"][key] = state | {"step": state["step"].double()}
         return saved
@@ -144,7 +164,7 @@ class TableOptimizer(torch.optim.Optimizer):
 
         def set_tables_aside(_: object, saved: dict[str, Any]) -> dict[str, Any]:
             """PyTorch would give their states the table's dtype, in a GPU's memory."""
-            states = dict(saved["state"])
+            states, keyed = dict(saved["state"]), keyed_tables()
             for group, saved_group in zip(self.param_groups, saved["param_groups"], strict=False):
                 slots = self._slots({**self.defaults, **saved_group})
                 for weight, key in zip(group["params"], saved_group["params"], strict=False):
@@ -155,7 +175,12 @@ class TableOptimizer(torch.optim.Optimizer):
                             f"the state_dict is another optimizer's, since it lacks {missing}"
                         )
                     if weight in self._tables and states.pop(key, None):
-                        new = {it.name: table_state(weight, it, old.get(it.name)) for it in slots}
+                        if table := keyed.get(id(weight)):
+                            new = _keyed.loaded_state(table, slots, old)
+                        else:
+                            new = {
+                                it.name: table_state(weight, it, old.get(it.name)) for it in slots
+                            }
                         of_tables[weight] = {"step": step_count(old), **new}
             return {**saved, "state": states}
 
@@ -172,6 +197,10 @@ class TableOptimizer(torch.optim.Optimizer):
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_tables": self._tables, "_dense_banks": {}}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        register_optimizer(self)
+
     @torch.no_grad()
     def _step(self) -> None:
         work = [(group, *self._survey(group)) for group in self.param_groups]
@@ -182,11 +211,12 @@ class TableOptimizer(torch.optim.Optimizer):
         found_inf = getattr(self, "found_inf", None)
         found_inf = found_inf.clamp(max=1) if isinstance(found_inf, Tensor) else None
         scaling = Scaling(getattr(self, "grad_scale", None), found_inf)
-        for group, tables, others in work:
-            for cohort in self._cohorts(group, tables):
-                self._step_tables(group, cohort, scaling.to(cohort[0].weight.device))
-            if others:
-                self._step_dense(group, others, scaling)
+        with _keyed.updating(each for _, tables, _ in work for each in tables):
+            for group, tables, others in work:
+                for cohort in self._cohorts(group, tables):
+                    self._step_tables(group, cohort, scaling.to(cohort[0].weight.device))
+                if others:
+                    self._step_dense(group, others, scaling)
 
     def _survey(self, group: Group) -> tuple[list[Trained], list[Trained]]:
         """Returns the tables that have a gradient and the other parameters, with states ready."""

@@ -14,6 +14,7 @@ pub mod embedding {
         Hyperparameters, OPTIMIZERS, OptimType, Step, WeightDecayMode,
     };
     use crate::embedding::cache::tags;
+    use crate::embedding::keyed;
     use crate::embedding::lookup::plan::{self, Depth, Forced};
     use crate::embedding::tables::{self, Format, Layout, Location, Packing, StateSpec, TableSpec};
     use crate::error::{Error, Result, invalid};
@@ -24,6 +25,8 @@ pub mod embedding {
     const RANGE_BYTES: usize = tables::RANGE_BYTES;
     #[pymodule_export]
     const MAX_DIM: usize = tables::MAX_DIM;
+    #[pymodule_export]
+    const MAX_KEYED_ENTRIES: usize = keyed::tables::MAX_ENTRIES;
     #[pymodule_export]
     const WAYS: usize = tags::WAYS;
     #[pymodule_export]

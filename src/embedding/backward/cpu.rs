@@ -60,6 +60,14 @@ impl<'a> RowFinder<'a> {
         Some((table, (key - table.first_key) as usize))
     }
 
+    /// The entry must have a row.
+    #[inline(always)]
+    fn noise_at(&self, position: usize, seed: u64) -> Noise {
+        let (key, table) =
+            (self.keys[position], Table::number_of(self.tables, self.keys[position]));
+        Noise::of_row(seed, table, (key - self.tables[table].first_key) as usize)
+    }
+
     /// Decodes an entry's weights into the front of `buffer`, and returns that front.
     #[inline(always)]
     fn load<'b>(
@@ -243,8 +251,7 @@ fn update_runs(
         }
         format.load(stored, weights);
         optimizer.update(RowState { gradient, weights, momentum1, momentum2 }, &reader.step);
-        let noise =
-            target.seed.map(|seed| Noise::of(seed, target.rows.keys[run.start].cast_unsigned()));
+        let noise = target.seed.map(|seed| target.rows.noise_at(run.start, seed));
         format.store(weights, noise, stored);
     }
 }

@@ -2,6 +2,7 @@
 
 use crate::common::check;
 use crate::common::divisor::Divisor;
+use crate::common::hash::mix;
 use crate::cuda;
 use crate::error::{Result, ensure};
 use crate::torch::{DType, Device, MaybeCopied, Tensor};
@@ -55,9 +56,7 @@ impl<'a> Tags<'a> {
 
 #[inline]
 pub fn set_of(row: i64, num_sets: Divisor) -> usize {
-    let mix = |bits: u64| bits ^ bits >> 33;
-    let bits = mix(row as u64).wrapping_mul(0xff51afd7ed558ccd);
-    num_sets.remainder(mix(mix(bits).wrapping_mul(0xc4ceb9fe1a85ec53))) as usize
+    num_sets.remainder(mix(row as u64)) as usize
 }
 
 impl HostTags<'_> {

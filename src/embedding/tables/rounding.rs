@@ -17,6 +17,10 @@ impl Noise {
         Self(bits ^ bits >> 31)
     }
 
+    pub fn of_row(seed: u64, table: usize, row: usize) -> Self {
+        Self::of(seed, (table as u64) << 48 | row as u64)
+    }
+
     #[inline(always)]
     fn of_group(self, group: u32) -> [u16; 4] {
         let mut left = (self.0 as u32).wrapping_add(group.wrapping_mul(0x9e37_79b9));

@@ -27,8 +27,14 @@ impl InPlace {
 
     /// Checks that it is contiguous and aligned, so that it can be written as a block of memory.
     pub fn check_is_plain(&self, name: &str) -> Result<()> {
-        ensure!(self.copy.is_none(), "{name} must be aligned to the size of its elements");
+        self.check_is_aligned(name)?;
         self.check_is_contiguous(name)
+    }
+
+    /// Checks that it is read where it is written, and not from a copy.
+    pub fn check_is_aligned(&self, name: &str) -> Result<()> {
+        ensure!(self.copy.is_none(), "{name} must be aligned to the size of its elements");
+        Ok(())
     }
 
     /// The first element's address. On the CPU, the tensor must [be plain](Self::check_is_plain).

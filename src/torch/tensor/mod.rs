@@ -136,7 +136,6 @@ impl Tensor {
     }
 
     /// The sizes as an op takes them.
-    #[cfg(feature = "tch")]
     pub fn shape(&self) -> &[i64] {
         bytemuck::cast_slice(self.sizes())
     }

@@ -126,18 +126,6 @@ UNOFFERED_OPS: Mapping[str, tuple[str, ...]] = {
         "Tensor? total_num_blocks=None, Tensor? keep_orig_idx_per_feature=None) "
         "-> (Tensor, Tensor, Tensor, Tensor?, Tensor?)",
     ),
-    "zero-collision hashing": (
-        "create_zch_buffer(int size, bool support_evict=False, Device? device=None, "
-        "bool long_type=False) -> (Tensor, Tensor)",
-        "zero_collision_hash(Tensor input, Tensor identities, int max_probe, "
-        "bool circular_probe=False, int exp_hours=-1, bool readonly=False, "
-        "Tensor? local_sizes=None, Tensor? offsets=None, Tensor? metadata=None, "
-        "bool output_on_uvm=False, bool disable_fallback=False, "
-        "bool _modulo_identity_DPRECATED=False, Tensor? input_metadata=None, "
-        "int eviction_threshold=-1, int eviction_policy=0, int opt_in_prob=-1, "
-        "int num_reserved_slots=-1, Tensor? opt_in_rands=None, Tensor? runtime_meta=None) "
-        "-> (Tensor, Tensor)",
-    ),
     "pruning": (
         "init_address_lookup(Tensor address_lookups, Tensor buffer_offsets, Tensor emb_sizes) "
         "-> ()",

@@ -6,7 +6,7 @@ from functools import cache, partial, wraps
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from serrate._switch import imports
+from serrate._core import imports
 from serrate._switch.torchrec import parameters, step_counts, tables
 
 

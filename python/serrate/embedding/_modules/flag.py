@@ -9,28 +9,30 @@ from serrate.embedding._ops.host_memory import view_from
 
 # Pinned pages are never freed, because a queued kernel may outlive its module.
 _pages: list[Tensor] = []
-_spare_words: list[Tensor] = []
+_spare_blocks: list[Tensor] = []
+#: Blocks are aligned to their size, since compiled code copies a less aligned tensor.
+_BLOCK_WORDS = 8
 
 
-def _pinned_word() -> Tensor:
-    if not _spare_words:
-        # The words are 16 bytes apart, since compiled code copies a less aligned tensor.
-        _pages.append(torch.zeros(256, 2, dtype=torch.int64, device="cpu", pin_memory=True))
-        _spare_words.extend(_pages[-1][:, :1])
-    return _spare_words.pop()
+@torch.inference_mode(False)
+def host_words(device: torch.device, count: int) -> tuple[Tensor, Tensor]:
+    """Returns up to eight zeros in the host's memory, and the device's view of them."""
+    if device.type != "cuda":
+        on_host = torch.zeros(count, dtype=torch.int64, device="cpu")
+        return on_host, on_host.to(device)
+    if not _spare_blocks:
+        shape = 64, _BLOCK_WORDS
+        _pages.append(torch.zeros(shape, dtype=torch.int64, device="cpu", pin_memory=True))
+        _spare_blocks.extend(_pages[-1])
+    on_host = _spare_blocks.pop()[:count]
+    return on_host, view_from(device, on_host)
 
 
 class HostFlag:
     """A kernel sets `word`, which is in the host's memory."""
 
-    @torch.inference_mode(False)
     def __init__(self, device: torch.device) -> None:
-        if device.type == "cuda":
-            self._on_host = _pinned_word()
-            self.word = view_from(device, self._on_host)
-        else:
-            self._on_host = torch.zeros(1, dtype=torch.int64, device="cpu")
-            self.word = self._on_host.to(device)
+        self._on_host, self.word = host_words(device, 1)
         # Every lookup reads it, and this way takes a tenth of the time of `item()`.
         self._in_memory = ctypes.c_int64.from_address(self._on_host.data_ptr())
 

@@ -1,6 +1,6 @@
 """A module's tables as Rust lays them out. No tensor is kept here."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -124,13 +124,18 @@ class Layout:
         return self if is_same else Layout(replace(self.config, precision=precision))
 
     @torch.inference_mode(False)
-    def on_device(self, device: torch.device, keys: Keys | None = None) -> LayoutArgs:
+    def on_device(
+        self,
+        device: torch.device,
+        keys: Keys | None = None,
+        upload: Callable[..., torch.Tensor] = torch.tensor,
+    ) -> LayoutArgs:
         """By default, the keys number the rows of all tables."""
         keys = keys or self.keys
-        descriptors = torch.tensor(keys.descriptors, device=device)
+        descriptors = upload(keys.descriptors, device=device)
         return LayoutArgs(
             descriptors=descriptors.view(-1, native.DESCRIPTOR_WORDS),
-            dim_offsets=torch.tensor(self.dim_offsets, device=device),
+            dim_offsets=upload(self.dim_offsets, device=device),
             precision=self.config.precision.as_int(),
             total_dim=self.dim_offsets[-1],
             max_dim=self.max_dim,

@@ -5,3 +5,4 @@ from serrate.embedding._ops.index import *
 from serrate.embedding._ops.int8 import *
 from serrate.embedding._ops.lookup import *
 from serrate.embedding._ops.uvm import *
+from serrate.embedding._ops.zch import *

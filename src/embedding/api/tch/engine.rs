@@ -98,6 +98,8 @@ pub struct Engine {
     pub config: TablesConfig,
     pub layout: Layout,
     pub device: torch::Device,
+    /// Such tables are never sorted one by one, since their sums would then depend on their room.
+    pub can_grow: bool,
     output_format: Format,
     descriptors: Tensor,
     dim_offsets: Tensor,
@@ -142,6 +144,7 @@ impl Engine {
             config: config.clone(),
             layout,
             device,
+            can_grow: false,
             output_format,
             descriptors,
             dim_offsets,
@@ -187,7 +190,11 @@ impl Engine {
                 total_dim: layout.total_dim() as i64,
                 max_dim: layout.max_dim() as i64,
                 num_rows: layout.num_rows() as i64,
-                max_rows_in_turn: layout.max_rows_in_turn() as i64,
+                max_rows_in_turn: if self.can_grow {
+                    layout.num_rows()
+                } else {
+                    layout.max_rows_in_turn()
+                } as i64,
                 is_in_fours: layout.is_in_fours(),
             },
             BatchArgs {

@@ -5,6 +5,7 @@
 use tch::Tensor;
 
 use crate::embedding::index::{bounds, sorts, transpose, unique};
+use crate::embedding::keyed::zch::{self, PolicyArgs, WindowsArgs};
 use crate::embedding::lookup::{FbgemmLookup, SplitTensors};
 use crate::embedding::quantize;
 use crate::embedding::tables::host_memory;
@@ -184,4 +185,54 @@ expose! {
     ) -> () = bounds::check_bounds(
         rows_per_table, indices, offsets, bounds_check_mode, warning, b_offsets,
     );
+
+    /// Finds each id's slot, and gives new ids free slots in the batch's order. It also returns the
+    /// evicted slots, for which it waits if there is `metadata`. Both tables begin full of -1.
+    fn zero_collision_hash(
+        input: &Tensor,
+        identities: &mut Tensor,
+        max_probe: i64,
+        local_sizes: Option<&Tensor>,
+        offsets: Option<&Tensor>,
+        metadata: Option<&mut Tensor>,
+        disable_fallback: bool,
+        input_metadata: Option<&Tensor>,
+        eviction_threshold: i64,
+        eviction_policy: i64,
+        opt_in_prob: i64,
+        num_reserved_slots: i64,
+        opt_in_rands: Option<&Tensor>,
+        runtime_meta: Option<&mut Tensor>,
+    ) -> (Tensor, Tensor) = {
+        let windows = WindowsArgs {
+            input, max_probe, local_sizes, offsets, disable_fallback, opt_in_prob,
+            num_reserved_slots,
+        };
+        let policy = PolicyArgs {
+            exp_hours: -1, input_metadata, eviction_threshold, eviction_policy, opt_in_rands,
+        };
+        zch::insert(windows, policy, identities, metadata, runtime_meta, None)
+    };
+
+    /// Only searches, as [`zero_collision_hash`] does in Python with `readonly`.
+    fn zero_collision_hash_readonly(
+        input: &Tensor,
+        identities: &Tensor,
+        max_probe: i64,
+        local_sizes: Option<&Tensor>,
+        offsets: Option<&Tensor>,
+        disable_fallback: bool,
+        opt_in_prob: i64,
+        num_reserved_slots: i64,
+    ) -> Tensor = {
+        let windows = WindowsArgs {
+            input, max_probe, local_sizes, offsets, disable_fallback, opt_in_prob,
+            num_reserved_slots,
+        };
+        zch::find(windows, identities)
+    };
+
+    /// Hashes the one id in `input`, as [`zero_collision_hash`] does with 0 for `y` and `seed`.
+    fn murmur_hash3(input: &Tensor, y: i64, seed: i64) -> Tensor =
+        zch::murmur_hash3(input, y, seed);
 }

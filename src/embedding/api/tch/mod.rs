@@ -4,6 +4,8 @@ mod cache;
 mod dense;
 mod engine;
 mod functions;
+mod key_index;
+mod keyed;
 mod seed;
 mod tables;
 
@@ -11,6 +13,7 @@ pub use self::cache::*;
 pub use self::dense::DenseTables;
 pub use self::engine::{Offsets, TablesConfig};
 pub use self::functions::*;
+pub use self::keyed::{Eviction, KeyedState, KeyedTable, KeyedTables};
 pub use self::tables::Tables;
 pub use crate::embedding::backward::{Hyperparameters, OptimType, WeightDecayMode};
 pub use crate::embedding::batch::PoolingMode;

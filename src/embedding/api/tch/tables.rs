@@ -1,5 +1,7 @@
 //! The split module's counterpart for Rust programs. It calls the same ops as the module does.
 
+use std::iter;
+
 use tch::{Device, Tensor};
 
 use super::engine::{Engine, Offsets, TablesConfig, TchBatch, views};
@@ -8,6 +10,7 @@ use crate::Error;
 use crate::cuda::upload;
 use crate::embedding::backward::ops::{PartsArgs, update};
 use crate::embedding::backward::{GradientArgs, Hyperparameters, OptimType};
+use crate::embedding::tables::Layout;
 use crate::error::{Result, ensure};
 use crate::torch::tch::{Input, run, unchanged, undeclared};
 use crate::torch::{self, DType};
@@ -50,20 +53,22 @@ impl Tables {
     /// Makes tables of these `[rows, width]`, with widths from 1 to 8192. They hold zeros until you
     /// write through [`weights`](Self::weights).
     pub fn new(sizes: &[[i64; 2]], config: &TablesConfig, device: Device) -> Result<Self, Error> {
-        run("Tables::new", || {
-            ensure!(
-                config.optimizer != OptimType::KeepGradient,
-                "optimizer must not be KeepGradient. Use DenseTables"
-            );
-            let engine = Engine::new(sizes, config, config.optimizer, device)?;
-            let parts =
-                engine.layout.parts.iter().map(|part| engine.zeros(part)).collect::<Result<_>>()?;
-            let mut hyperparameters = Hyperparameters::default();
-            if config.optimizer == OptimType::Sgd {
-                hyperparameters.momentum = 0.0;
-            }
-            Ok(Self { hyperparameters, num_steps: 0, engine, parts })
-        })
+        run("Tables::new", || Self::build(sizes, config, device))
+    }
+
+    fn build(sizes: &[[i64; 2]], config: &TablesConfig, device: Device) -> Result<Self> {
+        ensure!(
+            config.optimizer != OptimType::KeepGradient,
+            "optimizer must not be KeepGradient. Use DenseTables"
+        );
+        let engine = Engine::new(sizes, config, config.optimizer, device)?;
+        let parts =
+            engine.layout.parts.iter().map(|part| engine.zeros(part)).collect::<Result<_>>()?;
+        let mut hyperparameters = Hyperparameters::default();
+        if config.optimizer == OptimType::Sgd {
+            hyperparameters.momentum = 0.0;
+        }
+        Ok(Self { hyperparameters, num_steps: 0, engine, parts })
     }
 
     /// Returns `[B, sum of the features' widths]`, or without pooling, the row of each id.
@@ -157,6 +162,37 @@ impl Tables {
     /// id is padding, and such an offset is clamped. This waits for the GPU.
     pub fn num_faults(&self) -> i64 {
         self.engine.num_faults()
+    }
+
+    pub(super) fn that_grow(
+        sizes: &[[i64; 2]],
+        config: &TablesConfig,
+        device: Device,
+    ) -> Result<Self> {
+        let mut tables = Self::build(sizes, config, device)?;
+        tables.engine.can_grow = true;
+        Ok(tables)
+    }
+
+    pub(super) fn layout(&self) -> &Layout {
+        &self.engine.layout
+    }
+
+    /// Gives each table this many rows, of which the new ones are zero.
+    pub(super) fn grow(&mut self, capacities: &[usize]) -> Result<()> {
+        let tables = iter::zip(&self.layout().tables, capacities);
+        if tables.clone().all(|(table, &rows)| table.num_rows == rows) {
+            return Ok(());
+        }
+        let sizes: Vec<_> =
+            tables.map(|(table, &rows)| [rows as i64, table.dim() as i64]).collect();
+        let grown = Self::that_grow(&sizes, &self.engine.config, self.parts[0].device())?;
+        let all = |it: &Self| iter::once(it.weights()).chain(it.optimizer_states()).flatten();
+        for (old, new) in iter::zip(all(self), all(&grown)) {
+            new.f_narrow(0, 0, old.size()[0])?.f_copy_(&old)?;
+        }
+        (self.engine, self.parts) = (grown.engine, grown.parts);
+        Ok(())
     }
 
     fn next_step(&self) -> Result<torch::Tensor> {

@@ -1,15 +1,15 @@
 //! Launches `csrc/embedding/batch/join.cu`.
 
-use super::Join;
+use super::{Join, Joined};
 use crate::common::divisor::Divisor;
 use crate::cuda::{self, Indices, MutableIndices};
+use crate::embedding::batch::IdRule;
 use crate::error::Result;
 use crate::list;
-use crate::torch::Tensor;
 
 cuda::declarations!("embedding/batch/join.cu");
 
-pub(super) fn join(gpu: i32, join: &Join, ids: &mut Tensor, offsets: &mut Tensor) -> Result<()> {
+pub(super) fn join(gpu: i32, join: &Join, (ids, offsets, are_unsound): &mut Joined) -> Result<()> {
     let features = list::of(join.features.iter().map(|feature| JoinedFeature {
         ids: Indices::of(&feature.ids),
         offsets: Indices::optional(feature.offsets),
@@ -28,6 +28,8 @@ pub(super) fn join(gpu: i32, join: &Join, ids: &mut Tensor, offsets: &mut Tensor
         flag: join.flag.as_target(),
         padding: join.padding.unwrap_or_default(),
         has_padding: join.padding.is_some(),
+        rules: join.rules.on_device(),
+        are_unsound: cuda::optional_output(are_unsound.as_mut()),
     };
     // SAFETY: all are on `gpu`, the outputs have room for every feature, and the kernels check the
     // offsets.

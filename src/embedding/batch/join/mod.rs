@@ -6,7 +6,7 @@ mod cuda;
 use std::borrow::Cow;
 use std::iter;
 
-use super::PADDING;
+use super::{IdRule, IdRules, PADDING};
 use crate::common::check::{self, Item};
 use crate::error::{Result, ensure};
 use crate::list;
@@ -14,7 +14,7 @@ use crate::torch::{DType, Device, InPlace, MaybeCopied, Op, Tensor, op, parallel
 
 pub const JOIN: Op = op!(
     "_embedding_forward__join(Tensor[] ids, Tensor?[] offsets, int[] bases, SymInt batch_size, \
-     int? padding, Tensor(a!) flag) -> (Tensor, Tensor)",
+     int? padding, Tensor(a!) flag, Tensor? id_rules) -> (Tensor, Tensor, Tensor?)",
     join,
 );
 
@@ -33,8 +33,12 @@ struct Join<'a> {
     features: Vec<Feature<'a>>,
     batch_size: usize,
     padding: Option<i64>,
+    rules: IdRules<'a>,
     flag: &'a InPlace,
 }
+
+/// The ids and the offsets. With rules, it also tells which features' ids must be dropped.
+type Joined = (Tensor, Tensor, Option<Tensor>);
 
 /// Each feature's offsets begin at its base. Unsound ones set `flag` to their feature plus 1.
 fn join(
@@ -44,7 +48,8 @@ fn join(
     batch_size: i64,
     padding: Option<i64>,
     flag: &InPlace,
-) -> Result<(Tensor, Tensor)> {
+    id_rules: Option<&Tensor>,
+) -> Result<Joined> {
     let (device, batch_size) = (flag.device(), check::below("batch_size", batch_size, 1 << 32)?);
     check::counter("flag", flag, device)?;
     check::same_length(("ids", ids.len()), ("offsets", offsets.len()))?;
@@ -58,14 +63,20 @@ fn join(
 
     let are_narrow = ids.iter().all(|each| each.dtype() == DType::I32);
     let dtype = if are_narrow { DType::I32 } else { DType::I64 };
-    let mut ids = Tensor::empty(&[num_ids], dtype, device)?;
-    let mut offsets = Tensor::empty(&[features.len() * batch_size + 1], DType::I64, device)?;
-    let join = Join { features, batch_size, padding, flag };
+    let rules = IdRules::new(id_rules, features.len(), device)?;
+    // Without samples, no thread of a GPU has a feature.
+    let allocate = if batch_size == 0 { Tensor::zeros } else { Tensor::empty };
+    let mut joined = (
+        Tensor::empty(&[num_ids], dtype, device)?,
+        Tensor::empty(&[features.len() * batch_size + 1], DType::I64, device)?,
+        id_rules.map(|_| allocate(&[features.len()], DType::Bool, device)).transpose()?,
+    );
+    let join = Join { features, batch_size, padding, rules, flag };
     match device {
-        Device::Cpu => join.on_cpu(&mut ids, offsets.elements_mut())?,
-        Device::Cuda(gpu) => cuda::join(gpu, &join, &mut ids, &mut offsets)?,
+        Device::Cpu => join.on_cpu(&mut joined)?,
+        Device::Cuda(gpu) => cuda::join(gpu, &join, &mut joined)?,
     }
-    Ok((ids, offsets))
+    Ok(joined)
 }
 
 impl<'a> Feature<'a> {
@@ -101,13 +112,19 @@ impl<'a> Feature<'a> {
 
 impl Join<'_> {
     #[allow(unsafe_code)]
-    fn on_cpu(&self, ids: &mut Tensor, offsets: &mut [i64]) -> Result<()> {
+    fn on_cpu(&self, (ids, offsets, are_unsound): &mut Joined) -> Result<()> {
+        let offsets = offsets.elements_mut::<i64>();
         let mut joined = list::with_capacity(ids.numel())?;
         let mut first_unsound = None;
         for (number, feature) in self.features.iter().enumerate() {
             let starts = &mut offsets[number * self.batch_size..][..self.batch_size];
-            if !self.append(feature, &mut joined, starts)? {
+            let rule = self.rules.of(number, self.padding);
+            let is_unsound = !self.append(feature, rule, &mut joined, starts)?;
+            if is_unsound {
                 first_unsound.get_or_insert(number);
+            }
+            if let Some(flags) = are_unsound {
+                flags.bytes_mut()[number] = (is_unsound && !feature.ids.is_empty()).into();
             }
         }
         offsets[offsets.len() - 1] = joined.len() as i64;
@@ -120,7 +137,13 @@ impl Join<'_> {
     }
 
     /// Returns whether the feature's offsets are sound.
-    fn append(&self, feature: &Feature, joined: &mut Vec<i64>, starts: &mut [i64]) -> Result<bool> {
+    fn append(
+        &self,
+        feature: &Feature,
+        rule: IdRule,
+        joined: &mut Vec<i64>,
+        starts: &mut [i64],
+    ) -> Result<bool> {
         let (ids, stated) =
             (feature.ids.indices()?, feature.offsets.map(Tensor::indices).transpose()?);
         let start_of = |sample: usize| match stated.as_ref().map(|all: &Cow<[i64]>| all.get(sample))
@@ -134,18 +157,22 @@ impl Join<'_> {
             *start = (feature.first_id + own) as i64;
         }
 
-        let (end, is_padding) = (start_of(self.batch_size), |id: i64| Some(id) == self.padding);
+        let (end, is_padding) = (start_of(self.batch_size), |id: i64| rule.is_padding(id));
         let is_sound = start_of(0) == 0
             && (0..=self.batch_size).map(start_of).is_sorted()
             && end <= ids.len()
             && ids.get(end).is_none_or(|&id| is_padding(id));
         let (in_bags, rest) = ids.split_at(if is_sound { end } else { 0 });
-        joined.extend(in_bags.iter().map(|&id| match id {
-            _ if is_padding(id) => PADDING,
-            PADDING => cuda::BAD_ID,
-            _ => id,
-        }));
-        joined.extend(iter::repeat_n(PADDING, rest.len()));
+        if rule.is_raw() {
+            joined.extend_from_slice(&ids);
+        } else {
+            joined.extend(in_bags.iter().map(|&id| match id {
+                _ if is_padding(id) => PADDING,
+                PADDING => cuda::BAD_ID,
+                _ => id,
+            }));
+            joined.extend(iter::repeat_n(PADDING, rest.len()));
+        }
         Ok(is_sound && rest.iter().all(|&id| is_padding(id)))
     }
 }

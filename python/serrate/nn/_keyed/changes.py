@@ -1,0 +1,61 @@
+"""Takes the changes of one keyed table, and brings a copy of it up to date with them."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from serrate.nn import _ops
+from serrate.nn._keyed.checkpoints import copy_to_save
+from serrate.nn._keyed.rows import arguments_of
+from serrate.nn._keyed.saving import check_rows
+from serrate.nn._keyed.table import KeyedWeight
+
+
+def changes_of(table: KeyedWeight, since: int) -> dict[str, Tensor]:
+    """Without the entry `evicted`, they are the whole table."""
+    table.index.raise_first()
+    table.note_other_writes()
+    table.clock.last_copied = table.clock.num_ticks
+    ids, last_steps, _ = table.entries()
+    if (evicted := table.history.evicted_since(since, int(table.step))) is None:
+        return {"ids": ids, "weight": copy_to_save(table.weight[: len(ids)])}
+    (rows,) = (last_steps >= since).nonzero(as_tuple=True)
+    return {"ids": ids[rows], "weight": table.weight.detach()[rows], "evicted": evicted.to(ids)}
+
+
+def prepare(table: KeyedWeight, changes: Mapping[str, Tensor]) -> None:
+    """Checks the changes and makes room for them. The table keeps its values."""
+    check_rows(changes["ids"], {"weight": (changes["weight"], [table.table.dim])})
+    ids = changes["ids"].to(table.weight.device, torch.int64)
+    count = len(ids)
+    if "evicted" in changes:
+        gone = table.find(_gone(changes, ids).unique()) >= 0
+        count = table.index.num_rows() + int((table.find(ids) < 0).sum()) - int(gone.sum())
+    if count > table.limit:
+        raise ValueError(f"ids must be at most max_rows, {table.limit}, got {count}")
+    table.make_room(count, 0)
+
+
+@torch.no_grad()
+def apply(table: KeyedWeight, changes: Mapping[str, Tensor], last_step: int) -> None:
+    """The rows get the stamp of that step."""
+    ids, index = changes["ids"].to(table.weight.device, torch.int64), table.index
+    if "evicted" not in changes or len(changes["evicted"]) > 0 or index.num_candidates() > 0:
+        entries = table.entries()
+        is_kept = (
+            ~torch.isin(entries.ids, _gone(changes, ids))
+            if "evicted" in changes
+            else torch.isin(entries.ids, ids)
+        )
+        table.keep(entries._replace(candidates=entries.candidates[:0]), is_kept)
+    arguments = arguments_of([table], [len(ids)], [1])
+    offsets, rules, step = map(ids.new_tensor, ([0, len(ids)], [[0, 0, 0]], [last_step]))
+    rows = _ops.keyed_rows(arguments, ids, offsets, rules, None, step)
+    table.weight[rows] = changes["weight"].to(table.weight)
+
+
+def _gone(changes: Mapping[str, Tensor], ids: Tensor) -> Tensor:
+    """Returns the evicted ids that have not come back."""
+    evicted = changes["evicted"].to(ids)
+    return evicted[~torch.isin(evicted, ids)]
