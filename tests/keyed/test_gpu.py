@@ -61,9 +61,10 @@ def test_a_host_that_is_far_ahead_waits_rather_than_grow_without_end(monkeypatch
 
 def test_the_launches_do_not_grow_with_the_tables():
     def launches(count):
-        tables = EmbeddingTables({f"t{n}": KeyedTable(8, 64) for n in range(count)}, device="cuda")
+        specs = {f"t{n}": KeyedTable(8, 1280 // count) for n in range(count)}
+        tables = EmbeddingTables(specs, device="cuda")
         optimizer = optim.Adagrad(tables.parameters())
-        batch = {f"t{n}": torch.arange(64).cuda() for n in range(count)}
+        batch = dict.fromkeys(specs, torch.arange(1280 // count).cuda())
         for _ in range(2):
             with torch.profiler.profile() as profile:
                 plain_step(lambda it: tables(it).pooled.sum(), optimizer, batch)

@@ -13,7 +13,9 @@ def run(size, device, folder, *probes):
 
 
 def test_two_ranks_train_and_their_checkpoint_loads_into_one_and_three(device, tmp_path):
-    probes = "trains_as_one_rank", "managed_collisions_train"
-    run(2, device, tmp_path, *probes, "ddp_refuses_unless_frozen", "saves")
-    run(1, device, tmp_path, *probes, "loads")
+    # With two ranks, TorchRec's managed collisions need two GPUs.
+    hashing = ["managed_collisions_train"]
+    probes = "trains_as_one_rank", "ddp_refuses_unless_frozen", "saves"
+    run(2, device, tmp_path, *probes, *hashing * (device == "cpu"))
+    run(1, device, tmp_path, "trains_as_one_rank", "loads", *hashing)
     run(3, device, tmp_path, "loads")

@@ -4,6 +4,7 @@
 // half of the slots empty. Whatever they hold, a search ends.
 #pragma once
 
+#include "common/access.cuh"
 #include "common/hash.cuh"
 
 namespace serrate::embedding {
@@ -24,25 +25,21 @@ struct KeyIndex {  // [rust]
 
   static constexpr uint32_t kNowhere = UINT32_MAX;
 
-  // Where a search stands, and what it has read there.
-  struct Probe {
+  struct Found {
     uint32_t number;
     Slot slot;
   };
 
-  // Beginning is a step of its own so that a thread can have several searches in flight.
-  __device__ Probe begin(int64_t id) const { return at(scale_to(mix(id), size)); }
-
-  // The probe of an absent id ends nowhere, with an empty slot. Nobody may insert meanwhile.
-  __device__ Probe finish(int64_t id, Probe probe) const {
-    for (uint32_t left = size; left > 0 && probe.slot.row != kEmpty; --left) {
-      if (probe.slot.id == id) return probe;
-      probe = at(next_slot(probe.number, size));
+  // An absent id is found nowhere, in an empty slot. Nobody may insert meanwhile.
+  __device__ Found find(int64_t id) const {
+    uint32_t number = scale_to(mix(id), size);
+    for (uint32_t left = size; left > 0; --left, number = next_slot(number, size)) {
+      const Slot slot = bit_cast<Slot>(__ldca(reinterpret_cast<const uint4*>(slots + number)));
+      if (slot.row == kEmpty) break;
+      if (slot.id == id) return {number, slot};
     }
     return {kNowhere, {id, kEmpty, 0}};
   }
-
-  __device__ Probe find(int64_t id) const { return finish(id, begin(id)); }
 
   // The id must be absent, and no other thread may bring it.
   __device__ void insert(Slot entry) const {
@@ -55,9 +52,6 @@ struct KeyIndex {  // [rust]
       }
     }
   }
-
- private:
-  __device__ Probe at(uint32_t number) const { return {number, slots[number]}; }
 };
 
 }  // namespace serrate::embedding

@@ -13,16 +13,9 @@
 
 namespace serrate::embedding {
 
-// The shapes of those two kernels.
+// A search has a thread for each id. Several ids in flight take more registers, and are slower.
 constexpr int kSearchThreads = 256;
-constexpr int kIdsPerSearcher = 4;
-constexpr int kSearchTile = kSearchThreads * kIdsPerSearcher;
 constexpr int kStageThreads = 1024;
-
-// The position of a thread's `i`th id in a search.
-__device__ inline uint32_t searched_position(int i) {
-  return blockIdx.x * kSearchTile + i * kSearchThreads + threadIdx.x;
-}
 
 // Its bits order misses by their position.
 struct alignas(8) Miss {  // [rust]
@@ -65,54 +58,69 @@ struct Misses {     // [rust: Default]
   Miss* list;       // They are in any order.
   uint32_t* votes;  // Each miss notes its ballot here.
   Ballot* ballots;
+  uint32_t num_ids;
   uint32_t num_multiprocessors;
 
   // A multiprocessor holds one such block, whatever its registers.
-  Grid grid_for(int64_t num_ids) const {
+  Grid grid() const {
     const int64_t most = std::min<int64_t>(num_multiprocessors, kStageThreads);
     return {std::clamp<int64_t>(ceil_div(num_ids, kStageThreads), 1, most), kStageThreads};
   }
 
-  // Lists the ids that have a bit in `missed`. The whole block of a search calls this.
-  template <class NoteOf>
-  __device__ void add(uint32_t missed, NoteOf note_of) const {
-    __shared__ uint32_t in_block, start;
-    if (threadIdx.x == 0) in_block = 0;
-    if (!__syncthreads_or(missed)) return;
-    uint32_t own = missed ? atomicAdd(&in_block, __popc(missed)) : 0;
+  // Lists this thread's id if it was missed. The whole block of a search calls this.
+  __device__ void add(bool is_missed, Miss miss) const {
+    __shared__ uint32_t next;
+    const uint32_t in_block = __syncthreads_count(is_missed);
+    if (in_block == 0) return;
+    if (threadIdx.x == 0) next = atomicAdd(count, in_block);
     __syncthreads();
-    if (threadIdx.x == 0) start = atomicAdd(count, in_block);
-    __syncthreads();
-#pragma unroll
-    for (int i = 0; i < kIdsPerSearcher; ++i) {
-      if (missed >> i & 1) list[start + own++] = {note_of(i), searched_position(i)};
-    }
+    if (is_missed) list[atomicAdd(&next, 1)] = miss;
+  }
+
+  // The size of a hash table with an entry for each miss. Its longest chain holds a stage up, so it
+  // is as empty as there is room for.
+  __device__ uint32_t table_size() const {
+    return 2 * min(uint64_t{num_ids}, uint64_t{2} * *count);
   }
 
   // This is a stage before the election.
   __device__ void clear_ballots() const {
-    for_each_in_grid(2 * *count, [&](uint32_t i) { ballots[i] = {Miss::kNone, 0, 0}; });
+    for_each_in_grid(table_size(), [&](uint32_t i) { ballots[i] = {Miss::kNone, 0, 0}; });
   }
 
   // Casts the vote of miss number `i`. `is_copy(other)` tells whether another miss has its id.
   template <class IsCopy>
   __device__ Ballot& vote(uint32_t i, uint64_t hash, IsCopy is_copy) const {
-    const uint32_t size = 2 * *count;
     const unsigned long long own = list[i].bits();
-    for (uint32_t number = scale_to(hash, size);; number = next_slot(number, size)) {
-      auto* first = reinterpret_cast<unsigned long long*>(&ballots[number].first);
-      // A popular id's later copies only read.
-      unsigned long long seen = __ldcg(first);
-      if (seen == Miss::kNone) seen = atomicCAS(first, Miss::kNone, own);
-      if (seen != Miss::kNone && !is_copy(Miss::of(seen))) continue;
-      if (seen != Miss::kNone && own < seen) atomicMin(first, own);
-      return ballots[votes[i] = number];
-    }
+    // One lane of a warp's copies goes first, so that the others find their ballot open.
+    const unsigned peers = __match_any_sync(__activemask(), hash);
+    const bool leads = threadIdx.x % kWarpSize == __ffs(peers) - 1;
+    uint32_t number = leads ? cast(own, hash, is_copy) : 0;
+    __syncwarp(peers);
+    if (!leads) number = cast(own, hash, is_copy);
+    return ballots[votes[i] = number];
   }
 
   // These two serve the stages after the election.
   __device__ Ballot& ballot_of(uint32_t i) const { return ballots[votes[i]]; }
   __device__ bool has_won(uint32_t i) const { return ballot_of(i).first == list[i].bits(); }
+
+ private:
+  // Returns the number of the ballot.
+  template <class IsCopy>
+  __device__ uint32_t cast(unsigned long long own, uint64_t hash, IsCopy is_copy) const {
+    const uint32_t size = table_size();
+    for (uint32_t number = scale_to(hash, size);; number = next_slot(number, size)) {
+      auto* first = reinterpret_cast<unsigned long long*>(&ballots[number].first);
+      // A popular id's later copies only read.
+      unsigned long long seen = __ldcg(first);
+      if (seen == Miss::kNone) seen = atomicCAS(first, Miss::kNone, own);
+      if (seen == Miss::kNone) return number;
+      if (!is_copy(Miss::of(seen))) continue;
+      if (own < seen) atomicMin(first, own);
+      return number;
+    }
+  }
 };
 
 }  // namespace serrate::embedding

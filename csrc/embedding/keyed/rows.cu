@@ -1,6 +1,6 @@
 // Turns a batch's raw ids into rows of their keyed tables, and gives new ids the next rows.
 //
-// The search has a thread for every four ids, and no atomic. What it misses goes through these
+// The search has a thread for each id, and no atomic. What it misses goes through these
 // stages, as `misses.cuh` describes:
 //   elect   finds the first copy of each id, and counts the copies if the table asks for several.
 //   admit   marks the positions of those that have been seen often enough.
@@ -49,75 +49,54 @@ struct KeyedRowsArgs {  // [rust: Default]
 
 namespace {
 
-// Returns the table in which to search for a feature's ids, or null if they have no rows.
-__device__ const KeyedTable* table_to_search(const KeyedRowsArgs& args, uint32_t feature) {
-  const uint64_t number = args.rules[feature].keyed_table;
-  if (number >= args.num_tables || (args.are_unsound && args.are_unsound[feature])) return nullptr;
-  if (!args.tables[number].has_moved()) return &args.tables[number];
-  args.tables[number].report->has_moved = 1;
-  return nullptr;
+// Returns whether the id was missed, and may be admitted.
+__device__ bool search(const KeyedRowsArgs& args, uint32_t position, int64_t id, uint32_t feature) {
+  const IdRule rule = args.rules[feature];
+  const bool is_dropped = rule.is_padding(id) || (args.are_unsound && args.are_unsound[feature]);
+  if (is_dropped || uint64_t(rule.keyed_table) >= args.num_tables) {
+    args.rows.set(position, rule.is_raw() ? kNoRow : id);
+    return false;
+  }
+  const KeyedTable& table = args.tables[rule.keyed_table];
+  if (table.has_moved()) {
+    args.rows.set(position, kNoRow), table.report->has_moved = 1;
+    return false;
+  }
+  const KeyIndex index = table.index;
+  const uint32_t capacity = table.capacity, step = args.step ? __ldg(args.step) : 0;
+  const bool admits = table.min_count > 0;
+
+  const auto [number, slot] = index.find(id);
+  const bool has_row = uint32_t(slot.row) < capacity;
+  args.rows.set(position, has_row ? slot.row : kNoRow);
+  // The L1 cache may still have a stamp that another block has renewed.
+  uint32_t* stamp = &index.slots[number].stamp;
+  if (has_row && args.step && slot.stamp != step && __ldcg(stamp) != step) *stamp = step;
+  return slot.row < 0 && admits;
 }
 
-// Searches for those of a thread's ids that have a bit in `own`, and returns the missed ones' bits.
-__device__ uint32_t search(const KeyedRowsArgs& args, uint32_t feature, uint32_t own,
-                           const int64_t (&ids)[kIdsPerSearcher]) {
-  const IdRule rule = args.rules[feature];
-  const KeyedTable* table = table_to_search(args, feature);
-  const KeyIndex index = table ? table->index : KeyIndex{};
-  const uint32_t step = args.step ? *args.step : 0;
-  const auto is_sought = [&](int i) { return own >> i & 1 && table && !rule.is_padding(ids[i]); };
-
-  KeyIndex::Probe probes[kIdsPerSearcher];
-#pragma unroll
-  for (int i = 0; i < kIdsPerSearcher; ++i) {
-    if (is_sought(i)) probes[i] = index.begin(ids[i]);
-  }
-  uint32_t missed = 0;
-#pragma unroll
-  for (int i = 0; i < kIdsPerSearcher; ++i) {
-    int64_t row = rule.is_raw() ? kPadding : ids[i];
-    if (is_sought(i)) {
-      const auto [number, slot] = index.finish(ids[i], probes[i]);
-      if (slot.row >= 0 && slot.row < table->capacity) {
-        row = slot.row;
-        if (args.step && slot.stamp != step) index.slots[number].stamp = step;
-      }
-      missed |= (slot.row < 0 && table->min_count > 0) << i;
-    }
-    if (own >> i & 1) args.rows.set(searched_position(i), row);
-  }
-  return missed;
+// The grid goes over the batch in many sweeps. If it took each table's ids at once, all copies of a
+// popular one would see its old stamp and store the new, which takes twice as long on an H200.
+__device__ uint32_t tile_of_block() {
+  constexpr uint32_t kSweeps = 16;
+  const uint32_t block = blockIdx.x, in_sweep = gridDim.x / kSweeps;
+  return block < in_sweep * kSweeps ? block % in_sweep * kSweeps + block / in_sweep : block;
 }
 
 __global__ __launch_bounds__(kSearchThreads) void search_kernel(
     const __grid_constant__ KeyedRowsArgs args) {
-  const uint32_t first = blockIdx.x * kSearchTile;
-  const uint32_t last = min(first + kSearchTile, uint32_t(args.ids.size)) - 1;
-  int64_t ids[kIdsPerSearcher];
-#pragma unroll
-  for (int i = 0; i < kIdsPerSearcher; ++i) ids[i] = args.ids[min(searched_position(i), last)];
-
+  const uint32_t position = tile_of_block() * kSearchThreads + threadIdx.x,
+                 last = args.ids.size - 1;
+  const int64_t id = args.ids[min(position, last)];
   // Whatever the starts hold, such searches never give a later id an earlier feature.
-  const SegmentRange all = {0, args.starts.size - 1};
-  const SegmentRange in_tile = {all.find(first, args.starts), all.find(last, args.starts)};
-  uint32_t features[kIdsPerSearcher], left = 0, missed = 0;
-#pragma unroll
-  for (int i = 0; i < kIdsPerSearcher; ++i) {
-    features[i] = in_tile.find(searched_position(i), args.starts);
-    left |= (searched_position(i) <= last) << i;
-  }
-  // Nearly always, a thread's ids have one feature.
-  while (left) {
-    uint32_t feature = UINT32_MAX, own = 0;
-#pragma unroll
-    for (int i = 0; i < kIdsPerSearcher; ++i) {
-      if (left >> i & 1 && own == 0) feature = features[i];
-      own |= left & (features[i] == feature) << i;
-    }
-    missed |= search(args, feature, own, ids);
-    left ^= own;
-  }
-  if (args.misses.count) args.misses.add(missed, [&](int i) { return features[i]; });
+  const auto feature_at = [&](uint32_t position) {
+    return max(find_as_warp(position, args.starts), int64_t{0});
+  };
+  const uint32_t first = position & -kWarpSize;
+  const uint32_t feature = SegmentRange{feature_at(first), feature_at(first + kWarpSize - 1)}.find(
+      position, args.starts);
+  const bool is_missed = position <= last && search(args, position, id, feature);
+  if (args.misses.count) args.misses.add(is_missed, {feature, position});
 }
 
 __device__ void elect(const KeyedRowsArgs& args, uint32_t i) {
@@ -245,22 +224,21 @@ __device__ void enter(const KeyedRowsArgs& args, const KeyedTable& table, const 
 
 // The whole warp calls this, with a miss for each lane.
 __device__ void create(const KeyedRowsArgs& args, const Ranks& ranks, uint32_t i, bool exists) {
-  int64_t id = 0, row = kNoRow;
-  uint32_t number = 0;
-  const bool has_won = exists && args.misses.has_won(i);
+  NewRow own = {};
   if (exists) {
     const Miss miss = args.misses.list[i];
-    const Ballot& ballot = args.misses.ballot_of(i);
-    id = args.ids[miss.position], row = ranks.row_of(Miss::of(ballot.first));
-    number = args.rules[miss.note].keyed_table;
+    const Ballot ballot = args.misses.ballot_of(i);
+    const int64_t id = args.ids[miss.position], row = ranks.row_of(Miss::of(ballot.first));
     args.rows.set(miss.position, row);
-    if (has_won) enter(args, args.tables[number], ballot, id, row);
+    if (ballot.first == miss.bits()) {
+      if (row != kNoRow) own = args.table_of(miss).new_row(row, id);
+      enter(args, args.table_of(miss), ballot, id, row);
+    }
   }
-  for (uint32_t left = __ballot_sync(kWholeWarp, has_won && row != kNoRow); left;
-       left &= left - 1) {
-    const auto from_owner = [&](auto own) { return __shfl_sync(kWholeWarp, own, __ffs(left) - 1); };
-    args.tables[from_owner(number)].initialise(from_owner(uint32_t(row)), from_owner(id),
-                                               threadIdx.x % kWarpSize, kWarpSize);
+  const auto warp =
+      cooperative_groups::tiled_partition<kWarpSize>(cooperative_groups::this_thread_block());
+  for (uint32_t left = warp.ballot(own.data != nullptr); left; left &= left - 1) {
+    warp.shfl(own, __ffs(left) - 1).initialise();
   }
 }
 
@@ -300,10 +278,10 @@ __global__ __launch_bounds__(kStageThreads) void admission_kernel(
 }  // namespace
 
 extern "C" cudaError_t serrate_keyed_rows(const KeyedRowsArgs& args, cudaStream_t stream) {
-  const Grid tiles = {ceil_div(args.ids.size, kSearchTile), kSearchThreads};
-  const cudaError_t status = launch(search_kernel, tiles, stream, args);
+  const Grid ids = Grid::of_threads(args.ids.size, kSearchThreads);
+  const cudaError_t status = launch(search_kernel, ids, stream, args);
   if (status || !args.misses.count) return status;
-  return launch_cooperative(admission_kernel, args.misses.grid_for(args.ids.size), stream, args);
+  return launch_cooperative(admission_kernel, args.misses.grid(), stream, args);
 }
 
 }  // namespace serrate::embedding

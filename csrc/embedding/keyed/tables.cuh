@@ -1,6 +1,7 @@
 // A keyed table is an index, and an ordinary table whose first rows are in use.
 #pragma once
 
+#include "common/launch.cuh"
 #include "embedding/keyed/index.cuh"
 #include "embedding/tables/format.cuh"
 
@@ -25,6 +26,25 @@ struct Report {            // [rust: Pod]
   int64_t has_moved;       // [rust: i64] A graph from before the table moved has been replayed.
 };
 
+// A row that is due its first values, which depend on the table's seed and the id alone.
+struct NewRow {
+  uint8_t* data;
+  uint64_t seed;
+  float range;
+  uint16_t dim;
+  Format format;
+
+  // The whole warp calls this, for one row.
+  __device__ void initialise() const {
+    with_float(format, [&](auto scalar) {
+      for (uint32_t column = threadIdx.x % kWarpSize; column < dim; column += kWarpSize) {
+        const int32_t odd = int64_t(mix(seed + (column + 1) * 0x9e3779b97f4a7c15)) >> 39 | 1;
+        reinterpret_cast<decltype(scalar)*>(data)[column] = odd * 0x1p-24f * range;
+      }
+    });
+  }
+};
+
 struct KeyedTable {  // [rust]
   KeyIndex index;
   Counters* counters;
@@ -43,16 +63,9 @@ struct KeyedTable {  // [rust]
   // report.
   __device__ bool has_moved() const { return counters->index_size != index.size; }
 
-  // The whole warp fills a new row, with values that depend on the seed and the id alone.
-  __device__ void initialise(uint32_t row, int64_t id, uint32_t lane, uint32_t num_lanes) const {
-    const uint64_t of_row = mix(mix(id) + counters->seed);
-    with_float(format, [&](auto scalar) {
-      auto* values = reinterpret_cast<decltype(scalar)*>(weights) + uint64_t{row} * dim;
-      for (uint32_t column = lane; column < dim; column += num_lanes) {
-        const int32_t odd = int64_t(mix(of_row + (column + 1) * 0x9e3779b97f4a7c15)) >> 39 | 1;
-        values[column] = odd * 0x1p-24f * init_range;
-      }
-    });
+  __device__ NewRow new_row(uint32_t row, int64_t id) const {
+    return {weights + row * row_bytes_of(format, dim), mix(mix(id) + counters->seed), init_range,
+            uint16_t(dim), format};
   }
 };
 

@@ -1,6 +1,6 @@
 // FBGEMM's zero-collision hashing, in which an id's row is its slot in `identities`.
 //
-// The search has a thread for every four ids. What it misses goes through these stages, as
+// The search has a thread for each id. What it misses goes through these stages, as
 // `misses.cuh` describes:
 //   elect    finds the first copy of each id that is admitted.
 //   contend  lets each of those claim the slot that it likes best. An earlier position displaces a
@@ -110,18 +110,14 @@ struct Window {
     return slot - offset - home + (slot - offset < home ? size : 0);
   }
 
-  // Takes the identity in the first slot. A search that may insert ends at an empty one.
-  __device__ int64_t find(const ZchArgs& args, int64_t seen) const {
-    for (uint32_t probe = 0; probe < length;) {
+  // A search that may insert ends at an empty slot.
+  __device__ int64_t find(const ZchArgs& args) const {
+    for (uint32_t probe = 0; probe < length; ++probe) {
+      const int64_t seen = args.identities[slot_at(probe)];
       if (seen == identity) return slot_at(probe);
-      if ((seen == kVacant && args.misses.count) || ++probe == length) break;
-      seen = args.identities[slot_at(probe)];
+      if (seen == kVacant && args.misses.count) break;
     }
     return kNoSlot;
-  }
-
-  __device__ int64_t first_identity(const ZchArgs& args) const {
-    return length > 0 ? args.identities[slot_at(0)] : kVacant;
   }
 
   __device__ int64_t shared_slot(const ZchArgs& args) const {
@@ -149,40 +145,23 @@ __device__ bool use(const ZchArgs& args, uint32_t slot, uint32_t position) {
 }
 
 // What the search notes of a miss. One that *holds* has found its slot, and must not lose it.
-enum Note : uint32_t { kContends, kIsNotAdmitted, kHolds };
+enum Note : uint32_t { kContends, kIsNotAdmitted, kHolds, kIsNoMiss };
+
+__device__ Note search(const ZchArgs& args, uint32_t position) {
+  const Window window = Window::of(args, position);
+  const int64_t slot = window.find(args);
+  args.slots[position] = slot == kNoSlot && args.has_fallback ? window.shared_slot(args) : slot;
+  if (!args.misses.count) return kIsNoMiss;
+  if (slot != kNoSlot)
+    return use(args, slot, position) && window.identity != kVacant ? kHolds : kIsNoMiss;
+  const bool opts_out = args.opt_in_rands.data && args.opt_in_rands[position] >= args.opt_in_prob;
+  return opts_out ? kIsNotAdmitted : kContends;
+}
 
 __global__ __launch_bounds__(kSearchThreads) void search_kernel(
     const __grid_constant__ ZchArgs args) {
-  Window windows[kIdsPerSearcher];
-  int64_t firsts[kIdsPerSearcher];
-#pragma unroll
-  for (int i = 0; i < kIdsPerSearcher; ++i) {
-    windows[i] = Window::of(args, min(searched_position(i), uint32_t(args.ids.size) - 1));
-  }
-#pragma unroll
-  for (int i = 0; i < kIdsPerSearcher; ++i) firsts[i] = windows[i].first_identity(args);
-
-  uint32_t missed = 0, held = 0;
-#pragma unroll
-  for (int i = 0; i < kIdsPerSearcher; ++i) {
-    const uint32_t position = searched_position(i);
-    if (position >= args.ids.size) break;
-    int64_t slot = windows[i].find(args, firsts[i]);
-    if (slot == kNoSlot) {
-      missed |= 1 << i;
-      if (args.has_fallback) slot = windows[i].shared_slot(args);
-    } else if (args.misses.count) {
-      held |= (use(args, slot, position) && windows[i].identity != kVacant) << i;
-    }
-    args.slots[position] = slot;
-  }
-  if (!args.misses.count) return;
-  args.misses.add(missed | held, [&](int i) {
-    if (held >> i & 1) return kHolds;
-    const bool opts_out =
-        args.opt_in_rands.data && args.opt_in_rands[searched_position(i)] >= args.opt_in_prob;
-    return opts_out ? kIsNotAdmitted : kContends;
-  });
+  const Note note = thread_in_grid() < args.ids.size ? search(args, thread_in_grid()) : kIsNoMiss;
+  if (args.misses.count) args.misses.add(note != kIsNoMiss, {note, uint32_t(thread_in_grid())});
 }
 
 __device__ void elect(const ZchArgs& args, uint32_t i) {
@@ -271,7 +250,7 @@ __device__ void install(const ZchArgs& args, uint32_t slot, uint32_t position) {
 
 __device__ void settle(const ZchArgs& args, Miss miss) {
   const Window window = Window::of(args, miss.position);
-  if (const int64_t slot = window.find(args, window.first_identity(args)); slot != kNoSlot) {
+  if (const int64_t slot = window.find(args); slot != kNoSlot) {
     use(args, args.slots[miss.position] = slot, miss.position);
   } else if (miss.note == kContends) {
     add_together(&args.counts->num_collisions, 1u);
@@ -287,7 +266,7 @@ __global__ __launch_bounds__(kStageThreads) void insertion_kernel(
   const Misses& misses = args.misses;
   const uint32_t num_misses = *misses.count;
   if (num_misses == 0) return;
-  const Claims claims = {reinterpret_cast<unsigned long long*>(args.claims), 2 * num_misses};
+  const Claims claims = {reinterpret_cast<unsigned long long*>(args.claims), misses.table_size()};
 
   misses.clear_ballots();
   for_each_in_grid(claims.size, [&](uint32_t i) { claims.entries[i] = ~0ull; });
@@ -323,10 +302,10 @@ __global__ void murmur_kernel(const MurmurArgs args) {
 }  // namespace
 
 extern "C" cudaError_t serrate_zch(const ZchArgs& args, cudaStream_t stream) {
-  const Grid tiles = {ceil_div(args.ids.size, kSearchTile), kSearchThreads};
-  const cudaError_t status = launch(search_kernel, tiles, stream, args);
+  const Grid ids = Grid::of_threads(args.ids.size, kSearchThreads);
+  const cudaError_t status = launch(search_kernel, ids, stream, args);
   if (status || !args.misses.count) return status;
-  return launch_cooperative(insertion_kernel, args.misses.grid_for(args.ids.size), stream, args);
+  return launch_cooperative(insertion_kernel, args.misses.grid(), stream, args);
 }
 
 extern "C" cudaError_t serrate_murmur_hash3(const MurmurArgs& args, cudaStream_t stream) {

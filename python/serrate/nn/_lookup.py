@@ -219,19 +219,19 @@ class Call:
 
     def _check_keyed(self, routes: list[Route]) -> None:
         for number, table in self.lookup.keyed.items():
-            name = table.index.name
             if table.clock.num_moves != self._num_moves:
                 raise RuntimeError(
-                    f"the module of the table {name!r} has evicted or loaded rows since the "
-                    "forward pass. Do that after backward() and step()"
+                    f"the module of the table {table.index.name!r} has evicted or loaded rows "
+                    "since the forward pass. Do that after backward() and step()"
                 )
             if routes[number] == Route.DENSE and table.capacity != self.shapes[number][0]:
                 raise RuntimeError(
-                    f"the table {name!r} has grown since the forward pass, but a hook or "
-                    "torch.autograd.grad needs its gradient in the old shape. Call reserve() first"
+                    f"the table {table.index.name!r} has grown since the forward pass, but a "
+                    "hook or torch.autograd.grad needs its gradient in the old shape. Call "
+                    "reserve() first"
                 )
             if routes[number] != Route.NOT_AT_ALL:
-                table.note_gradient(self._num_ticks)
+                table.history.note_gradient(self.weights[number], self._num_ticks)
 
     def sample_weight_gradients(self, gradient: Tensor, batch: Batch) -> Tensor:
         if self._versions != [*map(version_of, self.weights)]:

@@ -54,15 +54,15 @@ def loaded_state(
 def updating(trained: Iterable[tuple[Tensor, Tensor, dict[str, Any]]]) -> Iterator[None]:
     """Takes the tables of a step, with their gradients and their states."""
     known, tables = keyed_tables(), []
-    for weight, _, state in trained if known else ():
+    for weight, gradient, state in trained if known else ():
         if table := known.get(id(weight)):
-            table.note_other_writes()
+            table.history.note_other_writes(weight)
             state.pop(UNPLACED, None)
-            tables.append(table)
+            tables.append((table, weight, gradient))
     yield
-    for table in tables:
-        table.note_update()
+    for table, weight, gradient in tables:
+        table.history.note_update(weight, gradient)
         # The lookups of a replayed graph tell the host nothing.
-        table.clock.is_due |= table.is_captured and not is_captured_on(table.weight.device)
-    for clock in {table.clock for table in tables if table.clock.is_due}:
+        table.clock.is_due |= table.is_captured and not is_captured_on(weight.device)
+    for clock in {table.clock for table, *_ in tables if table.clock.is_due}:
         clock.tick()

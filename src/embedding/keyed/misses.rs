@@ -37,6 +37,7 @@ impl Scratch {
             list: self.take(num_ids),
             votes: self.take::<u32>(num_ids).cast(),
             ballots: self.take(2 * num_ids),
+            num_ids: num_ids as u32,
             num_multiprocessors: Facts::of(gpu).multiprocessors as u32,
         }
     }

@@ -113,7 +113,7 @@ impl Checked<'_> {
         unsafe { (self.raw.counters.write(counters), self.raw.report.write(report)) };
     }
 
-    /// Gives a row the values of `KeyedTable::initialise`. `buffer` has room for the widest row.
+    /// Gives a row the values of `NewRow::initialise`. `buffer` has room for the widest row.
     pub fn initialise(&self, row: usize, id: i64, buffer: &mut [f32]) {
         let KeyedTable { weights, capacity, dim, format, init_range, .. } = self.raw;
         let (values, row_bytes) = (&mut buffer[..dim as usize], format.row_bytes(dim as usize));

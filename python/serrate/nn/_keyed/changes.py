@@ -15,7 +15,7 @@ from serrate.nn._keyed.table import KeyedWeight
 def changes_of(table: KeyedWeight, since: int) -> dict[str, Tensor]:
     """Without the entry `evicted`, they are the whole table."""
     table.index.raise_first()
-    table.note_other_writes()
+    table.history.note_other_writes(table.weight)
     table.clock.last_copied = table.clock.num_ticks
     ids, last_steps, _ = table.entries()
     if (evicted := table.history.evicted_since(since, int(table.step))) is None:

@@ -135,7 +135,7 @@ def _rule(table: int, padding: int | None) -> list[int]:
 
 
 def _trains(table: KeyedWeight) -> bool:
-    if (trains := table.weight.requires_grad) and table.is_replicated:
+    if (trains := table._parameters["weight"].requires_grad) and table.is_replicated:  # type: ignore[union-attr]
         refuse_replication("DistributedDataParallel", table)
     return trains
 

@@ -2,8 +2,7 @@
 
 import pickle
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -11,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from serrate._native import embedding as native
-from serrate.embedding._modules.storage import version_of
 from serrate.nn import _ops
 from serrate.nn._gradient import KeptGradient, contents_of
 from serrate.nn._keyed import saving
@@ -28,10 +26,7 @@ _GROWTH = 1.5
 #: The history of evictions holds this many ids for each row of the table.
 _EVICTIONS_PER_ROW = 4
 #: A pickle leaves these out.
-_TRANSIENT = (
-    *("history", "ranks", "is_captured", "is_reserved", "is_replicated"),
-    *("_version", "_outline", "_oldest_lookup", "_has_unused_gradient"),
-)
+_TRANSIENT = "history", "ranks", "is_captured", "is_reserved", "is_replicated", "_outline"
 
 
 class KeyedWeight(nn.Module):
@@ -55,13 +50,11 @@ class KeyedWeight(nn.Module):
         self._start()
 
     def _start(self) -> None:
-        self.history, self._version, self.ranks = History(), version_of(self.weight), Ranks()
+        self.history, self.ranks = History(self.clock, self.weight), Ranks()
         #: A CUDA graph has this table's addresses, so only `reserve` may make it grow.
         self.is_captured = self.is_reserved = False
         #: DDP gives every rank a copy, so it cannot train.
         self.is_replicated = False
-        #: The clock's `num_ticks` at the oldest lookup in the gradient.
-        self._oldest_lookup, self._has_unused_gradient = 0, False
         self.note_outline()
         register_keyed(self)
 
@@ -225,13 +218,7 @@ class KeyedWeight(nn.Module):
     @torch.no_grad()
     def keep(self, entries: Entries, is_kept: Tensor) -> int:
         """Frees the other rows, and returns their number. The last rows fill the gaps."""
-        contents = contents_of(self.weight.grad)
-        if (
-            self._has_unused_gradient
-            and contents
-            and contents.kept
-            and not contents.kept.is_captured
-        ):
+        if self.history.has_unused_gradient(self.weight):
             raise RuntimeError(
                 f"the table {self._index.name!r} has a gradient that no step has used. Evict after "
                 "step() or zero_grad()"
@@ -239,14 +226,14 @@ class KeyedWeight(nn.Module):
         count, evicted = int(is_kept.sum()), entries.ids[~is_kept].cpu()
         gaps, last = (~is_kept[:count]).nonzero()[:, 0], is_kept[count:].nonzero()[:, 0] + count
         parts = [(self.weight, 0.0), *((it.tensor, it.initial) for it in states_of(self.weight))]
-        if self.weight.grad is not None and contents is None:
+        if self.weight.grad is not None and contents_of(self.weight.grad) is None:
             parts.append((self._dense_gradient(), 0))
         ids, last_steps = (each[:count].index_copy(0, gaps, each[last]) for each in entries[:2])
         slots = Entries(ids, last_steps, entries.candidates).as_slots()
         moves = [(gaps.to(part.device), part[last.to(part.device)]) for part, _ in parts]
 
         # Nothing is allocated from here on.
-        with self.own_writes():
+        with self.history.own_writes(self.weight):
             for (part, initial), (targets, rows) in zip(parts, moves, strict=True):
                 part.index_copy_(0, targets, rows)[count : len(is_kept)].fill_(initial)
         self.index.refill(slots, count)
@@ -258,35 +245,7 @@ class KeyedWeight(nn.Module):
     def note_move(self) -> None:
         """What was kept for the old rows must not reach the new ones."""
         self.clock.num_moves += 1
-        if (contents := contents_of(self.weight.grad)) and contents.kept:
-            if not contents.kept.is_captured:
-                contents.kept = None
-            self._has_unused_gradient = False
-
-    def note_gradient(self, num_ticks: int) -> None:
-        """A lookup from that time is about to add to the gradient."""
-        contents = contents_of(self.weight.grad)
-        is_first = contents is None or contents.kept is None
-        self._oldest_lookup = num_ticks if is_first else min(self._oldest_lookup, num_ticks)
-        self._has_unused_gradient = True
-
-    def note_update(self) -> None:
-        """An optimizer has used the gradient. Unless that is dense, its rows have stamps."""
-        contents, clock = contents_of(self.weight.grad), self.clock
-        is_replayed = bool(contents and contents.kept and contents.kept.is_captured)
-        is_late = clock.last_copied > self._oldest_lookup and not is_replayed
-        self.history.is_rewritten |= contents is None or is_late
-        self._version, self._has_unused_gradient = version_of(self.weight), False
-
-    def note_other_writes(self) -> None:
-        self.history.is_rewritten |= version_of(self.weight) != self._version
-        self._version = version_of(self.weight)
-
-    @contextmanager
-    def own_writes(self) -> Iterator[None]:
-        self.note_other_writes()
-        yield
-        self._version = version_of(self.weight)
+        self.history.drop_gradient(self.weight)
 
     def note_outline(self) -> None:
         """The compiler gets an empty table of the same kind, since this one changes its size."""
