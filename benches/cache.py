@@ -63,9 +63,11 @@ def gradient_for(bags: Batches, dim: int) -> Tensor:
 def hit_rate(module: Any, call: Callable[[], Tensor], num_batches: int) -> float:
     """The share of each batch's distinct rows that the cache holds."""
     module.gather_uvm_cache_stats = True
-    module.reset_uvm_cache_stats()
-    for _ in range(num_batches):
-        call()
+    # Turning the counts on empties serrate's cache, so the first round only fills that.
+    for _ in range(2):
+        module.reset_uvm_cache_stats()
+        for _ in range(num_batches):
+            call()
     _, _, num_distinct, num_misses, *_ = module.get_uvm_cache_stats().tolist()
     return 1 - num_misses / num_distinct
 

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.unsanitized
 def test_a_call_that_leaks_is_named(device):
     kept = SimpleNamespace(tensors=[], objects=[])
     calls = {
-        "sound": lambda: torch.ones(9, device=device),
+        "sound": lambda: torch.empty(9, device=device),
         "tensors": lambda: kept.tensors.append(torch.ones(9, device=device)),
         "objects": lambda: kept.objects.append(object()),
     }

@@ -13,7 +13,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 
 from harness.support import assert_same_bits, raises
 from serrate import optim
-from serrate.nn import KeyedTable
+from serrate.nn import EmbeddingTables, KeyedTable
 from tests.keyed.support import Model, all_state, batch_on, one_table, rows_by_id, seeded
 from tests.nn.support import assert_close, plain_step
 
@@ -147,6 +147,36 @@ def test_an_exported_program_has_its_ids(device):
     assert_close(torch.export.load(io.BytesIO(file.getvalue())).module()(batch), model(batch))
 
 
+@pytest.mark.unsanitized
+@pytest.mark.parametrize("is_traced", [False, True])
+def test_a_program_keeps_ids_and_rows_together_while_training_goes_on(device, is_traced):
+    class Pooled(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.tables = one_table(device, KeyedTable(4))
+
+        def forward(self, ids):
+            return self.tables({"item": ids}).pooled
+
+    model, ids = Pooled(), torch.tensor([1, 2, 3, 499], device=device)
+    model(ids[:3])
+    make = torch.jit.trace if is_traced else lambda *args: torch.export.export(*args).module()
+    program = make(model.eval(), (ids,))
+    model.train()(torch.arange(10, 500, device=device))
+    model.tables.evict("item", keep=400)
+    assert_close(program(ids), model.eval()(ids))
+
+
+@pytest.mark.parametrize("is_in_one_module", [False, True])
+def test_a_tied_weight_is_refused(is_in_one_module):
+    specs = {"a": KeyedTable(4), "b": KeyedTable(4)}
+    first = EmbeddingTables(specs)
+    second = first if is_in_one_module else EmbeddingTables(specs)
+    second["b"].weight = first["a"].weight
+    with raises("cannot share its weight with another table"):
+        second(dict.fromkeys(specs, torch.tensor([1])))
+
+
 class TestChanges:
     @pytest.fixture(autouse=True)
     def with_a_server(self, device):
@@ -201,6 +231,34 @@ class TestChanges:
         self.step()
         self.sync()
 
+    def test_a_copy_of_an_abandoned_run_is_refused(self):
+        saved, batch = self.model.state_dict(), batch_on(self.device, rows=999)
+        for _ in range(2):
+            plain_step(self.model, self.optimizer, batch)
+        self.sync()
+        self.model.load_state_dict(saved)
+        self.tables.changes()
+        for _ in range(3):
+            plain_step(self.model, self.optimizer, batch)
+        with raises("run differs from this copy's", ValueError):
+            self.sync()
+        self.server.apply_changes(self.tables.changes())
+        self.step()
+        assert "user.evicted" in self.sync()
+
+    def test_a_copy_that_has_admitted_ids_is_refused(self):
+        self.server.train()(batch_on(self.device, rows=10**9))
+        self.step()
+        with raises("ids would differ from the trainer's", ValueError):
+            self.sync()
+
+    def test_a_stale_whole_table_is_refused(self):
+        stale = self.tables.changes()
+        self.step()
+        self.sync()
+        with raises("lead from step 0 to 4, but this copy is at step 5", ValueError):
+            self.server.apply_changes(stale)
+
     def test_evictions_that_have_been_forgotten(self):
         for _ in range(8):
             plain_step(self.model, self.optimizer, batch_on(self.device, 200, rows=10**9))
@@ -218,6 +276,7 @@ class TestChanges:
         with raises("lead from step 4 to 5, but this copy is at step 7", ValueError):
             self.server.apply_changes(late)
 
+    @pytest.mark.unsanitized
     def test_other_threads_never_read_a_moving_row(self):
         """The second batch's rows stay the same, but move whenever the first's ids go."""
         batches, states = [batch_on(self.device, 50, rows=10**9) for _ in range(2)], []

@@ -286,7 +286,7 @@ def test_what_cannot_follow_the_rows_is_refused(device):
         AveragedModel(model)
     with raises("processes cannot share a keyed table"):
         one_table("cpu").share_memory()
-    with raises("must be float32, float16 or bfloat16"):
+    with raises("must be float32, float16 or bfloat16", ValueError):
         one_table(device).double()
     model.tables["user"].weight = torch.nn.Parameter(torch.zeros(999, 8, device=device))
     with raises("load a state_dict with their ids"):

@@ -59,7 +59,7 @@ def test_compiled_drop_ins_each_train_their_own_table(device, kind):
 def test_a_compiled_model_trains_only_the_inputs_that_backward_names(device):
     cached = torch.compile(Model(device, place="cached"), fullgraph=True, backend="aot_eager")
     model, batch = Model(device), batch_on(device)
-    with raises("With a cached table, backward() cannot name inputs"):
+    with raises("With a cached or keyed table, backward() cannot name inputs"):
         cached(batch).backward(inputs=[*cached.parameters()])
     twin = model.twin()
     for each in (torch.compile(model, fullgraph=True, backend="aot_eager"), twin):

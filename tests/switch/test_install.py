@@ -376,6 +376,21 @@ def test_an_op_with_one_kernel_for_everything_is_taken_over(run):
     run(WITHOUT_FBGEMM, script, files=recis_package(source))
 
 
+def test_a_native_op_with_a_default_kernel_is_taken_over(run):
+    script = """
+        import fbgemm_gpu
+        serrate.install()
+        ids, op = torch.tensor([3]), torch.ops.fbgemm.murmur_hash3
+        expected = serrate.ops.murmur_hash3(ids, 0, 0)
+        assert op(ids, 0, 0) == expected
+        assert torch.compile(op, backend="aot_eager", fullgraph=True)(ids, 0, 0) == expected
+    """
+    # That is how FBGEMM's GPU build registers it.
+    schema = "murmur_hash3(Tensor input, int y, int seed) -> Tensor"
+    source = library("fbgemm", schema, keys=["Meta", "CompositeImplicitAutograd", "CPU"])
+    run(script, files={"fbgemm_gpu/__init__.py": source})
+
+
 def test_an_op_with_another_schema_stays_upstreams(run):
     script = """
         with pytest.warns(UserWarning, match="other arguments for asynchronous_complete_cumsum"):

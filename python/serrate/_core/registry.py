@@ -65,7 +65,11 @@ class Op:
         # Once an op has a kernel for a device, autograd and tracing no longer see through it.
         if taken and not self.is_native:
             taken["Autograd"] = kernels["Autograd"]
-        self._implement(library, {**taken, **self.python_kernels})
+        own = dict(self.python_kernels)
+        # In place of a Meta kernel, tracing then decomposes the op into ours.
+        if is_taken(COMPOSITE) and own.pop("Meta", None):
+            own[COMPOSITE] = getattr(torch.ops.serrate, self.name).default
+        self._implement(library, {**taken, **own})
 
     def can_serve(self, schema: torch.FunctionSchema) -> bool:
         """Whether our kernels can serve that schema. Names may differ, and SymInt is int."""

@@ -151,7 +151,7 @@ class Engine:
 
     def _plan(self, weights: Sequence[Tensor]) -> None:
         for number, holder in self.keyed.items():
-            holder.check_weight(weights[number])
+            holder.check_weight(weights[number], weights)
         placed = {
             n: table for n, table in self._placed.items() if isinstance(weights[n], nn.Parameter)
         }

@@ -35,5 +35,9 @@ def keyed_tables() -> "dict[int, KeyedWeight]":
     return {id(table._parameters.get("weight")): table for table in list(_keyed)} if _keyed else {}
 
 
+def num_keyed_with(weight: object) -> int:
+    return sum(table._parameters.get("weight") is weight for table in list(_keyed))
+
+
 def optimizers() -> "list[Optimizer]":
     return list(_optimizers)

@@ -21,6 +21,8 @@ INITIAL_RANGE = 0.05
 
 
 def check_range(name: str, value: int, least: int, most: int) -> None:
+    if not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
     if not least <= operator.index(value) <= most:
         raise ValueError(f"{name} must be from {least} to {most}, got {value}")
 

@@ -1,5 +1,6 @@
 """Remembers what the stamps in an index cannot tell of a table's changes."""
 
+import secrets
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,6 +26,13 @@ class History:
         self._complete_from = 1
         self._evictions: deque[tuple[int, Tensor]] = deque()
         self._num_evicted = 0
+        self.start_run()
+
+    def start_run(self) -> None:
+        """After a load, the same step numbers stand for other values."""
+        self.run = secrets.randbits(63)
+        #: A copy remembers the runs, one for each rank, whose changes it has last applied.
+        self.source: list[int] | None = None
 
     def note_gradient(self, weight: Tensor, num_ticks: int) -> None:
         """A lookup from that time is about to add to the gradient."""

@@ -121,11 +121,12 @@ class KeyIndex:
     def move_into(self, slots: Tensor) -> None:
         _ops.insert_keys(slots, self.slots)
         self.counters[_INDEX_SIZE].fill_(len(slots))
-        self.slots = slots
+        # An exported program shares this tensor and the weight, which must stay in step.
+        self.slots.data = slots
 
     @torch.inference_mode(False)
     def move_to(self, device: torch.device) -> None:
-        self.slots, self.counters = self.slots.to(device), self.counters.to(device)
+        self.slots.data, self.counters = self.slots.to(device), self.counters.to(device)
         self._start_reports()
 
     def recount(self) -> None:

@@ -74,6 +74,7 @@ class KeyedMethods(TableModule):
 
         The result has `since` and `step`, and for each keyed table `<table>.ids`, `<table>.weight`
         and `<table>.evicted`. A table without that last entry is there whole, as each plain one is.
+        `<table>.run` and `<table>.checksum` tell a copy whether the changes are meant for it.
         """
         with self._any_keyed().clock:
             step = self.num_steps()
@@ -102,7 +103,8 @@ class KeyedMethods(TableModule):
     def apply_changes(self, changes: Mapping[str, Tensor]) -> None:
         """Brings this copy up to date. Lookups in other threads see all the changes or none.
 
-        It raises, and changes nothing, if it has missed earlier changes or has had later ones.
+        It raises, and changes nothing, if it has missed earlier changes, has had later ones, or
+        comes from another run.
         """
         clock = self._any_keyed().clock
         with clock:
@@ -120,21 +122,22 @@ class KeyedMethods(TableModule):
         """Returns each table's changes, once it has room for them."""
         keyed = {self._names[number]: table for number, table in self._engine.keyed.items()}
         needed = {"since", "step", *(f"{name}.weight" for name in self._names)}
-        needed |= {f"{name}.ids" for name in keyed}
+        needed |= {f"{name}.{key}" for name in keyed for key in ("ids", "run", "checksum")}
         evictions = changes.keys() & {f"{name}.evicted" for name in keyed}
         if changes.keys() - evictions != needed:
             raise ValueError(
                 f"changes must have the entries {sorted(needed)}, got {sorted(changes)}"
             )
         since, step, own = int(changes["since"]), int(changes["step"]), self.num_steps()
-        if evictions and not since <= own <= step:
+        tables: dict[str, dict[str, Tensor]] = {name: {} for name in self._names}
+        for name, _, key in (each.partition(".") for each in changes if "." in each):
+            tables[name][key] = changes[f"{name}.{key}"]
+        is_of_its_run = any(keyed_changes.is_of_its_run(keyed[it], tables[it]) for it in keyed)
+        if (evictions and not since <= own <= step) or (is_of_its_run and step < own):
             raise ValueError(
                 f"the changes lead from step {since} to {step}, but this copy is at step {own}. "
                 f"Ask for changes(since={own})"
             )
-        tables: dict[str, dict[str, Tensor]] = {name: {} for name in self._names}
-        for name, _, key in (each.partition(".") for each in changes if "." in each):
-            tables[name][key] = changes[f"{name}.{key}"]
         for (name, entries), weight in zip(tables.items(), self._weights(), strict=True):
             try:
                 if name in keyed:

@@ -54,6 +54,7 @@ def load(table: "KeyedWeight", given: Mapping[str, Any], is_assigned: bool) -> N
     table.index.seed.copy_(given.get("seed", table.seed))
     table.clock.step.copy_(step)
     table.history.is_rewritten = True
+    table.history.start_run()
     table.note_move()
 
 

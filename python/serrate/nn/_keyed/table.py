@@ -2,7 +2,7 @@
 
 import pickle
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -18,8 +18,8 @@ from serrate.nn._keyed.clock import Clock
 from serrate.nn._keyed.history import History
 from serrate.nn._keyed.index import Entries, KeyIndex, empty_slots
 from serrate.nn._keyed.states import extended, states_of
-from serrate.nn._registry import register_keyed
-from serrate.nn._specs import DTYPES, KeyedTable
+from serrate.nn._registry import num_keyed_with, register_keyed
+from serrate.nn._specs import DTYPES, KeyedTable, check_dtype
 
 _FIRST_CAPACITY = 16
 _GROWTH = 1.5
@@ -110,13 +110,18 @@ class KeyedWeight(nn.Module):
     def candidate_room(self) -> int:
         return self._index.room - self.capacity
 
-    def check_weight(self, weight: Tensor) -> None:
+    def check_weight(self, weight: Tensor, neighbours: Sequence[Tensor] = ()) -> None:
         """Raises unless lookups can use this tensor, and this table can make it grow."""
         name, shape = self._index.name, (self.capacity, self.table.dim)
         if weight is not self._parameters.get("weight") or type(weight) is not nn.Parameter:
             raise RuntimeError(
                 f"the weight of the keyed table {name!r} must stay an ordinary parameter. For "
                 "several GPUs, use serrate.nn.sharding in place of FSDP or DataParallel"
+            )
+        if max(num_keyed_with(weight), sum(each is weight for each in neighbours)) > 1:
+            raise RuntimeError(
+                f"the keyed table {name!r} cannot share its weight with another table, whose ids "
+                "have other rows. Let several features read one table"
             )
         if weight.shape != shape or weight.dtype not in DTYPES:
             raise RuntimeError(
@@ -187,7 +192,7 @@ class KeyedWeight(nn.Module):
         weight.data, weight.grad, self.capacity = rows, gradient, capacity
 
     def _replace_index(self, slots: Tensor, also_freed: list[Tensor]) -> None:
-        freed = [self.index.slots, *also_freed]
+        freed = [self.index.slots.data, *also_freed]
         self.index.move_into(slots)
         for tensor in (each for each in freed if each.is_cuda):
             tensor.record_stream(torch.cuda.current_stream(tensor.device))
@@ -257,6 +262,7 @@ class KeyedWeight(nn.Module):
             raise RuntimeError(
                 "processes cannot share a keyed table, since each would grow its own"
             )
+        check_dtype(f"the dtype of the keyed table {self._index.name!r}", like.dtype)
         with self.clock:
             dtype = self.weight.dtype
             super()._apply(fn, recurse)
