@@ -20,6 +20,7 @@ from benches import (
     jagged,
     keyed,
     nn,
+    served,
     sparse,
     timing,
     training,
@@ -27,7 +28,18 @@ from benches import (
 from benches.case import OURS, PLAIN, Case
 from harness import peers
 
-FAMILIES = (jagged, fp8, features, embedding, embedding_utilities, training, nn, keyed, sparse)
+FAMILIES = (
+    jagged,
+    fp8,
+    features,
+    embedding,
+    embedding_utilities,
+    training,
+    nn,
+    keyed,
+    served,
+    sparse,
+)
 
 
 def check_and_time_wall(case: Case) -> dict[str, Any]:

@@ -97,6 +97,12 @@ def parse_column(name: str, text: "pd.Series[str]") -> "pd.Series[Any]":
     return text.astype("int64")
 
 
+def bucket_bounds(log: Log) -> list[Tensor]:
+    """Each bucket of a numeric column gets an equal share of the log."""
+    shares = torch.linspace(0, 1, NUM_BUCKETS + 1, device=log.clicks.device)[1:-1]
+    return [column.nanquantile(shares).nan_to_num() for column in log.numeric]
+
+
 def ids_of(log: Log) -> dict[str, Tensor]:
     """Gives each impression one id for each feature."""
     device = log.clicks.device
@@ -105,10 +111,7 @@ def ids_of(log: Log) -> dict[str, Tensor]:
         [torch.tensor(text, device=device) for text in texts],
         [torch.tensor([0, *accumulate(map(len, each))], device=device) for each in log.strings],
     )
-
-    shares = torch.linspace(0, 1, NUM_BUCKETS + 1, device=device)[1:-1]
-    quantiles = [column.nanquantile(shares).nan_to_num() for column in log.numeric]
-    buckets = serrate.ops.fused_bucketized(log.numeric, quantiles)
+    buckets = serrate.ops.fused_bucketized(log.numeric, bucket_bounds(log))
     names = "item_id", *PROFILE_COLUMNS, *NUMERIC_COLUMNS
     return dict(zip(names, [log.item_ids, *hashes, *buckets], strict=True))
 
@@ -143,12 +146,10 @@ def train(ids: dict[str, Tensor], clicks: Tensor) -> ClickModel:
     return model
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("path", type=Path)
+def read_command_line(parser: argparse.ArgumentParser) -> tuple[argparse.Namespace, Log]:
+    parser.add_argument("path", type=Path, help="the log")
     default_device = "cuda" if torch.cuda.is_available() else "cpu"
     parser.add_argument("--device", choices=("cpu", "cuda"), default=default_device)
-    parser.add_argument("--save", type=Path, help="a file for the model's state_dict")
     options = parser.parse_args()
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("PyTorch sees no GPU")
@@ -157,7 +158,13 @@ def main() -> None:
     except BadLog as problem:
         sys.exit(str(problem))
     print(f"{len(log.item_ids)} impressions, on {options.device}")
+    return options, log
 
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--save", type=Path, help="a file for the model's state_dict")
+    options, log = read_command_line(parser)
     torch.manual_seed(0)
     model = train(ids_of(log), log.clicks)
     if options.save:

@@ -24,6 +24,7 @@ REFERENCE_PAGES = (
     "embedding.md",
     "training.md",
     "cache.md",
+    "quantized.md",
     "indices.md",
     "features.md",
     "sparse.md",

@@ -42,6 +42,9 @@ mod error;
 mod list;
 #[cfg(feature = "python")]
 mod python;
+#[cfg(feature = "python")]
+#[allow(unsafe_code)]
+mod server;
 #[allow(unsafe_code)]
 mod torch;
 

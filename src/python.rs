@@ -7,7 +7,7 @@ mod _native {
     use pyo3::exceptions::{PyImportError, PyKeyError, PyRuntimeError};
     use pyo3::prelude::*;
 
-    use crate::{driver, ops, torch};
+    use crate::{driver, ops, server, torch};
 
     #[pymodule_export]
     use crate::embedding::api::python::embedding;
@@ -21,7 +21,8 @@ mod _native {
 
     #[pymodule_init]
     fn init(_module: &Bound<'_, PyModule>) -> PyResult<()> {
-        torch::load().map_err(|error| PyImportError::new_err(error.to_string()))
+        torch::gil::note_import();
+        server::hand_over().map_err(PyImportError::new_err)
     }
 
     /// The schema of every Rust op, by name.
@@ -37,6 +38,9 @@ mod _native {
     fn implement(namespace: &str, name: &str) -> PyResult<()> {
         let op = ops().find(|op| op.schema.name() == name);
         let op = op.ok_or_else(|| PyKeyError::new_err(name.to_owned()))?;
+        if namespace == server::NAMESPACE {
+            return Ok(()); // They have had their kernels since the library was loaded.
+        }
         // SAFETY: Python's registry defines the op from our schema, or has compared the two.
         unsafe { op.implement(namespace) }.map_err(|e| PyRuntimeError::new_err(e.to_string()))
     }

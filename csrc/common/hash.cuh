@@ -11,6 +11,13 @@ __device__ inline uint64_t mix(uint64_t bits) {
   return bits ^ bits >> 33;
 }
 
+// This is its finaliser of 32 bits.
+__device__ inline uint32_t mix_narrow(uint32_t bits) {
+  bits = (bits ^ bits >> 16) * 0x85ebca6b;
+  bits = (bits ^ bits >> 13) * 0xc2b2ae35;
+  return bits ^ bits >> 16;
+}
+
 // Maps mixed bits evenly to 0..size, without a division.
 __device__ inline uint64_t scale_to(uint64_t hash, uint64_t size) { return __umul64hi(hash, size); }
 

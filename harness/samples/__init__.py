@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 
-from harness.samples import sparse, stateful
+from harness.samples import served, sparse, stateful
 from harness.tensors import tensors_of
 
 
@@ -262,8 +262,8 @@ SAMPLES = {
 }
 # These ops have a gradient for every floating argument.
 DIFFERENTIABLE = [*(name for name in SAMPLES if "jagged" in name), *sparse.DIFFERENTIABLE]
-SAMPLES |= sparse.SAMPLES
-# These compute no tensor, so they have no result to compare, and tests of their own instead.
+SAMPLES |= sparse.SAMPLES | served.SAMPLES
+# These compute no tensor or name a device, so they have tests of their own instead.
 WITHOUT_SAMPLE = list(stateful.SAMPLES)
 # Their last tensor is read on the host, or not at all.
 LAST_MAY_STAY_ON_CPU = [
@@ -276,6 +276,7 @@ UNSIZED = ["fused_int64_to_string_int8", "jagged_unique_indices"]
 # No upstream library has these as ops.
 OURS_ALONE = [name for name in SAMPLES if name.endswith("_elementwise")]
 OURS_ALONE += ["lru_cache_find_uncached", "radix_sort_pairs", "warp_bitonic_sort"]
+OURS_ALONE += ["float_to_mx4", "mx4_to_float"]
 
 
 def with_gradients(args):

@@ -108,6 +108,13 @@ DIFFERENTIABLE = {
 SAMPLES = {
     **DIFFERENTIABLE,
     "block_bucketize_sparse_features": _bucketize,
+    "block_bucketize_sparse_features_inference": lambda *args: (
+        *_bucketize(*args),
+        None,
+        -1,
+        None,
+        True,
+    ),
     "expand_into_jagged_permute": _expand,
     "invert_permute": lambda size, device: (torch.randperm(size, device=device),),
     "jagged_unique_indices": _unique,

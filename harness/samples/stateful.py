@@ -1,6 +1,8 @@
-"""Valid calls of the ops that compute no tensor: they write in place, allocate or answer."""
+"""Valid calls of the ops that compute no tensor: they write in place, allocate, move or answer."""
 
 import torch
+
+from harness.samples import served
 
 _NUM_SETS, _DIMS = 2, (8, 4, 20)
 
@@ -75,6 +77,10 @@ def _allocate(size, device):
     return *_like(size, device), [size, 3]
 
 
+def _parts(size, device):
+    return [torch.randn(size, 4, device=device) for _ in range(3)]
+
+
 #: Their results are uninitialised.
 ALLOCATORS = {
     "new_host_mapped_tensor": _allocate,
@@ -93,6 +99,10 @@ OF_HOST_MEMORY = {
 SAMPLES = {
     **ALLOCATORS,
     **OF_HOST_MEMORY,
+    "all_to_one_device": lambda *args: (_parts(*args), torch.device("cpu")),
+    "merge_pooled_embeddings": lambda size, on: (_parts(size, on), size, torch.device("cpu")),
+    "sum_reduce_to_one": lambda *args: (_parts(*args), torch.device("cpu")),
+    "pruned_hashmap_insert": served.insertion,
     "bounds_check_indices": _bounds_check,
     "create_zch_buffer": lambda size, device: (size, True),
     "zero_collision_hash": _hash_without_collisions,

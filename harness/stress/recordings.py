@@ -7,12 +7,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from harness.embedding.cache import cached
+from harness.embedding.served import PRECISIONS, random_bags, served
 from harness.embedding.training import Batch, dense, split, step
 from harness.samples import SAMPLES, gradients, with_gradients
 from harness.stress.call import Call
 from harness.support import ops
 from serrate import features, nn, optim
-from serrate.embedding import CacheAlgorithm, OptimType, PoolingMode
+from serrate.embedding import CacheAlgorithm, EmbeddingLocation, OptimType, PoolingMode
 from serrate.embedding._modules.ops import CacheArgs, LayoutArgs
 from serrate.nn._ops import OwnParts
 
@@ -97,6 +98,28 @@ def _keyed(size):
     module["a"].find(torch.arange(size))
 
 
+def _served(size):
+    """Tables of every type, of which one is pruned."""
+    maps = [torch.randint(-1, 20, (30,)), *[None] * 5]
+    module = served(PRECISIONS, [8, 3, 24, 8, 4, 20], "cpu", 20, index_remapping=maps)
+    module(*random_bags(module, size, num_ids=20))
+
+
+def _quantized(size):
+    tables = nn.EmbeddingTables({"a": nn.Table(30, 8), "b": nn.Table(9, 4)})
+    ids, offsets = torch.randint(9, (3 * size,)), torch.arange(size + 1) * 3
+    nn.quantize(tables)({"a": ids.view(size, 3), "b": (ids, offsets)})
+
+
+def _served_from_a_cache(size):
+    maps, places = [torch.randint(-1, 20, (30,)), None], [EmbeddingLocation.MANAGED_CACHING] * 2
+    options = {"index_remapping": maps, "use_array_for_index_remapping": False, "cache_sets": 1}
+    module = served(
+        PRECISIONS[:2], [8, 8], "cpu", 20, places, pooling_mode=PoolingMode.NONE, **options
+    )
+    module(*random_bags(module, size, num_ids=20)[:2])
+
+
 def _hashed(size):
     ids, (identities, metadata) = (
         torch.randint(3 * size, (3 * size,)),
@@ -140,6 +163,9 @@ SCENES = {
     "cached": _cached,
     "deferred": _deferred,
     "keyed": _keyed,
+    "served": _served,
+    "quantized": _quantized,
+    "served_from_a_cache": _served_from_a_cache,
     "hashed": _hashed,
     "packed": _packed,
     "gradients": _gradients,

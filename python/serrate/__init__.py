@@ -19,6 +19,7 @@ __all__ = [
     "fp8",
     "install",
     "jagged",
+    "library_path",
     "nn",
     "ops",
     "optim",
@@ -26,3 +27,8 @@ __all__ = [
     "sparse",
 ]
 __version__: str = _native.VERSION
+
+
+def library_path() -> str:
+    """Returns the shared library that registers our ops as it loads. It needs no Python."""
+    return _native.__file__

@@ -25,6 +25,7 @@ def _parser() -> argparse.ArgumentParser:
         "SCRIPT", help="a Python script, -m and a module, or a command such as torchrun"
     )
     commands.add_parser("routes", help="list where upstream's names lead after serrate.install()")
+    commands.add_parser("library", help="print the path of the library that a server loads")
     return parser
 
 
@@ -50,6 +51,9 @@ def _main() -> int:
         parser.error("--device does not apply to run")
     if options.command == "routes":
         _print_routes()
+        return 0
+    if options.command == "library":
+        print(serrate.library_path())
         return 0
     has_gpu = torch.cuda.is_available()
     if options.device == "cuda" and not has_gpu:

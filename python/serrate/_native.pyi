@@ -11,6 +11,7 @@ def implement(namespace: str, name: str) -> None: ...
 class embedding:
     DESCRIPTOR_WORDS: int
     RANGE_BYTES: int
+    SERVED_RANGE_BYTES: int
     WAYS: int
     MAX_SETS: int
     MAX_DIM: int
@@ -34,6 +35,8 @@ class embedding:
         is_pooled: bool,
         is_separate: bool,
     ) -> dict[str, Any]: ...
+    @staticmethod
+    def served_row_bytes(precision: int, dim: int) -> int: ...
     @staticmethod
     def cache_set(row: int, num_sets: int) -> int: ...
     @staticmethod

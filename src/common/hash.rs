@@ -8,6 +8,13 @@ pub fn mix(bits: u64) -> u64 {
 }
 
 #[inline]
+pub fn mix_narrow(bits: u32) -> u32 {
+    let bits = (bits ^ bits >> 16).wrapping_mul(0x85eb_ca6b);
+    let bits = (bits ^ bits >> 13).wrapping_mul(0xc2b2_ae35);
+    bits ^ bits >> 16
+}
+
+#[inline]
 pub fn scale_to(hash: u64, size: usize) -> usize {
     ((u128::from(hash) * size as u128) >> 64) as usize
 }

@@ -29,6 +29,7 @@ pub(crate) fn ops() -> impl Iterator<Item = &'static Op> {
         index::OPS,
         keyed::OPS,
         quantize::OPS,
+        quantize::codecs::OPS,
         cache::OPS,
         backward::OPS,
         backward::KEPT_OPS,

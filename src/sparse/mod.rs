@@ -27,6 +27,7 @@ use crate::torch::Op;
 /// The private ops have no gradient. Python wraps them in the public ops that do.
 pub(crate) const OPS: &[Op] = &[
     bucketize::BUCKETIZE,
+    bucketize::BUCKETIZE_FOR_INFERENCE,
     columns::PERMUTE_POOLED,
     columns::PERMUTE_MULTI,
     invert::INVERT,

@@ -108,6 +108,11 @@ functions! {
     fn aoti_torch_library_init_impl(
         namespace: *const c_char, key: *const c_char, file: *const c_char, line: u32
     ) -> Handle;
+    fn aoti_torch_library_init_fragment(
+        namespace: *const c_char, file: *const c_char, line: u32
+    ) -> Handle;
+    fn aoti_torch_library_def(library: Handle, schema: *const c_char);
+    fn aoti_torch_delete_library_object(library: Handle);
     fn torch_library_impl(library: Handle, name: *const c_char, kernel: Kernel, version: u64);
 }
 

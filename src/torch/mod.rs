@@ -6,7 +6,7 @@ mod device;
 mod dim;
 mod dtype;
 #[cfg(feature = "python")]
-mod gil;
+pub mod gil;
 mod op;
 pub mod parallel;
 mod parameter;
@@ -20,8 +20,8 @@ pub use boxed::Str;
 pub use device::{CudaGuard, Device};
 pub use dim::{Dim, collapse};
 pub use dtype::{DType, Element};
-pub use op::Op;
 pub(crate) use op::op;
+pub use op::{Definitions, Op};
 pub use parameter::SymInt;
 pub(crate) use parameter::structure;
 pub use tensor::{InPlace, MaybeCopied, Tensor, Undeclared};

@@ -66,7 +66,6 @@ impl Op {
     /// That op's schema has the types of ours.
     pub unsafe fn implement(&self, namespace: &str) -> Result<()> {
         self.check_signature()?;
-        let c_string = |text| CString::new(text).map_err(|error| invalid!("{error}"));
         let (namespace, name) = (c_string(namespace)?, c_string(self.schema.name())?);
         for key in [c"CPU", c"CUDA"] {
             let (namespace, key, file) = (namespace.as_ptr(), key.as_ptr(), c"serrate".as_ptr());
@@ -79,6 +78,42 @@ impl Op {
         }
         Ok(())
     }
+}
+
+/// Schemas that the dispatcher knows for as long as this lives.
+pub struct Definitions(abi::Handle);
+
+// SAFETY: PyTorch's dispatcher has a lock for registrations.
+unsafe impl Send for Definitions {}
+
+impl Definitions {
+    /// Defines the ops in `namespace`, and gives them their kernels for good.
+    pub fn of<'a>(namespace: &str, ops: impl Iterator<Item = &'a Op>) -> Result<Self> {
+        let name = c_string(namespace)?;
+        // SAFETY: PyTorch copies the name, and keeps the static one of the file.
+        let library = Self(unsafe {
+            abi::aoti_torch_library_init_fragment(name.as_ptr(), c"serrate".as_ptr(), 0)
+        }?);
+        for op in ops {
+            // SAFETY: PyTorch parses the schema at once, and it is the op's own.
+            unsafe {
+                abi::aoti_torch_library_def(library.0, c_string(&op.definition())?.as_ptr())?;
+                op.implement(namespace)?;
+            }
+        }
+        Ok(library)
+    }
+}
+
+impl Drop for Definitions {
+    fn drop(&mut self) {
+        // SAFETY: we own the handle.
+        let _ = unsafe { abi::aoti_torch_delete_library_object(self.0) };
+    }
+}
+
+fn c_string(text: &str) -> Result<CString> {
+    CString::new(text).map_err(|error| invalid!("{error}"))
 }
 
 /// Runs `function` on a kernel's stack, and throws its error or panic as a C++ exception.
@@ -160,7 +195,7 @@ macro_rules! functions {
 
 functions!([]
     (0 A) (1 B) (2 C) (3 D) (4 E) (5 F) (6 G) (7 H) (8 I) (9 J) (10 K) (11 L) (12 M) (13 N) (14 O)
-    (15 P)
+    (15 P) (16 Q)
 );
 
 #[cfg(test)]

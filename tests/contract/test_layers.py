@@ -11,7 +11,7 @@ from harness.support import ROOT
 # The modules in a folder, lowest layer first. Each may use only those on earlier layers.
 LAYERS = {
     (): "error < list driver < torch < cuda < common < embedding features fp8 jagged sparse "
-    "< python",
+    "< server < python",
     ("embedding",): "tables < batch < index keyed quantize < cache < lookup backward < api",
 }
 

@@ -175,3 +175,11 @@ def test_the_guide_to_keyed_tables_runs(device):
     code = "\n".join(examples_in("guide/keyed.md"))
     exec(code.replace("torch.cuda.is_available()", str(device == "cuda")), names := {})
     assert names["server"]["item"].weight.device.type == device
+
+
+def test_the_guide_to_serving_runs(device, capsys):
+    code = "\n".join(examples_in("guide/serving.md"))
+    exec(code.replace("torch.cuda.is_available()", str(device == "cuda")), {})
+    rows = capsys.readouterr().out.splitlines()
+    assert len(rows) == 6
+    assert all(row in (ROOT / "docs/guide/serving.md").read_text() for row in rows), rows

@@ -11,10 +11,10 @@ def found(pattern, *files):
     return {name for path in paths for name in re.findall(pattern, path.read_text(), re.MULTILINE)}
 
 
-API = "src/*/api.rs", "src/*/api/tch/functions.rs", "src/*/api/tch/cache.rs"
+API = "src/*/api.rs", *(f"src/*/api/tch/{name}.rs" for name in ("functions", "cache", "codecs"))
 # Those inside `expose!` are indented.
 FUNCTIONS = found(r"^ +fn (\w+)\(", *API)
-ALIASES = found(r'#\[doc\(alias = "(\w+)"\)\]', *API)
+ALIASES = found(r'#\[doc\(alias = "(\w+)"\)\]', *API, "src/*/api/tch/served.rs")
 
 
 def test_every_public_op_has_a_function_or_a_reason_for_none():

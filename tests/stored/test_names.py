@@ -11,6 +11,7 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
+from harness.embedding.served import PRECISIONS, random_bags, served
 from harness.embedding.training import bags, split
 from harness.samples import SAMPLES, stateful
 from serrate import embedding, features, nn, ops, optim
@@ -93,6 +94,19 @@ def test_a_pickled_model_with_its_optimizer(name):
     assert globals_in([model.state_dict(), optimizer.state_dict()]) == set()
 
 
+def test_quantised_modules_when_pickled_and_exported():
+    specs = {"plain": nn.Table(9, 4), "keyed": nn.KeyedTable(4)}
+    features = {name: nn.Feature(name, "mean") for name in specs}
+    tables = nn.EmbeddingTables(specs, features)
+    model = nn.quantize(torch.nn.ModuleList([tables, nn.Embedding(9, 4), nn.EmbeddingBag(9, 4)]))
+    of_fbgemm, ids = served(PRECISIONS, [8] * 6, "cpu"), torch.arange(6).view(3, 2)
+    assert globals_in([model, of_fbgemm]) - GLOBALS == set()
+    stored = schemas_in_exports(model[0], (dict.fromkeys(specs, ids),))
+    stored |= schemas_in_exports(of_fbgemm, random_bags(of_fbgemm, 3))
+    assert len(stored) == 4
+    assert stored - SCHEMAS == set()
+
+
 def test_a_pickled_fx_trace():
     traced = torch.fx.symbolic_trace(cases.build("permute", "cpu"))
     assert b"from serrate.sparse import permute_pooled_embs" in pickle.dumps(traced)
@@ -112,6 +126,8 @@ def test_an_exported_module(name):
 
 def test_the_exported_ops():
     left_out = {*stateful.ALLOCATORS, *stateful.OF_HOST_MEMORY}  # They are for set-up.
+    # A device cannot be a program's input.
+    left_out |= {"all_to_one_device", "merge_pooled_embeddings", "sum_reduce_to_one"}
     samples = {
         name: each for name, each in (SAMPLES | stateful.SAMPLES).items() if name not in left_out
     }

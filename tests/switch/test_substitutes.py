@@ -53,10 +53,23 @@ def test_the_fp32_codec_ignores_a_loss_scale():
     assert_same_bits([codec.encode(values), codec.decode(values)], [values, values])
 
 
-@pytest.mark.parametrize("name", ["FP8", "INT8", "MX4"])
-def test_other_codecs_raise(name):
-    with raises(f"serrate does not offer the {name} codec", NotImplementedError):
-        fbgemm_codec.QuantizedCommCodec(SparseType[name])
+@pytest.mark.parametrize(
+    ("name", "row_dim", "size", "error"),
+    [("INT8", None, 40, 2**-8), ("FP8", 32, 40, 2**-4), ("MX4", None, 17, 2**-2)],
+)
+def test_a_narrow_codec_keeps_its_size_and_error(name, row_dim, size, error, device):
+    codec = fbgemm_codec.QuantizedCommCodec(SparseType[name], row_dim=row_dim)
+    values, context = torch.randn(7, 32, device=device), codec.create_context()
+    wire = codec.encode(values.flatten(), context)
+    assert len(wire) == codec.calc_quantized_size(values.numel(), context) == 7 * size
+    errors = codec.decode(wire, context).view_as(values) - values
+    assert (errors.abs() <= 1.01 * error * values.abs().amax(1, True)).all()
+
+
+def test_the_fp8_codec_warns_that_it_clips_without_rows():
+    with pytest.warns(UserWarning, match="Set fp8_quantize_dim"):
+        codec = fbgemm_codec.QuantizedCommCodec(SparseType.FP8)
+    assert codec.decode(codec.encode(torch.tensor([0.5, -3]))).tolist() == [0.5, -0.9375]
 
 
 @pytest.mark.peer("fbgemm")
@@ -156,7 +169,7 @@ def test_unoffered_ops_have_fbgemms_schemas():
     for feature, schemas in UNOFFERED_OPS.items():
         for schema in schemas:
             op = getattr(torch.ops.fbgemm, schema.partition("(")[0], None)
-            if op or feature != "pruning":  # Only a GPU build has those.
+            if op or feature != "pruning in training":  # Only a GPU build has those.
                 assert str(op.default._schema) == f"fbgemm::{schema}"
 
 

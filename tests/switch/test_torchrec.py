@@ -26,7 +26,7 @@ def test_with_fbgemm():
 
 
 @pytest.mark.peer("fbgemm")
-def test_a_late_switch_reaches_torchrec_and_leaves_quantised_inference_as_it_was():
+def test_a_late_switch_reaches_torchrec_and_changes_no_quantised_answer():
     probe("after_torchrec")
 
 

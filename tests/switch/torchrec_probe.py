@@ -127,21 +127,11 @@ def assert_configs_work():
 
 def assert_unoffered_features_raise():
     from torchrec.distributed import batched_embedding_kernel as kernels
-    from torchrec.distributed.dist_data import EmbeddingsAllToOneReduce
-    from torchrec.distributed.fbgemm_qcomm_codec import CommType, QCommsConfig, get_qcomm_codecs
-    from torchrec.distributed.quant_embedding_kernel import (
-        IntNBitTableBatchedEmbeddingBagsCodegenWithLength as Subclass,
-    )
 
-    cpu, ids = torch.device("cpu"), torch.arange(2)
+    ids = torch.arange(2)
     uses = [
-        ("quantised inference", lambda: quantised(bags())),
-        ("quantised inference", lambda: Subclass([])),
-        ("sharded inference", lambda: EmbeddingsAllToOneReduce(cpu, 1)([ids])),
         ("SSD and key-value tables", lambda: kernels.SSDTableBatchedEmbeddingBags([(4, 4)])),
-        ("the MX4 codec", lambda: get_qcomm_codecs(QCommsConfig(CommType.MX4))),
-        ("zero-collision hashing", lambda: torch.ops.fbgemm.create_zch_buffer(size=4)),
-        ("pruning", lambda: torch.ops.fbgemm.init_address_lookup(ids, ids, ids)),
+        ("pruning in training", lambda: torch.ops.fbgemm.init_address_lookup(ids, ids, ids)),
     ]
     for feature, use in uses:
         with raises(f"serrate does not offer {feature}", NotImplementedError):
@@ -149,9 +139,10 @@ def assert_unoffered_features_raise():
     assert not isinstance(ids, kernels.PartiallyMaterializedTensor)
 
     if HAS_TORCHSCRIPT:
-        scripted = torch.jit.script(EmbeddingsAllToOneReduce(cpu, 1))
-        with raises("serrate does not offer sharded inference"):
-            scripted([ids])
+        source = "def prune(ids):\n    torch.ops.fbgemm.init_address_lookup(ids, ids, ids)"
+        scripted = torch.jit.CompilationUnit(source)
+        with raises("serrate does not offer pruning in training"):
+            scripted.prune(ids)
 
 
 def assert_jagged_tensors_script():

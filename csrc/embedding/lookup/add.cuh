@@ -10,22 +10,23 @@ namespace serrate::embedding {
 template <class Source>
 using SumOf = typename Source::Row::Sum;
 
-// One thread adds N columns of `num_rows` rows that have been located.
-template <class Source, int RowsInFlight, int N>
-__device__ void add_as_thread(const typename Source::Row* located, int num_rows, uint32_t column,
-                              Vector<SumOf<Source>, N>& sums) {
+template <class Source, int RowsInFlight, int N, class Reader>
+__device__ void add_in_batches(Reader read, const typename Source::Row* located, int num_rows,
+                               uint32_t column, Vector<SumOf<Source>, N>& sums) {
   using Row = typename Source::Row;
   const auto add_batch = [&](int first, auto capacity, int count) {
     Row rows[capacity];
-    typename Row::template Bits<N> bits[capacity];
+    typename decltype(read(Row{}))::template Bits<N> bits[capacity];
 #pragma unroll
     for (int i = 0; i < capacity; ++i) rows[i] = i < count ? located[first + i] : Row{};
 #pragma unroll
-    for (int i = 0; i < capacity; ++i) bits[i] = rows[i].template load<N>(column);
+    for (int i = 0; i < capacity; ++i) bits[i] = read(rows[i]).template load<N>(column);
     finish_issuing_loads();
 #pragma unroll
     for (int i = 0; i < capacity; ++i) {
-      const auto values = rows[i].template decode<N>(bits[i]);
+      // Decoding a served row costs more than a branch.
+      if (Source::kIsServed && i >= count) break;
+      const auto values = read(rows[i]).template decode<N>(bits[i]);
 #pragma unroll
       for (int j = 0; j < N; ++j) {
         if constexpr (Source::kIsWeighted) {
@@ -37,9 +38,17 @@ __device__ void add_as_thread(const typename Source::Row* located, int num_rows,
     }
   };
   int first = 0;
+  if constexpr (!Source::kIsServed || RowsInFlight > 4) {
 #pragma unroll 1
-  for (; first + RowsInFlight <= num_rows; first += RowsInFlight) {
-    add_batch(first, Constant<RowsInFlight>{}, RowsInFlight);
+    for (; first + RowsInFlight <= num_rows; first += RowsInFlight) {
+      add_batch(first, Constant<RowsInFlight>{}, RowsInFlight);
+    }
+  }
+  if constexpr (Source::kIsServed) {
+    // One short loop for the rest leaves the instruction cache to the other formats.
+#pragma unroll 1
+    for (; first < num_rows; first += 4) add_batch(first, Constant<4>{}, num_rows - first);
+    return;
   }
   // Slots without a row cost instructions too.
   const int rest = num_rows - first;
@@ -50,6 +59,16 @@ __device__ void add_as_thread(const typename Source::Row* located, int num_rows,
   } else if (rest > 0) {
     add_batch(first, Constant<RowsInFlight == 4 ? 3 : 4>{}, rest);
   }
+}
+
+// One thread adds N columns of `num_rows` rows that have been located.
+template <int RowsInFlight, class Source, int N>
+__device__ void add_as_thread(const Sources& sources, const Source& source,
+                              const typename Source::Row* located, int num_rows, uint32_t column,
+                              Vector<SumOf<Source>, N>& sums) {
+  source.template with_reader<N, RowsInFlight>(sources, [&](auto read, auto rows_in_flight) {
+    add_in_batches<Source, rows_in_flight>(read, located, num_rows, column, sums);
+  });
 }
 
 // A warp adds up to 32 columns of one long bag.
@@ -92,6 +111,7 @@ struct WarpAdder {
       }
     };
 
+    const auto read = [&](const Row& row) { return source.readable(sources, row); };
     Sum sum = 0;
     int num_waiting = 0;
     fetch(start);
@@ -99,7 +119,7 @@ struct WarpAdder {
     for (int64_t position = start; position < end; position += rows_per_step) {
       const int num_rows = min(end - position, int64_t{rows_per_step});
       Row rows[kRowsPerLane];
-      typename Row::template Bits<N> bits[kRowsPerLane];
+      typename decltype(read(Row{}))::template Bits<N> bits[kRowsPerLane];
 #pragma unroll
       for (int i = 0; i < kRowsPerLane; ++i) {
         const bool is_wanted = column < num_columns && first_row + i < num_rows;
@@ -107,23 +127,23 @@ struct WarpAdder {
       }
 #pragma unroll
       for (int i = 0; i < kRowsPerLane; ++i) {
-        bits[i] = rows[i].template load<N>(first_column + column);
+        bits[i] = read(rows[i]).template load<N>(first_column + column);
       }
       fetch(position + rows_per_step);
       if (lane < num_columns) sum = add_waiting<N>(sum, num_waiting, lanes_per_row);
-      pass_on<N>(rows, bits);
+      pass_on<N>(read, rows, bits);
       num_waiting = num_rows;
     }
     return lane < num_columns ? add_waiting<N>(sum, num_waiting, lanes_per_row) : 0;
   }
 
  private:
-  template <int N, class Rows, class Bits>
-  __device__ void pass_on(const Rows& rows, const Bits& bits) {
+  template <int N, class Reader, class Rows, class Bits>
+  __device__ void pass_on(Reader read, const Rows& rows, const Bits& bits) {
     Run runs[N], run_weights;
 #pragma unroll
     for (int i = 0; i < kRowsPerLane; ++i) {
-      const auto decoded = rows[i].template decode<N>(bits[i]);
+      const auto decoded = read(rows[i]).template decode<N>(bits[i]);
 #pragma unroll
       for (int j = 0; j < N; ++j) runs[j].at[i] = decoded.at[j];
       if constexpr (Source::kIsWeighted) run_weights.at[i] = rows[i].weight;

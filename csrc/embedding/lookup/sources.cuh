@@ -3,13 +3,15 @@
 //   map()            tells which ids are in range.
 //   locate(entry)    finds its Row, which is zeros for an id that the map gives none.
 //   alignment()      is divisible by every N with which the rows may be loaded.
+//   readable(row)    gives that a type which loads and decodes, as those of `readers.cuh` do.
+//   with_reader(f)   calls f with the fastest such conversion, and the rows that fit in flight.
 // Fetching is a step of its own so that a thread can have several entries in flight.
 #pragma once
 
 #include "embedding/batch/faults.cuh"
+#include "embedding/batch/pruning.cuh"
 #include "embedding/cache/tags.cuh"
-#include "embedding/tables/features.cuh"
-#include "embedding/tables/readers.cuh"
+#include "embedding/tables/served.cuh"
 
 namespace serrate::embedding {
 
@@ -21,16 +23,34 @@ struct Sources {  // [rust]
   RowSlots cache;
   Indices cache_locations;  // With a cache, each id has one.
   BadIds bad_ids;
+  bool repairs_faults;  // Only the modules repair offsets. FBGEMM's ops clamp them.
 
-  // Only the modules repair offsets. FBGEMM's ops clamp them.
-  __device__ bool repairs_faults() const { return tables.descriptors; }
+  // Only served tables have the rest.
+  ServedLayout served;
+  Pruning pruning;
+  Indices num_ids;  // Each feature has this many valid ids. Without these, that is its rows.
 
   bool has_mixed_formats() const { return cache.data && cache.format != tables.format; }
 };
 
+// What the sources have in common whose Row type says all about its format.
+struct OfOneFormat {
+  static constexpr bool kIsServed = false;
+
+  template <int N, int RowsInFlight, class Function>
+  __device__ static auto with_reader(const Sources&, Function&& function) {
+    return function([](const auto& row) { return row; }, Constant<RowsInFlight>{});
+  }
+
+  template <class Row>
+  __device__ static Row readable(const Sources&, const Row& row) {
+    return row;
+  }
+};
+
 // Serves a lookup that has neither weights nor a cache.
 template <class StoredRow>
-struct PlainSource {
+struct PlainSource : OfOneFormat {
   using Row = StoredRow;
   static constexpr bool kIsWeighted = false;
 
@@ -52,8 +72,8 @@ struct PlainSource {
         sources.tables.weights_of(feature, dim);
     const bool uses_row_zero = RowMap::of(num_rows, sources.bad_ids).row_of_bad_ids != kNoRow;
     const uint8_t* row_for_bad_ids = uses_row_zero ? data : nullptr;
-    return {
-        data, row_for_bad_ids, num_rows, row_bytes, dim, format, is_cached && sources.cache.data};
+    return {{},        data, row_for_bad_ids, num_rows,
+            row_bytes, dim,  format,          is_cached && sources.cache.data};
   }
 
   __device__ static Entry fetch(const Sources& sources, int64_t position) {
@@ -77,7 +97,7 @@ struct PlainSource {
 
 // Serves any lookup, at the price of more registers and shared memory.
 template <class StoredRow>
-struct GeneralSource {
+struct GeneralSource : OfOneFormat {
   using Sum = typename StoredRow::Sum;
   static constexpr bool kIsWeighted = true;
 
@@ -94,7 +114,7 @@ struct GeneralSource {
   PlainSource<StoredRow> table;
 
   __device__ static GeneralSource of(const Sources& sources, int64_t feature, uint32_t dim) {
-    return {PlainSource<StoredRow>::of(sources, feature, dim)};
+    return {{}, PlainSource<StoredRow>::of(sources, feature, dim)};
   }
 
   __device__ Entry fetch(const Sources& sources, int64_t position) const {

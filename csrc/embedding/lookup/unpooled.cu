@@ -7,7 +7,7 @@
 
 #include "common/divisor.cuh"
 #include "common/search.cuh"
-#include "embedding/lookup/sources.cuh"
+#include "embedding/lookup/served_source.cuh"
 #include "embedding/tables/output.cuh"
 
 namespace serrate::embedding {
@@ -31,11 +31,11 @@ constexpr int kThreads = 128;
 constexpr int kVectorsInFlight = 4;
 
 // Returns the alignment of the rows that this thread has located.
-template <class Row>
+template <class Source, class Row>
 __device__ uint32_t locate_rows(const UnpooledArgs& args, int64_t first, uint32_t num_rows,
                                 Row* rows) {
   const Indices& offsets = args.feature_offsets;
-  GeneralSource<Row> source = {};
+  Source source = {};
   bool has_source = false;
   uint32_t alignment = args.output.width;
   uint32_t num_faults = 0, faulty_feature = 0;
@@ -45,17 +45,16 @@ __device__ uint32_t locate_rows(const UnpooledArgs& args, int64_t first, uint32_
     const int64_t position = first + row;
     if (position >= feature_end) {
       feature = SegmentRange::all(offsets).find(position, offsets);
-      if (feature == offsets.size - 1 && args.sources.repairs_faults()) {
+      if (feature == offsets.size - 1 && args.sources.repairs_faults) {
         feature -= position < end_of_bags(args.sources.ids, args.offsets);
       }
       has_source = is_real(feature, offsets);
-      source =
-          has_source ? source.of(args.sources, feature, args.output.width) : GeneralSource<Row>{};
+      source = has_source ? source.of(args.sources, feature, args.output.width) : Source{};
       feature_end = has_source ? offsets[feature + 1] : 0;
       alignment |= source.alignment(args.sources);
     }
     const auto entry = source.fetch(args.sources, position);
-    rows[row] = source.locate(args.sources, entry);
+    rows[row] = source.readable(args.sources, source.locate(args.sources, entry));
     if (has_source && source.map().is_fault(entry.id)) ++num_faults, faulty_feature = feature;
   }
   if (args.faults.count) args.faults.report(num_faults, faulty_feature);
@@ -101,7 +100,7 @@ __device__ void copy_rows(const UnpooledArgs& args, int64_t first, uint32_t num_
   }
 }
 
-template <class Row>
+template <class Source, class Row>
 __global__ __launch_bounds__(kThreads) void unpooled_kernel(
     const __grid_constant__ UnpooledArgs args) {
   __shared__ Row rows[kMaxRowsPerBlock];
@@ -109,7 +108,7 @@ __global__ __launch_bounds__(kThreads) void unpooled_kernel(
 
   const int64_t first = int64_t{blockIdx.x} * args.rows_per_block;
   const uint32_t num_rows = min(args.sources.ids.size - first, int64_t{args.rows_per_block});
-  const uint32_t alignment = locate_rows(args, first, num_rows, rows);
+  const uint32_t alignment = locate_rows<Source>(args, first, num_rows, rows);
   if (__syncthreads_or(alignment % kWidth)) {
     copy_rows<1>(args, first, num_rows, rows);
   } else {
@@ -123,8 +122,12 @@ __global__ __launch_bounds__(kThreads) void unpooled_kernel(
 extern "C" cudaError_t serrate_unpooled_lookup(const UnpooledArgs& args, cudaStream_t stream) {
   if (args.rows_per_block > kMaxRowsPerBlock) return cudaErrorInvalidValue;
   const Grid grid = {ceil_div(args.sources.ids.size, args.rows_per_block), kThreads};
+  if (args.sources.served.formats) {
+    return launch(unpooled_kernel<ServedSource<true>, AnyServedRow>, grid, stream, args);
+  }
   return with_row(args.sources.tables.format, args.sources.has_mixed_formats(), [&](auto row) {
-    return launch(unpooled_kernel<decltype(row)>, grid, stream, args);
+    using Row = decltype(row);
+    return launch(unpooled_kernel<GeneralSource<Row>, Row>, grid, stream, args);
   });
 }
 

@@ -1,4 +1,4 @@
-"""FBGEMM's table-batched embeddings: the two modules that train, and the functions under them.
+"""FBGEMM's table-batched embeddings: the modules that train and serve, and their functions.
 
 The functions have FBGEMM's argument lists of 2022. Each calls an op in `torch.ops.serrate`, on the
 GPU or the CPU. None has a gradient. A lookup ignores `unused`. Without an `output_dtype` it returns
@@ -14,6 +14,8 @@ from serrate.embedding._modules.split import (
     DoesNotHavePrefix,
     SplitTableBatchedEmbeddingBagsCodegen,
 )
+from serrate.embedding._served.layout import rounded_row_size_in_bytes, unpadded_row_size_in_bytes
+from serrate.embedding._served.module import IntNBitTableBatchedEmbeddingBagsCodegen, move_optional
 from serrate.embedding.enums import (
     BoundsCheckMode,
     CacheAlgorithm,
@@ -36,6 +38,7 @@ __all__ = [
     "DoesNotHavePrefix",
     "EmbOptimType",
     "EmbeddingLocation",
+    "IntNBitTableBatchedEmbeddingBagsCodegen",
     "OptimType",
     "PoolingMode",
     "RecordCacheMetrics",
@@ -48,17 +51,21 @@ __all__ = [
     "dense_embedding_nobag_codegen_forward_unweighted_cuda",
     "get_unique_indices_cuda",
     "lru_cache_find_uncached_cuda",
+    "rounded_row_size_in_bytes",
     "split_embedding_codegen_forward_unweighted_cuda",
     "split_embedding_codegen_forward_weighted_cuda",
     "split_embedding_nobag_codegen_forward_unweighted_cuda",
     "transpose_embedding_input",
+    "unpadded_row_size_in_bytes",
 ]
 
 # Pickles must name the public path of a class.
 for _class in (
     DenseTableBatchedEmbeddingBagsCodegen,
     DoesNotHavePrefix,
+    IntNBitTableBatchedEmbeddingBagsCodegen,
     SplitTableBatchedEmbeddingBagsCodegen,
+    move_optional,
 ):
     _class.__module__ = __name__
 

@@ -8,6 +8,12 @@ from serrate.nn._drop_ins import Embedding, EmbeddingBag
 from serrate.nn._keyed.clock import Clock
 from serrate.nn._keyed.index import KeyIndex
 from serrate.nn._keyed.table import KeyedWeight
+from serrate.nn._quantized.modules import (
+    QuantizedEmbedding,
+    QuantizedEmbeddingBag,
+    QuantizedEmbeddingTables,
+    quantize,
+)
 from serrate.nn._result import Embeddings
 from serrate.nn._specs import Feature, KeyedTable, Table
 from serrate.nn._tables import EmbeddingTables
@@ -20,7 +26,11 @@ __all__ = [
     "Embeddings",
     "Feature",
     "KeyedTable",
+    "QuantizedEmbedding",
+    "QuantizedEmbeddingBag",
+    "QuantizedEmbeddingTables",
     "Table",
+    "quantize",
 ]
 
 # Pickles then name the classes as users do, wherever their code moves.

@@ -96,27 +96,12 @@ class EmbeddingBag(_DropIn, nn.EmbeddingBag):
         weights, groups = self._plan() if isinstance(input, Tensor) else ([], [])
         if not groups:
             return nn.EmbeddingBag.forward(self, input, offsets, per_sample_weights)
-        (weight,), name, has_last = weights, "the input", self.include_last_offset
-        if input.is_nested and offsets is None:
-            (input, offsets), has_last = _inputs.unnested(name, input), True
-            if per_sample_weights is not None and per_sample_weights.is_nested:
-                per_sample_weights, _ = _inputs.unnested(name, per_sample_weights)
-        _inputs.check_indices(name, "ids", input, weight.device)
-        if offsets is not None:
-            _inputs.check_jagged(name, input, offsets)
-        elif input.dim() != 2:
-            raise ValueError(
-                f"without offsets, the input must have 2 dimensions, got {[*input.shape]}"
-            )
-        if per_sample_weights is not None:
-            if self.mode != "sum":
-                raise NotImplementedError(f"per_sample_weights need mode='sum', got {self.mode!r}")
-            _inputs.check_weights(name, per_sample_weights, input)
-            per_sample_weights = per_sample_weights.flatten().float()
-        batch_size = input.shape[0] if offsets is None else offsets.shape[0] - has_last
-        ids = Ids([input], [offsets], [0], batch_size)
+        (weight,) = weights
+        ids, per_sample_weights = _inputs.of_embedding_bag(
+            self, weight.device, input, offsets, per_sample_weights
+        )
         return self._look_up(
-            0, weights, ids, per_sample_weights, [batch_size, weight.shape[1]], weight.dtype
+            0, weights, ids, per_sample_weights, [ids.batch_size, weight.shape[1]], weight.dtype
         )
 
     def _new_engine(self) -> Engine:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from serrate.nn._lookup import Ids
+from serrate.nn._lookup import Ids, Reader
 
 _INDEX_DTYPES = torch.int64, torch.int32
 
@@ -96,7 +96,7 @@ def is_keyed(inputs: object) -> bool:
     return not isinstance(inputs, Mapping) and hasattr(inputs, "offset_per_key")
 
 
-def check_names(given: Collection[str], wanted: Mapping[str, object]) -> None:
+def check_names(given: Collection[str], wanted: Collection[str]) -> None:
     for name in wanted:
         if name not in given:
             raise KeyError(f"feature {name!r} is missing from the input, which has {[*given]}")
@@ -142,6 +142,59 @@ def check_batch_sizes(names: Sequence[str], features: Sequence[Bags]) -> None:
                 f"{name} has {bags.batch_size} samples, "
                 f"but {names[0]} has {features[0].batch_size}{hint}"
             )
+
+
+def features_of(
+    names: Collection[str], readers: Sequence[Reader], inputs: Any, device: torch.device
+) -> list[Bags]:
+    """Takes the input of an `EmbeddingTables`."""
+    if is_keyed(inputs):
+        keys = inputs.keys()
+        check_names(keys, names)
+        joined, ends = whole(inputs, readers[0].name, device), inputs.offset_per_key()
+        parts = [part(joined, keys.index(name), ends) for name in names]
+        # It has weights for all its features or for none.
+        return [
+            bags if reader.pooling else bags._replace(weights=None)
+            for reader, bags in zip(readers, parts, strict=True)
+        ]
+    if not isinstance(inputs, Mapping):
+        raise TypeError(
+            f"the input must map the features {[*names]} to their ids, got {type(inputs).__name__}"
+        )
+    check_names(inputs.keys(), names)
+    features = [
+        bags_of(reader.name, inputs[name], device)
+        for name, reader in zip(names, readers, strict=True)
+    ]
+    check_batch_sizes([reader.name for reader in readers], features)
+    for reader, bags in zip(readers, features, strict=True):
+        if reader.pooling is None and bags.weights is not None:
+            raise ValueError(f"{reader.name} has no pooling, so it takes no weights")
+    return features
+
+
+def of_embedding_bag(
+    module: Any, device: torch.device, ids: Tensor, offsets: Tensor | None, weights: Tensor | None
+) -> tuple[Ids, Tensor | None]:
+    """Takes the input of a module with an `EmbeddingBag`'s `mode` and `include_last_offset`."""
+    name, has_last = "the input", module.include_last_offset
+    if ids.is_nested and offsets is None:
+        (ids, offsets), has_last = unnested(name, ids), True
+        if weights is not None and weights.is_nested:
+            weights, _ = unnested(name, weights)
+    check_indices(name, "ids", ids, device)
+    if offsets is not None:
+        check_jagged(name, ids, offsets)
+    elif ids.dim() != 2:
+        raise ValueError(f"without offsets, the input must have 2 dimensions, got {[*ids.shape]}")
+    if weights is not None:
+        if module.mode != "sum":
+            raise NotImplementedError(f"per_sample_weights need mode='sum', got {module.mode!r}")
+        check_weights(name, weights, ids)
+        weights = weights.flatten().float()
+    batch_size = ids.shape[0] if offsets is None else offsets.shape[0] - has_last
+    return Ids([ids], [offsets], [0], batch_size), weights
 
 
 def to_join(features: Sequence[Bags]) -> tuple[Ids, Tensor | None]:

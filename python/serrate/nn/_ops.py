@@ -62,6 +62,22 @@ def key_dtype(layout: LayoutArgs) -> torch.dtype:
     return torch.int32 if layout.num_rows < 2**31 else torch.int64
 
 
+def _fake_join(
+    ids: Sequence[Tensor],
+    offsets: Sequence[Tensor | None],
+    bases: Sequence[int],
+    batch_size: int,
+    padding: int | None,
+    flag: Tensor,
+) -> tuple[Tensor, Tensor]:
+    dtype = torch.int32 if all(each.dtype == torch.int32 for each in ids) else torch.int64
+    joined = flag.new_empty(sum(each.numel() for each in ids), dtype=dtype)
+    return joined, flag.new_empty(len(ids) * batch_size + 1)
+
+
+join_rows = traceable_op("_quantized_lookup__join", _fake_join)
+
+
 @structured_op("_embedding_forward__join")
 def join(
     ids: Sequence[Tensor],
@@ -72,10 +88,8 @@ def join(
     flag: Tensor,
     id_rules: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    dtype = torch.int32 if all(each.dtype == torch.int32 for each in ids) else torch.int64
-    joined = flag.new_empty(sum(each.numel() for each in ids), dtype=dtype)
     are_unsound = None if id_rules is None else flag.new_empty(len(ids), dtype=torch.bool)
-    return joined, flag.new_empty(len(ids) * batch_size + 1), are_unsound
+    return *_fake_join(ids, offsets, bases, batch_size, padding, flag), are_unsound
 
 
 @structured_op("_embedding_forward__mean_factors")

@@ -1,6 +1,6 @@
 """Many tables and features in one module."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import reduce
 from typing import Any
 
@@ -15,7 +15,7 @@ from serrate.nn._keyed.clock import Clock
 from serrate.nn._keyed.methods import KeyedMethods
 from serrate.nn._keyed.table import KeyedWeight
 from serrate.nn._lookup import Ids, Padding, Reader
-from serrate.nn._result import Embeddings, embeddings_of
+from serrate.nn._result import Embeddings, assembled, embeddings_of, split
 from serrate.nn._specs import Feature, KeyedTable, Table, check_dtype, check_range
 from serrate.nn._weight import TableWeight, allocate
 
@@ -86,20 +86,29 @@ class EmbeddingTables(KeyedMethods):
         if _inputs.is_keyed(inputs) and len(groups) == 1 and inputs.keys() == [*self._features]:
             return self._of_keyed(inputs, weights, dims, dtype)
 
-        features = self._bags_of(inputs, weights[0].device)
+        features = _inputs.features_of(
+            self._features, self._engine.readers, inputs, weights[0].device
+        )
         if groups:
             self._engine.make_room([bags.ids for bags in features])
             outputs = [
                 self._output_of(number, group, features, weights, dims, dtype)
                 for number, group in enumerate(groups)
             ]
-            return self._assembled(features, groups, outputs, dims)
+            return assembled(self._features, self._engine.readers, features, groups, outputs, dims)
         keyed, readers = self._engine.keyed, self._engine.readers
         outputs = [
             _plain.look_up(weights[it.table], bags, it.pooling, keyed.get(it.table)).to(dtype)
             for it, bags in zip(readers, features, strict=True)
         ]
-        return self._assembled(features, [[each] for each in range(len(readers))], outputs, dims)
+        return assembled(
+            self._features,
+            self._engine.readers,
+            features,
+            [[each] for each in range(len(readers))],
+            outputs,
+            dims,
+        )
 
     def _widths_and_dtype(self, weights: list[Tensor]) -> tuple[list[int], torch.dtype]:
         """Returns them for each feature's result."""
@@ -123,32 +132,6 @@ class EmbeddingTables(KeyedMethods):
             shape = [ids.batch_size, sum(dims[each] for each in group)]
         return self._look_up(number, weights, ids, sample_weights, shape, dtype)
 
-    def _assembled(
-        self, features: list[Bags], groups: list[list[int]], outputs: list[Tensor], dims: list[int]
-    ) -> Embeddings:
-        """Takes each lookup's output. Unless only one is pooled, the pooled ones are copied."""
-        readers, blocks = self._engine.readers, []
-        results: dict[int, Tensor] = {}
-        for group, output in zip(groups, outputs, strict=True):
-            is_pooled = readers[group[0]].pooling is not None
-            sizes = [dims[each] if is_pooled else features[each].ids.numel() for each in group]
-            results.update(zip(group, _split(output, sizes, int(is_pooled)), strict=True))
-            blocks += [output] if is_pooled else []
-        numbers = [number for number, reader in enumerate(readers) if reader.pooling is not None]
-        if len(blocks) == 1:
-            (pooled,) = blocks
-        elif numbers:
-            pooled = torch.cat([results[number] for number in numbers], 1)
-            views = _split(pooled, [dims[number] for number in numbers], 1)
-            results.update(zip(numbers, views, strict=True))
-        else:
-            pooled = results[0].new_empty(features[0].batch_size, 0)
-        formed = [
-            results[number] if reader.pooling else _in_form_of(bags, results[number])
-            for number, (reader, bags) in enumerate(zip(readers, features, strict=True))
-        ]
-        return embeddings_of(self._features, formed, pooled)
-
     def _of_keyed(
         self, keyed: Any, weights: list[Tensor], dims: list[int], dtype: torch.dtype
     ) -> Embeddings:
@@ -159,40 +142,12 @@ class EmbeddingTables(KeyedMethods):
         counts = keyed.length_per_key_or_none() if self._engine.keyed else None
         if first.pooling is None:
             rows = self._look_up(0, weights, ids, None, [len(bags.ids), dims[0]], dtype, counts)
-            results = _split(rows, keyed.length_per_key(), 0) if len(dims) > 1 else [rows]
+            results = split(rows, keyed.length_per_key(), 0) if len(dims) > 1 else [rows]
             return embeddings_of(self._features, results, rows.new_empty(bags.batch_size, 0))
         sample_weights = None if bags.weights is None else bags.weights.float()
         shape = [bags.batch_size, sum(dims)]
         pooled = self._look_up(0, weights, ids, sample_weights, shape, dtype, counts)
-        return embeddings_of(self._features, _split(pooled, dims, 1), pooled)
-
-    def _bags_of(self, inputs: Any, device: torch.device) -> list[Bags]:
-        readers = self._engine.readers
-        if _inputs.is_keyed(inputs):
-            keys = inputs.keys()
-            _inputs.check_names(keys, self._features)
-            whole, ends = _inputs.whole(inputs, readers[0].name, device), inputs.offset_per_key()
-            parts = [_inputs.part(whole, keys.index(name), ends) for name in self._features]
-            # It has weights for all its features or for none.
-            return [
-                bags if reader.pooling else bags._replace(weights=None)
-                for reader, bags in zip(readers, parts, strict=True)
-            ]
-        if not isinstance(inputs, Mapping):
-            raise TypeError(
-                f"the input must map the features {[*self._features]} to their ids, "
-                f"got {type(inputs).__name__}"
-            )
-        _inputs.check_names(inputs.keys(), self._features)
-        features = [
-            _inputs.bags_of(reader.name, inputs[name], device)
-            for name, reader in zip(self._features, readers, strict=True)
-        ]
-        _inputs.check_batch_sizes([reader.name for reader in readers], features)
-        for reader, bags in zip(readers, features, strict=True):
-            if reader.pooling is None and bags.weights is not None:
-                raise ValueError(f"{reader.name} has no pooling, so it takes no weights")
-        return features
+        return embeddings_of(self._features, split(pooled, dims, 1), pooled)
 
     def _weights(self) -> list[Tensor]:
         # A call is far slower, but only it finds a weight that is computed.
@@ -260,13 +215,3 @@ def _check_specs(tables: Mapping[str, object], features: Mapping[str, Feature]) 
             )
     if unread := tables.keys() - {feature.table for feature in features.values()}:
         raise ValueError(f"no feature reads the tables {sorted(unread)}")
-
-
-def _split(output: Tensor, sizes: Sequence[int], dim: int) -> Sequence[Tensor]:
-    return [output] if len(sizes) == 1 else output.split(list(sizes), dim)
-
-
-def _in_form_of(bags: Bags, rows: Tensor) -> Tensor:
-    if bags.is_nested:
-        return torch.nested.nested_tensor_from_jagged(rows, bags.offsets)
-    return rows.view(*bags.ids.shape, rows.shape[1])

@@ -24,7 +24,7 @@ from serrate.nn._inputs import Bags
 from serrate.nn._keyed.ranks import ManyRanks
 from serrate.nn._keyed.table import KeyedWeight
 from serrate.nn._lookup import Ids
-from serrate.nn._result import Embeddings
+from serrate.nn._result import Embeddings, assembled
 from serrate.nn._tables import EmbeddingTables
 
 __all__ = ["EmbeddingTablesSharder", "ShardedEmbeddingTables"]
@@ -82,7 +82,10 @@ class ShardedEmbeddingTables(EmbeddingTables, types.ShardedModule):  # type: ign
 
     def input_dist(self, ctx: _Context, inputs: Any) -> Any:
         weights, groups = self._plan()
-        ctx.features, exchanges = self._bags_of(inputs, weights[0].device), []
+        ctx.features, exchanges = (
+            _inputs.features_of(self._features, self._engine.readers, inputs, weights[0].device),
+            [],
+        )
         for number, group in enumerate(groups):
             if self._is_sharded(group):
                 routed, positions = self._by_owner(number, [ctx.features[each] for each in group])
@@ -120,7 +123,7 @@ class ShardedEmbeddingTables(EmbeddingTables, types.ShardedModule):  # type: ign
             for group, rows in zip(groups, output, strict=True)
         ]
         outputs = [each.wait().to(dtype) for each in exchanges]
-        return self._assembled(ctx.features, groups, outputs, dims)
+        return assembled(self._features, self._engine.readers, ctx.features, groups, outputs, dims)
 
     def _is_sharded(self, group: list[int]) -> bool:
         return self._engine.readers[group[0]].is_sharded

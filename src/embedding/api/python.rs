@@ -16,13 +16,17 @@ pub mod embedding {
     use crate::embedding::cache::tags;
     use crate::embedding::keyed;
     use crate::embedding::lookup::plan::{self, Depth, Forced};
-    use crate::embedding::tables::{self, Format, Layout, Location, Packing, StateSpec, TableSpec};
+    use crate::embedding::tables::{
+        self, Format, Layout, Location, Packing, ServedFormat, StateSpec, TableSpec,
+    };
     use crate::error::{Error, Result, invalid};
 
     #[pymodule_export]
     const DESCRIPTOR_WORDS: usize = tables::DESCRIPTOR_WORDS;
     #[pymodule_export]
     const RANGE_BYTES: usize = tables::RANGE_BYTES;
+    #[pymodule_export]
+    const SERVED_RANGE_BYTES: usize = tables::SERVED_RANGE_BYTES;
     #[pymodule_export]
     const MAX_DIM: usize = tables::MAX_DIM;
     #[pymodule_export]
@@ -198,6 +202,12 @@ pub mod embedding {
             cache_keys: keys(&of_cache, num_cached),
             parts: parts.collect(),
         })
+    }
+
+    /// Returns the bytes in a served row of this `SparseType`, without its padding.
+    #[pyfunction]
+    fn served_row_bytes(precision: i64, dim: usize) -> PyResult<usize> {
+        Ok(ServedFormat::of("a table's type", precision).map_err(value_error)?.row_bytes(dim))
     }
 
     /// Returns the set of the row cache that may hold this row.

@@ -5,10 +5,11 @@
 use std::borrow::Cow;
 
 use super::rows::{BadIds, PADDING, RowMap};
-use super::{Batch, Block, on_host};
+use super::{Bags, Batch, Block, on_host};
 use crate::embedding::tables::Table;
 use crate::error::Result;
 use crate::list;
+use crate::torch::Tensor;
 
 crate::cuda::declarations!("embedding/batch/faults.cuh");
 
@@ -40,12 +41,27 @@ impl Faults {
 
 impl<'a> Repaired<'a> {
     pub fn of(batch: &Batch<'a>) -> Result<Self> {
-        let (ids, offsets) = (on_host(batch.bags.ids)?, on_host(batch.bags.offsets)?);
         let features = batch.tables.features_on_host()?;
-        let blocks = batch.blocks(&features)?;
+        Self::new(batch.bags, batch.blocks(&features)?, features, batch.bad_ids)
+    }
+
+    /// Serves tables without descriptors. Each feature has so many valid ids.
+    pub fn of_counts(bags: Bags<'a>, num_ids: &Tensor, bad_ids: BadIds) -> Result<Self> {
+        let table = |&count: &i64| Table { num_rows: count.max(0) as usize, ..Table::default() };
+        let features = list::of(on_host(num_ids)?.iter().map(table))?;
+        Self::new(bags, Block::of_features(&features, bags.batch_size)?, features.into(), bad_ids)
+    }
+
+    fn new(
+        bags: Bags<'a>,
+        blocks: Vec<Block>,
+        features: Cow<'a, [Table]>,
+        bad_ids: BadIds,
+    ) -> Result<Self> {
+        let (ids, offsets) = (on_host(bags.ids)?, on_host(bags.offsets)?);
         let mut repaired = Self { ids, offsets, features, blocks, faults: Faults::default() };
         repaired.repair_offsets()?;
-        repaired.map_ids(batch.bad_ids)?;
+        repaired.map_ids(bad_ids)?;
         Ok(repaired)
     }
 

@@ -9,6 +9,7 @@ mod faults;
 mod id_rules;
 mod join;
 mod means;
+pub mod pruning;
 mod rows;
 pub mod variable;
 
@@ -18,7 +19,7 @@ use std::ops::Range;
 pub use self::bags::{Bags, count_features};
 pub use self::columns::{FeatureColumns, PooledColumns, PoolingMode, row_width};
 pub use self::entries::{Entries, EntryList, GradientLayout, GradientSource};
-pub use self::faults::{FaultCounter, Repaired};
+pub use self::faults::{FaultCounter, Faults, Repaired};
 pub use self::id_rules::{IdRule, IdRules};
 pub use self::rows::{BadIds, NO_ROW, PADDING};
 pub use self::variable::{Segments, VariableBatch};
@@ -28,7 +29,15 @@ use crate::error::{Result, ensure, invalid};
 use crate::list;
 use crate::torch::{DType, Device, MaybeCopied, Op, SymInt, Tensor, structure};
 
-pub const OPS: &[Op] = &[variable::LAY_OUT, join::JOIN, means::FACTORS];
+pub const OPS: &[Op] = &[
+    variable::LAY_OUT,
+    join::JOIN,
+    join::JOIN_ROWS,
+    means::FACTORS,
+    pruning::LOOK_UP_IN_ARRAY,
+    pruning::LOOK_UP_HASHED,
+    pruning::INSERT,
+];
 
 structure! {
     /// One call of a module.
@@ -110,19 +119,24 @@ impl<'a> Batch<'a> {
 
     /// Returns the blocks in the order of their bags. From a GPU, this waits for the stream.
     fn blocks(&self, features: &[Table]) -> Result<Vec<Block>> {
-        if let Some(segments) = &self.segments {
-            return segments.blocks(features);
+        match &self.segments {
+            Some(segments) => segments.blocks(features),
+            None => Block::of_features(features, self.bags.batch_size),
         }
-        let (batch_size, mut end) = (self.bags.batch_size, 0);
-        list::of(features.iter().map(Table::dim).enumerate().map(|(feature, dim)| {
-            end += dim;
-            let bags = feature * batch_size..(feature + 1) * batch_size;
-            Block { feature, bags, dim, start: Some(end - dim) }
-        }))
     }
 }
 
 impl Block {
+    /// Returns one for each feature.
+    fn of_features(features: &[Table], batch_size: usize) -> Result<Vec<Self>> {
+        let mut end = 0;
+        list::of(features.iter().map(Table::dim).enumerate().map(|(feature, dim)| {
+            end += dim;
+            let bags = feature * batch_size..(feature + 1) * batch_size;
+            Self { feature, bags, dim, start: Some(end - dim) }
+        }))
+    }
+
     /// The bytes that a segment takes in an output of this dtype.
     pub fn bytes(&self, dtype: DType) -> Option<Range<usize>> {
         let start = self.start.filter(|_| !self.bags.is_empty())?;

@@ -1,17 +1,22 @@
-//! Launches `pooled.cu` and `unpooled.cu`, in `csrc/embedding/lookup/`.
+//! Launches the kernels of `csrc/embedding/lookup/`.
 
 use super::Lookup;
 use super::plan::{self, BagAssignment, Depth, Plan, Tuning, Workload};
 use crate::common::divisor::Divisor;
 use crate::cuda::{self, Facts, Indices};
+use crate::embedding::batch::pruning::Pruning;
 use crate::embedding::batch::{
     BadIds, FaultCounter, FeatureColumns, PooledColumns, PoolingMode, Segments,
 };
-use crate::embedding::tables::{FeatureTables, OutputMatrix, RowSlots, Slots};
+use crate::embedding::tables::{
+    FeatureTables, OutputMatrix, RowSlots, ServedLayout, ServedTables, Slots,
+};
 use crate::error::{Result, ensure};
 use crate::torch::{InPlace, Tensor};
 
 cuda::declarations!("embedding/lookup/pooled.cu");
+cuda::declarations!("embedding/lookup/pooled.cuh");
+cuda::declarations!("embedding/lookup/pooled_served.cu");
 cuda::declarations!("embedding/lookup/sources.cuh");
 cuda::declarations!("embedding/lookup/unpooled.cu");
 
@@ -45,14 +50,16 @@ pub(super) fn pool(
     faults: FaultCounter,
 ) -> Result<()> {
     let (Lookup { bags, segments, .. }, num_features) = (lookup, columns.num_features());
+    let is_served = lookup.weights.served.is_some();
     let workload = Workload {
         num_features,
         batch_size: bags.count().div_ceil(num_features),
         num_segments: segments.map(|segments| segments.count()),
         num_ids: bags.ids.numel(),
         total_dim: columns.total_dim,
-        element_bytes: lookup.weights.format.dtype().size(),
-        is_general: lookup.sample_weights.is_some() || lookup.cache.is_some(),
+        // A thread adds eight columns of a served row, as it does of float16.
+        element_bytes: if is_served { 2 } else { lookup.weights.format.dtype().size() },
+        is_general: !is_served && (lookup.sample_weights.is_some() || lookup.cache.is_some()),
     };
     let Plan {
         bags_per_block,
@@ -84,9 +91,10 @@ pub(super) fn pool(
         depth,
         take_mean: pooling == PoolingMode::Mean,
     };
+    let launcher = if is_served { serrate_pooled_served_lookup } else { serrate_pooled_lookup };
     // SAFETY: `Lookup` has checked lengths, dtypes and devices, the plan covers the batch, and the
     // kernel checks the contents.
-    unsafe { cuda::launch(gpu, serrate_pooled_lookup, &args) }
+    unsafe { cuda::launch(gpu, launcher, &args) }
 }
 
 pub(super) fn gather(
@@ -111,7 +119,8 @@ pub(super) fn gather(
 
 impl Sources {
     fn of(lookup: &Lookup) -> Self {
-        let cache = lookup.cache.as_ref();
+        let (cache, (maps, num_ids)) =
+            (lookup.cache.as_ref(), lookup.pruning.as_ref().map(|it| (&it.0, it.1)).unzip());
         Self {
             tables: lookup.weights.on_device(),
             ids: Indices::of(lookup.bags.ids),
@@ -121,6 +130,10 @@ impl Sources {
                 .unwrap_or_default(),
             cache_locations: Indices::optional(cache.map(|cache| cache.locations)),
             bad_ids: lookup.bad_ids,
+            repairs_faults: lookup.repairs_faults,
+            served: lookup.weights.served.as_ref().map(ServedTables::on_device).unwrap_or_default(),
+            pruning: maps.map(|maps| maps.on_device(lookup.bags.num_features)).unwrap_or_default(),
+            num_ids: Indices::optional(num_ids),
         }
     }
 }

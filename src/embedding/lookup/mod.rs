@@ -6,9 +6,12 @@ mod cuda;
 pub mod module;
 mod ops;
 pub mod plan;
+pub mod report;
+pub mod served;
 
 pub use ops::OPS;
 
+use super::batch::pruning::Maps;
 use super::batch::{BadIds, Bags, PooledColumns, PoolingMode, Segments, checked_sample_weights};
 use super::batch::{count_features, row_width};
 use super::quantize::{encode_output, padded};
@@ -46,16 +49,8 @@ impl<'a> FbgemmLookup<'a> {
         sample_weights: Option<&'a Tensor>,
     ) -> Result<Tensor> {
         let lookup = self.checked(sample_weights)?;
-        let Bags { num_features, batch_size, .. } = lookup.bags;
-        check::indices("D_offsets", dim_offsets, lookup.device)?;
-        ensure!(
-            dim_offsets.numel() == num_features + 1,
-            "D_offsets must have {} entries, one more than weights_offsets, got {}",
-            num_features + 1,
-            dim_offsets.numel()
-        );
-        let total_dim = row_width("total_D", total_dim)?;
-        let columns = PooledColumns { dim_offsets, total_dim, padding: 0 };
+        let (batch_size, columns) =
+            (lookup.bags.batch_size, lookup.columns(dim_offsets, total_dim)?);
         let pooling = match pooling_mode {
             0 | 1 => PoolingMode::of(pooling_mode)?,
             _ => {
@@ -66,7 +61,7 @@ impl<'a> FbgemmLookup<'a> {
         };
         padded::refuse_in_pooled(&lookup.weights, columns, lookup.device)?;
 
-        let mut output = lookup.empty_output(&[batch_size, total_dim])?;
+        let mut output = lookup.empty_output(&[batch_size, columns.total_dim])?;
         match lookup.device {
             _ if output.is_empty() => {}
             Device::Cpu => cpu::pool(&lookup, columns, pooling, &mut output)?,
@@ -122,9 +117,12 @@ struct Lookup<'a> {
     /// They are contiguous, and have the format of the sums.
     sample_weights: Option<MaybeCopied<'a>>,
     output_format: Format,
-    /// Only a module has these two.
+    /// Only a module has the rest.
     segments: Option<Segments<'a>>,
     bad_ids: BadIds,
+    repairs_faults: bool,
+    /// The maps come with each feature's number of valid ids.
+    pruning: Option<(Maps<'a>, &'a Tensor)>,
 }
 
 /// The cache's rows, which are contiguous, and each id's location among them.
@@ -145,16 +143,24 @@ impl<'a> Lookup<'a> {
         let cache = cache.filter(|(rows, _)| !rows.is_empty());
         Ok(Self {
             device: bags.ids.device(),
-            cache: cache
-                .map(|cache| LocatedRows::new(cache, weights.format, bags.ids))
-                .transpose()?,
+            cache: cache.map(|cache| LocatedRows::new(cache, &weights, bags.ids)).transpose()?,
             sample_weights: checked_sample_weights(sample_weights, bags.ids, weights.format)?,
             weights,
             bags,
             output_format,
             segments: None,
             bad_ids: BadIds::Padding,
+            repairs_faults: false,
+            pruning: None,
         })
+    }
+
+    /// Checks FBGEMM's `D_offsets` and `total_D`.
+    fn columns<'b>(&self, dim_offsets: &'b Tensor, total_dim: i64) -> Result<PooledColumns<'b>> {
+        let len = self.bags.num_features + 1;
+        check::indices("D_offsets", dim_offsets, self.device)?;
+        check::count("D_offsets", dim_offsets.numel(), len, "one more than weights_offsets")?;
+        Ok(PooledColumns { dim_offsets, total_dim: row_width("total_D", total_dim)?, padding: 0 })
     }
 
     /// The format that the kernel writes. Quantising needs a whole row, so it is a second step.
@@ -170,11 +176,15 @@ impl<'a> Lookup<'a> {
 impl<'a> LocatedRows<'a> {
     fn new(
         (rows, locations): (&'a Tensor, &'a Tensor),
-        of_tables: Format,
+        tables: &Weights,
         ids: &Tensor,
     ) -> Result<Self> {
         check::device("lxu_cache_weights", rows, ids.device())?;
-        let allowed = if of_tables == Format::F64 { &[DType::F64] } else { Format::FLOATS };
+        let allowed = match tables.format {
+            _ if tables.served.is_some() => &[DType::U8],
+            Format::F64 => &[DType::F64],
+            _ => Format::FLOATS,
+        };
         let format = Format::of("lxu_cache_weights", rows, allowed)?;
         check::rank("lxu_cache_weights", rows, 2)?;
         check::indices("lxu_cache_locations", locations, ids.device())?;

@@ -5,12 +5,14 @@
 
 #![expect(clippy::too_many_arguments, reason = "FBGEMM's schemas")]
 
-use super::{FbgemmLookup, SplitTensors, module};
+use super::{FbgemmLookup, SplitTensors, module, served};
 use crate::error::Result;
 use crate::torch::{Op, Tensor, op};
 
 pub const OPS: &[Op] = &[
     module::FORWARD,
+    served::OF_FBGEMM,
+    served::OF_MODULE,
     op!(
         "dense_embedding_codegen_forward_unweighted_cuda(Tensor dev_weights, \
          Tensor weights_offsets, Tensor D_offsets, SymInt total_D, SymInt max_D, Tensor indices, \

@@ -3,8 +3,7 @@
 use std::iter;
 use std::ops::Range;
 
-use bytemuck::{bytes_of, cast_slice_mut, pod_read_unaligned};
-use half::f16;
+use bytemuck::{bytes_of, cast_slice_mut};
 use multiversion::multiversion;
 
 use super::{Coding, Formula, RangePosition};
@@ -171,25 +170,24 @@ fn split_feature(bytes: &[u8], position: RangePosition) -> (ScaleAndBias, &[u8])
         RangePosition::First => (ScaleAndBias::read(&bytes[..RANGE_BYTES]), &bytes[RANGE_BYTES..]),
         RangePosition::FirstAsHalves => {
             let (range, codes) = bytes.split_at(position.bytes());
-            let [scale, bias] = pod_read_unaligned::<[f16; 2]>(range).map(f16::to_f32);
-            (ScaleAndBias { scale, bias }, codes)
+            (ScaleAndBias::of_halves(range), codes)
         }
     }
 }
 
 /// These two ignore a `value` that is NaN, and are one vector instruction each.
 #[inline(always)]
-fn smaller(so_far: f32, value: f32) -> f32 {
+pub fn smaller(so_far: f32, value: f32) -> f32 {
     if value < so_far { value } else { so_far }
 }
 
 #[inline(always)]
-fn larger(so_far: f32, value: f32) -> f32 {
+pub fn larger(so_far: f32, value: f32) -> f32 {
     if value > so_far { value } else { so_far }
 }
 
 #[inline(always)]
-fn extremes(values: &[f32]) -> (f32, f32) {
+pub fn extremes(values: &[f32]) -> (f32, f32) {
     (reduce(values, f32::INFINITY, smaller), reduce(values, f32::NEG_INFINITY, larger))
 }
 

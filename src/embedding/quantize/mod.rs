@@ -1,5 +1,7 @@
 //! Converts rows of floats to rows of 8-bit codes with a scale and a bias, and back.
+//! The other formats are in [`codecs`].
 
+pub mod codecs;
 mod cpu;
 #[allow(unsafe_code)]
 mod cuda;

@@ -5,11 +5,14 @@ use std::ptr;
 
 use super::descriptor::{Buffers, Location, Region, Table, TableSet};
 use super::format::Format;
+use super::minifloat::Minifloat;
+use super::served::{CpuServedTables, ServedFormat, ServedTables};
 use super::storage::{OwnBuffers, Storage};
 use crate::common::check;
+use crate::common::number::Wide;
 use crate::cuda::{self, Indices};
 use crate::error::Result;
-use crate::torch::{MaybeCopied, Tensor, structure};
+use crate::torch::{DType, MaybeCopied, Tensor, structure};
 
 cuda::declarations!("embedding/tables/features.cuh");
 
@@ -25,7 +28,9 @@ structure! {
 
 /// The weights of all features, in contiguous buffers on one device.
 pub struct Weights<'a> {
+    /// For served tables, this only says that the buffers hold bytes.
     pub format: Format,
+    pub served: Option<ServedTables<'a>>,
     device: MaybeCopied<'a>,
     host: Option<MaybeCopied<'a>>,
     own: OwnBuffers<'a>,
@@ -69,6 +74,12 @@ impl<'a> Weights<'a> {
         Ok(weights)
     }
 
+    /// Makes these the buffers of served tables.
+    pub fn serving(self, tables: ServedTables<'a>) -> Result<Self> {
+        check::dtype("the weights", self.host.as_ref().unwrap_or(&self.device), &[DType::U8])?;
+        Ok(Self { served: Some(tables), ..self })
+    }
+
     fn new(device: &'a Tensor, host: Option<&'a Tensor>, starts: Starts<'a>) -> Result<Self> {
         let host = host.filter(|host| !host.is_empty());
         let format = match host {
@@ -80,7 +91,14 @@ impl<'a> Weights<'a> {
             check::dtype("uvm_weights", host, &[format.dtype()])?;
         }
         let host = host.map(Tensor::contiguous).transpose()?;
-        Ok(Self { format, device: device.contiguous()?, host, own: OwnBuffers::default(), starts })
+        Ok(Self {
+            format,
+            served: None,
+            device: device.contiguous()?,
+            host,
+            own: OwnBuffers::default(),
+            starts,
+        })
     }
 
     pub fn storage(&self) -> Storage<'_> {
@@ -110,13 +128,15 @@ impl<'a> Weights<'a> {
                 offsets: offsets.indices()?,
             },
         };
-        Ok(CpuWeights { format: self.format, storage: self.storage(), starts })
+        let served = self.served.as_ref().map(ServedTables::on_cpu).transpose()?;
+        Ok(CpuWeights { format: self.format, served, storage: self.storage(), starts })
     }
 }
 
 /// [`Weights`] that are on the CPU.
 pub struct CpuWeights<'a> {
     format: Format,
+    served: Option<CpuServedTables<'a>>,
     storage: Storage<'a>,
     starts: CpuStarts<'a>,
 }
@@ -129,8 +149,37 @@ enum CpuStarts<'a> {
 /// Rows that lie `stride` bytes apart, up to the end of their buffer.
 pub struct StoredRows<'a> {
     pub bytes: &'a [u8],
-    pub format: Format,
+    pub format: AnyFormat,
     pub stride: usize,
+}
+
+#[derive(Clone, Copy)]
+pub enum AnyFormat {
+    Plain(Format),
+    Served(ServedFormat, Minifloat),
+}
+
+impl AnyFormat {
+    /// Decodes the values of a row of `dim` from `column` on. `S` is the type of the format's sums.
+    #[inline(always)]
+    pub fn decode<S: Wide>(self, row: &[u8], dim: usize, column: usize, values: &mut [S]) {
+        match self {
+            Self::Plain(format) => format.decode(row, dim, column, values),
+            Self::Served(format, fp8) => {
+                format.decode(fp8, row, column, bytemuck::cast_slice_mut(values))
+            }
+        }
+    }
+
+    /// The dtype of a row's bytes, if they are its values as they are.
+    pub fn as_dtype(self) -> Option<DType> {
+        match self {
+            Self::Plain(format) => Some(format.dtype()),
+            Self::Served(ServedFormat::F32, _) => Some(DType::F32),
+            Self::Served(ServedFormat::F16, _) => Some(DType::F16),
+            Self::Served(..) => None,
+        }
+    }
 }
 
 impl<'a> CpuWeights<'a> {
@@ -144,6 +193,10 @@ impl<'a> CpuWeights<'a> {
                     None => Location::Device,
                     Some(code) if code == Location::Device as i64 => Location::Device,
                     Some(code) if code == Location::Cached as i64 => Location::Cached,
+                    // The served tables of a module on the CPU travel as the device's.
+                    Some(code) if self.served.is_some() && code != Location::Managed as i64 => {
+                        Location::Device
+                    }
                     Some(_) => Location::Host,
                 };
                 let start = (offsets[feature] as usize).saturating_mul(self.format.dtype().size());
@@ -153,9 +206,21 @@ impl<'a> CpuWeights<'a> {
         };
         // SAFETY: an op that has `Weights` writes no table.
         let (bytes, format) = (unsafe { self.storage.bytes_from(&region) }, region.format());
-        (
-            StoredRows { bytes, format, stride: format.row_bytes(dim) },
-            region.is_at(Location::Cached),
-        )
+        let rows = match &self.served {
+            Some(served) => {
+                let (bytes, stride) = served.rows_of(feature, dim, bytes);
+                StoredRows {
+                    bytes,
+                    format: AnyFormat::Served(served.formats[feature], served.fp8),
+                    stride,
+                }
+            }
+            None => StoredRows {
+                bytes,
+                format: AnyFormat::Plain(format),
+                stride: format.row_bytes(dim),
+            },
+        };
+        (rows, region.is_at(Location::Cached))
     }
 }

@@ -9,7 +9,9 @@ mod format;
 #[allow(unsafe_code)]
 pub mod host_memory;
 mod layout;
+mod minifloat;
 mod rounding;
+mod served;
 #[allow(unsafe_code)]
 mod storage;
 
@@ -18,5 +20,7 @@ pub use features::*;
 pub use format::*;
 pub use host_memory::OPS;
 pub use layout::*;
+pub use minifloat::*;
 pub use rounding::Noise;
+pub use served::*;
 pub use storage::*;

@@ -121,6 +121,9 @@ pub fn bucketize(
     if let Some(target) = &mut buckets.new_indices {
         parallel::fill_indices(target, 12, |index| new_indices[index].into());
     }
+    if let Some(target) = &mut buckets.ranks {
+        parallel::fill_indices(target, 24, |index| routes[index].rank.into());
+    }
     if let Some((source, target)) = batch.weights.zip(buckets.weights.as_mut()) {
         match source.dtype().size() {
             2 => reorder::<u16>(source, target, old),

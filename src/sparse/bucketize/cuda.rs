@@ -43,6 +43,9 @@ pub fn bucketize(
     // SAFETY: all tensors are on `gpu`, with an entry for each id, feature, or rank and bag.
     unsafe { cuda::launch(gpu, serrate_route_ids, &args) }?;
 
+    if let Some(target) = &mut buckets.ranks {
+        *target = ranks.copy_as(target.dtype())?;
+    }
     let (_, order) = Sort::up_to(&ranks, sharding.num_ranks as u64).with_positions()?;
     let pairs = [
         (Some(&local_ids), Some(&mut buckets.ids)),

@@ -18,6 +18,15 @@ pub const BUCKETIZE: Op = op!(
     bucketize,
 );
 
+pub const BUCKETIZE_FOR_INFERENCE: Op = op!(
+    "block_bucketize_sparse_features_inference(Tensor lengths, Tensor indices, bool bucketize_pos, \
+     bool sequence, Tensor block_sizes, SymInt my_size, Tensor? weights=None, \
+     Tensor? batch_size_per_feature=None, SymInt max_B=-1, Tensor[]? block_bucketize_pos=None, \
+     bool return_bucket_mapping=False, bool keep_orig_idx=False, Tensor? total_num_blocks=None, \
+     Tensor? keep_orig_idx_per_feature=None) -> (Tensor, Tensor, Tensor?, Tensor?, Tensor?, Tensor?)",
+    bucketize_with_ranks,
+);
+
 /// Says how each feature's rows are divided among the ranks.
 struct Sharding<'a> {
     num_ranks: usize,
@@ -48,9 +57,13 @@ struct BucketizeOutputs {
     positions: Option<Tensor>,
     /// Each old id's index in the new order.
     new_indices: Option<Tensor>,
+    /// Each old id's rank.
+    ranks: Option<Tensor>,
 }
 
 type Bucketized = (Tensor, Tensor, Option<Tensor>, Option<Tensor>, Option<Tensor>);
+
+type WithRanks = (Tensor, Tensor, Option<Tensor>, Option<Tensor>, Option<Tensor>, Option<Tensor>);
 
 #[expect(clippy::too_many_arguments, reason = "they are FBGEMM's")]
 pub fn bucketize(
@@ -62,12 +75,48 @@ pub fn bucketize(
     num_ranks: i64,
     weights: Option<&Tensor>,
     batch_sizes: Option<&Tensor>,
-    _largest_batch_size: i64,
+    largest_batch_size: i64,
     bounds: Option<&[Tensor]>,
     keeps_all_ids: bool,
     num_blocks: Option<&Tensor>,
     keeps_ids: Option<&Tensor>,
 ) -> Result<Bucketized> {
+    let (lengths, ids, weights, positions, new_indices, _) = bucketize_with_ranks(
+        lengths,
+        ids,
+        wants_positions,
+        wants_new_indices,
+        block_sizes,
+        num_ranks,
+        weights,
+        batch_sizes,
+        largest_batch_size,
+        bounds,
+        false,
+        keeps_all_ids,
+        num_blocks,
+        keeps_ids,
+    )?;
+    Ok((lengths, ids, weights, positions, new_indices))
+}
+
+#[expect(clippy::too_many_arguments, reason = "they are FBGEMM's")]
+pub fn bucketize_with_ranks(
+    lengths: &Tensor,
+    ids: &Tensor,
+    wants_positions: bool,
+    wants_new_indices: bool,
+    block_sizes: &Tensor,
+    num_ranks: i64,
+    weights: Option<&Tensor>,
+    batch_sizes: Option<&Tensor>,
+    _largest_batch_size: i64,
+    bounds: Option<&[Tensor]>,
+    wants_ranks: bool,
+    keeps_all_ids: bool,
+    num_blocks: Option<&Tensor>,
+    keeps_ids: Option<&Tensor>,
+) -> Result<WithRanks> {
     let device = lengths.device();
     let lengths = &*check::flat_indices("lengths", lengths, device)?;
     let block_sizes = &*check::flat_indices("block_sizes", block_sizes, device)?;
@@ -96,12 +145,14 @@ pub fn bucketize(
         weights: batch.weights.map(like).transpose()?,
         positions: wants_positions.then(|| like(ids)).transpose()?,
         new_indices: wants_new_indices.then(|| like(ids)).transpose()?,
+        ranks: wants_ranks.then(|| like(ids)).transpose()?,
     };
     match device {
         Device::Cpu => cpu::bucketize(&batch, &sharding, &mut buckets)?,
         Device::Cuda(gpu) => cuda::bucketize(gpu, &batch, &sharding, &mut buckets)?,
     }
-    Ok((buckets.lengths, buckets.ids, buckets.weights, buckets.positions, buckets.new_indices))
+    let BucketizeOutputs { lengths, ids, weights, positions, new_indices, ranks } = buckets;
+    Ok((lengths, ids, weights, positions, new_indices, ranks))
 }
 
 const ONE_PER_FEATURE: &str = "as many as block_sizes";

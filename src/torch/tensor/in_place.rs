@@ -48,6 +48,15 @@ impl InPlace {
         (self.target.data, self.target.strides())
     }
 
+    /// Copies a tensor of the same shape into this one, from any device and dtype.
+    ///
+    /// # Safety
+    /// No slice of any of the op's arguments is in use.
+    pub unsafe fn overwrite_with(&self, source: &Tensor) -> Result<()> {
+        // SAFETY: both handles are live tensors, and the caller vouches that nothing borrows this.
+        unsafe { abi::aoti_torch_copy_(self.target.raw(), source.raw(), 0) }
+    }
+
     /// Overwrites a part of a plain CPU tensor.
     ///
     /// # Safety

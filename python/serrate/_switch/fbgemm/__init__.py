@@ -6,8 +6,14 @@ from serrate._switch.upstream import Upstream, named
 
 _COMMON = "fbgemm_gpu.split_table_batched_embeddings_ops_common"
 _TRAINING = "fbgemm_gpu.split_table_batched_embeddings_ops_training"
+_INFERENCE = "fbgemm_gpu.split_table_batched_embeddings_ops_inference"
 _MONITOR = "fbgemm_gpu.runtime_monitor"
 _MODULES = "DenseTableBatchedEmbeddingBagsCodegen", "SplitTableBatchedEmbeddingBagsCodegen"
+_SERVING = (
+    "IntNBitTableBatchedEmbeddingBagsCodegen",
+    "rounded_row_size_in_bytes",
+    "unpadded_row_size_in_bytes",
+)
 _CONFIG_ENUMS = "EmbOptimType", "SparseType"
 _COMMON_ENUMS = (
     "BoundsCheckMode",
@@ -27,10 +33,11 @@ FBGEMM = Upstream(
         "fbgemm_gpu.split_embedding_configs": named(embedding, *_CONFIG_ENUMS),
         _COMMON: named(embedding, *_COMMON_ENUMS),
         _TRAINING: named(embedding, *_MODULES, *_TRAINING_ENUMS, "DoesNotHavePrefix"),
+        _INFERENCE: named(embedding, *_SERVING),
         "fbgemm_gpu.tbe.config": named(embedding, "DoesNotHavePrefix"),
         "fbgemm_gpu.tbe.config.optimizer_config": named(embedding, "DoesNotHavePrefix"),
         "fbgemm_gpu.split_table_batched_embeddings_ops": named(
-            embedding, *_MODULES, *_TRAINING_ENUMS
+            embedding, *_MODULES, *_TRAINING_ENUMS, *_SERVING[:2]
         ),
         jagged._UPSTREAM_MODULE: named(jagged, *jagged.__all__),
         "fbgemm_gpu.permute_pooled_embedding_modules": named(sparse, "PermutePooledEmbeddings"),
@@ -39,10 +46,11 @@ FBGEMM = Upstream(
         ),
     },
     # Its Triton kernels call the first two, and would no longer compile with ours. The rest of
-    # its code needs its own enums, which our modules take too.
+    # its code needs its own row sizes, and its own enums, which our modules take too.
     keeps=(
         "tensor_elementwise_add",
         "tensor_elementwise_mul",
+        *_SERVING[1:],
         *_CONFIG_ENUMS,
         *_TRAINING_ENUMS,
     ),

@@ -27,7 +27,6 @@ def _by_name(*members: Any) -> dict[str, object]:
 
 
 _SSD = "SSD and key-value tables"
-_INFERENCE = "quantised inference"
 
 _SSD_MODULE = placeholders(_SSD, "SSDTableBatchedEmbeddingBags")
 _SSD_CONFIGS = _by_name(options.BackendType) | placeholders(
@@ -61,8 +60,8 @@ MODULES: Mapping[str, Mapping[str, object]] = {
     "fbgemm_gpu.quantize_utils": {
         **_by_name(codec.fp32_to_fp16_with_clamp, codec.fp32_to_bf16_with_clamp),
         **_by_name(codec.fp16_to_fp32, codec.bf16_to_fp32, codec.RoundingMode),
-        **placeholders("the FP8 codec", "fp32_to_hfp8_with_clamp", "hfp8_to_fp32"),
-        **placeholders("the MX4 codec", "fp32_to_mx4", "mx4_to_float", "mx4_to_fp32"),
+        **_by_name(codec.fp32_to_hfp8_with_clamp, codec.hfp8_to_fp32),
+        **_by_name(codec.fp32_to_mx4, codec.mx4_to_float, codec.mx4_to_fp32),
     },
     "fbgemm_gpu.runtime_monitor": _REPORTER_CONFIGS,
     "fbgemm_gpu.split_table_batched_embeddings_ops": _COUNTER_CONFIGS
@@ -71,12 +70,14 @@ MODULES: Mapping[str, Mapping[str, object]] = {
         **_by_name(options.MultiPassPrefetchConfig, RecordCacheMetrics, SplitState),
         **_SSD_CONFIGS,
     },
-    "fbgemm_gpu.split_table_batched_embeddings_ops_inference": {
-        **_by_name(BoundsCheckMode, CacheAlgorithm, EmbeddingLocation, PoolingMode, SparseType),
-        **placeholders(
-            _INFERENCE, "IntNBitTableBatchedEmbeddingBagsCodegen", "rounded_row_size_in_bytes"
-        ),
-    },
+    "fbgemm_gpu.split_table_batched_embeddings_ops_inference": _by_name(
+        BoundsCheckMode,
+        CacheAlgorithm,
+        EmbeddingLocation,
+        PoolingMode,
+        RecordCacheMetrics,
+        SparseType,
+    ),
     "fbgemm_gpu.split_table_batched_embeddings_ops_training": {
         **_by_name(RecordCacheMetrics, options.RESParams, options.TBEStatsReporterConfig),
         **_by_name(SplitState, apply_split_helper),
@@ -85,9 +86,7 @@ MODULES: Mapping[str, Mapping[str, object]] = {
     },
     "fbgemm_gpu.tbe.cache": _CACHE_CONFIGS,
     "fbgemm_gpu.tbe.cache.cache_config": _CACHE_CONFIGS,
-    "fbgemm_gpu.tbe.cache.kv_embedding_ops_inference": placeholders(
-        _INFERENCE, "KVEmbeddingInference"
-    ),
+    "fbgemm_gpu.tbe.cache.kv_embedding_ops_inference": placeholders(_SSD, "KVEmbeddingInference"),
     "fbgemm_gpu.tbe.config": _EMBEDDING_CONFIGS | _OPTIMIZER_CONFIGS,
     "fbgemm_gpu.tbe.config.embedding_config": _EMBEDDING_CONFIGS,
     "fbgemm_gpu.tbe.config.optimizer_config": _OPTIMIZER_CONFIGS,
@@ -102,22 +101,6 @@ MODULES: Mapping[str, Mapping[str, object]] = {
 }
 
 UNOFFERED_OPS: Mapping[str, tuple[str, ...]] = {
-    _INFERENCE: (
-        "FloatOrHalfToFusedNBitRowwiseQuantizedSBHalf(Tensor input, int bit_rate) -> Tensor",
-    ),
-    "sharded inference": (
-        "all_to_one_device(Tensor[] input_tensors, Device target_device) -> Tensor[]",
-        "block_bucketize_sparse_features_inference(Tensor lengths, Tensor indices, "
-        "bool bucketize_pos, bool sequence, Tensor block_sizes, SymInt my_size, "
-        "Tensor? weights=None, Tensor? batch_size_per_feature=None, SymInt max_B=-1, "
-        "Tensor[]? block_bucketize_pos=None, bool return_bucket_mapping=False, "
-        "bool keep_orig_idx=False, Tensor? total_num_blocks=None, "
-        "Tensor? keep_orig_idx_per_feature=None) "
-        "-> (Tensor, Tensor, Tensor?, Tensor?, Tensor?, Tensor?)",
-        "merge_pooled_embeddings(Tensor[] pooled_embeddings, SymInt uncat_dim_size, "
-        "Device target_device, SymInt cat_dim=1) -> Tensor",
-        "sum_reduce_to_one(Tensor[] input_tensors, Device target_device) -> Tensor",
-    ),
     _SSD: (
         "block_bucketize_sparse_features_2d_weights(Tensor lengths, Tensor indices, "
         "bool bucketize_pos, bool sequence, Tensor block_sizes, SymInt my_size, Tensor weights, "
@@ -126,7 +109,7 @@ UNOFFERED_OPS: Mapping[str, tuple[str, ...]] = {
         "Tensor? total_num_blocks=None, Tensor? keep_orig_idx_per_feature=None) "
         "-> (Tensor, Tensor, Tensor, Tensor?, Tensor?)",
     ),
-    "pruning": (
+    "pruning in training": (
         "init_address_lookup(Tensor address_lookups, Tensor buffer_offsets, Tensor emb_sizes) "
         "-> ()",
         "prune_embedding_tables(int iter, int pruning_interval, Tensor address_lookups, "

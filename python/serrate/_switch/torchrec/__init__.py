@@ -7,7 +7,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from serrate._core import imports
-from serrate._switch.torchrec import parameters, step_counts, tables
+from serrate._switch.torchrec import parameters, script_classes, step_counts, tables
 
 
 class _Patch(NamedTuple):
@@ -84,6 +84,12 @@ _PATCHES = (
         ("EmbeddingQuantizationUtils._recalculate_torch_state",),
         tables.keeping_weights,
         "keeps the weights of tables that are cast back",
+    ),
+    _Patch(
+        "torchrec.pt2.utils",
+        ("register_fake_classes", "deregister_fake_classes"),
+        script_classes.only_with_fbgemm,
+        "exports quantised models without FBGEMM",
     ),
 )
 

@@ -1,7 +1,7 @@
 """Decides how large a module's row cache is, and which buffers it takes."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -39,7 +39,13 @@ class CachePlan:
         self.is_lfu = CacheAlgorithm(options.algorithm) == CacheAlgorithm.LFU
         #: The states that have a value for each column, and so would cross the bus.
         self.states = [part.name for part in layout.parts[1:] if len(part.shapes[0]) == 2]
-        self.num_sets = options.sets if options.sets > 0 else self._sets_for(device)
+        self.num_sets = (
+            options.sets
+            if options.sets > 0
+            else sets_for(
+                self.num_rows, options.load_factor, options.reserved_memory, device, self._bytes_for
+            )
+        )
         require(
             self.num_sets <= native.MAX_SETS,
             f"cache_sets must be at most 2^26, got {self.num_sets}",
@@ -104,20 +110,27 @@ class CachePlan:
     def _bytes_for(self, num_sets: int) -> int:
         return sum(math.prod(slot.shape) * slot.dtype.itemsize for slot in self.slots(num_sets))
 
-    def _sets_for(self, device: torch.device) -> int:
-        load_factor = self._options.load_factor
-        require(load_factor > 0, f"cache_load_factor must be positive, got {load_factor}")
-        wanted = min(max(-(-int(self.num_rows * load_factor) // native.WAYS), 1), native.MAX_SETS)
-        if (left := _bytes_left(device)) is None:
-            return wanted
-        budget = int((left - self._options.reserved_memory) * _MAX_SHARE_OF_MEMORY)
-        fixed, least = self._bytes_for(0), self._bytes_for(1)
-        require(
-            budget >= least,
-            f"the cache needs at least {least} bytes of {device}, but may take only {budget} "
-            "beside what is in use and cache_reserved_memory",
-        )
-        return min(wanted, (budget - fixed) // (least - fixed))
+
+def sets_for(
+    num_rows: int,
+    load_factor: float,
+    reserved_memory: float,
+    device: torch.device,
+    bytes_for: Callable[[int], int],
+) -> int:
+    """Returns the sets that hold this share of the rows, or as many as the device has room for."""
+    require(load_factor > 0, f"cache_load_factor must be positive, got {load_factor}")
+    wanted = min(max(-(-int(num_rows * load_factor) // native.WAYS), 1), native.MAX_SETS)
+    if (left := _bytes_left(device)) is None:
+        return wanted
+    budget = int((left - reserved_memory) * _MAX_SHARE_OF_MEMORY)
+    fixed, least = bytes_for(0), bytes_for(1)
+    require(
+        budget >= least,
+        f"the cache needs at least {least} bytes of {device}, but may take only {budget} "
+        "beside what is in use and cache_reserved_memory",
+    )
+    return min(wanted, (budget - fixed) // (least - fixed))
 
 
 def _cache_precision(wanted: SparseType | None, of_tables: SparseType) -> SparseType:

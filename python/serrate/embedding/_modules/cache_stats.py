@@ -17,7 +17,8 @@ class Statistics:
 
     latest: Tensor | None
     totals: Tensor | None
-    #: The batches that had a miss, and their distinct misses.
+    #: The batches that had a miss, and their distinct misses. Any further two count the distinct
+    #: rows and the ids.
     misses: Tensor | None
     misses_by_feature: Tensor | None
 
@@ -43,7 +44,12 @@ class Statistics:
             self.totals.add_(latest)
         if self.misses is not None:
             num_misses = latest[UVMCacheStatsIndex.num_unique_misses]
-            self.misses.add_(torch.stack([num_misses.sign(), num_misses]))
+            asked = (
+                latest[UVMCacheStatsIndex.num_unique_indices],
+                latest[UVMCacheStatsIndex.num_requested_indices],
+            )
+            counts = [num_misses.sign(), num_misses, *asked]
+            self.misses.add_(torch.stack(counts[: len(self.misses)]))
 
 
 def _count_by_feature(

@@ -15,7 +15,7 @@ FLOAT_DTYPES = {0: torch.float32, 1: torch.float16, 5: torch.bfloat16}
 _FBGEMM = public.Replaces("fbgemm", "See [INT8 rows](embedding.md#int8-rows)")
 
 
-def _float_dtype(output_dtype: int) -> torch.dtype:
+def float_dtype(output_dtype: int) -> torch.dtype:
     check(
         output_dtype in FLOAT_DTYPES,
         lambda: f"output_dtype must be 0 (FP32), 1 (FP16) or 5 (BF16), got {output_dtype}",
@@ -23,7 +23,7 @@ def _float_dtype(output_dtype: int) -> torch.dtype:
     return FLOAT_DTYPES[output_dtype]
 
 
-def _fake_rows(rows: Tensor, added_columns: int, dtype: torch.dtype) -> Tensor:
+def fake_rows(rows: Tensor, added_columns: int, dtype: torch.dtype) -> Tensor:
     return rows.new_empty((*rows.shape[:-1], rows.shape[-1] + added_columns), dtype=dtype)
 
 
@@ -31,16 +31,16 @@ def _fake_dequantize(
     rows: Tensor, output_dtype: int = 0, has_range_last: bool = True, has_float_range: bool = True
 ) -> Tensor:
     range_bytes = native.RANGE_BYTES if has_float_range else native.RANGE_BYTES // 2
-    return _fake_rows(rows, -range_bytes, _float_dtype(output_dtype))
+    return fake_rows(rows, -range_bytes, float_dtype(output_dtype))
 
 
 def _fake_dequantize_features(rows: Tensor, dim_offsets: Tensor, output_dtype: int) -> Tensor:
-    return _fake_rows(
-        rows, -native.RANGE_BYTES * (dim_offsets.numel() - 1), _float_dtype(output_dtype)
+    return fake_rows(
+        rows, -native.RANGE_BYTES * (dim_offsets.numel() - 1), float_dtype(output_dtype)
     )
 
 
-_fake_quantize = partial(_fake_rows, added_columns=native.RANGE_BYTES, dtype=torch.uint8)
+_fake_quantize = partial(fake_rows, added_columns=native.RANGE_BYTES, dtype=torch.uint8)
 
 
 @public.native(_fake_quantize, _FBGEMM)

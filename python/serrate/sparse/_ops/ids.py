@@ -31,6 +31,11 @@ def _fake_bucketize(
     return lengths.new_empty(my_size * lengths.numel()), *per_id
 
 
+def _fake_bucketize_with_ranks(*args: Any) -> tuple[Tensor | None, ...]:
+    _, indices, *options = args
+    return *_fake_bucketize(*args), indices.new_empty(indices.shape) if any(options[8:9]) else None
+
+
 def _fake_segment_sums(batch_size: int, csr_seg: Tensor, values: Tensor) -> Tensor:
     return values.new_empty(csr_seg.numel() - 1)
 
@@ -96,6 +101,38 @@ def block_bucketize_sparse_features(
         ... )
         >>> lengths.tolist(), ids.tolist()
         ([1, 0, 2, 1], [2, 2, 0, 5])
+    """
+
+
+@public.native(_fake_bucketize_with_ranks, _FBGEMM, no_derivative_for=["weights"])
+def block_bucketize_sparse_features_inference(
+    lengths: Tensor,
+    indices: Tensor,
+    bucketize_pos: bool,
+    sequence: bool,
+    block_sizes: Tensor,
+    my_size: int,
+    weights: Tensor | None = None,
+    batch_size_per_feature: Tensor | None = None,
+    max_B: int = -1,
+    block_bucketize_pos: Sequence[Tensor] | None = None,
+    return_bucket_mapping: bool = False,
+    keep_orig_idx: bool = False,
+    total_num_blocks: Tensor | None = None,
+    keep_orig_idx_per_feature: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
+    """Does what `block_bucketize_sparse_features` does, and can also tell each id's rank.
+
+    Args:
+        return_bucket_mapping: Whether the sixth result is `[N]`, the ranks in the order and the
+            dtype of `indices`, or else None.
+
+    Example:
+        >>> lengths, ids, sizes = tensor([3, 1]), tensor([7, 2, 5, 11]), tensor([5])
+        >>> ops.block_bucketize_sparse_features_inference(
+        ...     lengths, ids, False, True, sizes, 2, return_bucket_mapping=True
+        ... )[5].tolist()
+        [1, 0, 1, 1]
     """
 
 

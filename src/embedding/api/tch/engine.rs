@@ -9,7 +9,8 @@ use crate::cuda::upload_all;
 use crate::embedding::backward::ops::sample_weight_gradients;
 use crate::embedding::backward::{GradientArgs, OptimType};
 use crate::embedding::batch::{BatchArgs, PoolingMode, variable};
-use crate::embedding::lookup::module::{ReportArgs, forward};
+use crate::embedding::lookup::module::forward;
+use crate::embedding::lookup::report::ReportArgs;
 use crate::embedding::tables::{
     DESCRIPTOR_WORDS, Format, Layout, LayoutArgs, Location, Packing, PartLayout, StateSpec,
     TableSpec, WeightsArgs,

@@ -18,6 +18,20 @@ pub const JOIN: Op = op!(
     join,
 );
 
+/// The compiler cannot trace an op that writes and has an optional result.
+pub const JOIN_ROWS: Op = op!(
+    "_quantized_lookup__join(Tensor[] ids, Tensor?[] offsets, SymInt[] bases, SymInt batch_size, \
+     int? padding, Tensor(a!) flag) -> (Tensor, Tensor)",
+    |ids: &[Tensor],
+     offsets: &[Option<Tensor>],
+     bases: &[i64],
+     size: i64,
+     padding: Option<i64>,
+     flag: &InPlace| {
+        join(ids, offsets, bases, size, padding, flag, None).map(|(ids, offsets, _)| (ids, offsets))
+    },
+);
+
 /// One feature's part of a batch, once it is checked.
 struct Feature<'a> {
     /// They are one stride apart.

@@ -1,6 +1,7 @@
 //! The lookups on the CPU, which add in the order of `csrc/embedding/lookup/add.cuh`.
 
 mod pool;
+mod readers;
 mod rows;
 
 use self::rows::CpuSources;

@@ -1,4 +1,4 @@
-//! Pools one feature's bags: in registers where its rows are all plain floats, else a row at a time.
+//! Pools one feature's bags: in registers where its rows have a usual format, else a row at a time.
 
 use std::ops::{Div, Range};
 
@@ -6,13 +6,14 @@ use half::{bf16, f16};
 use multiversion::multiversion;
 use multiversion::target::target_cfg_f;
 
+use super::readers::{Codes, Cpu, Floats, Reader};
 use super::rows::{BLOCK, PREFETCH_DISTANCE, Source, row_of};
-use crate::common::number::{Wide, widen_bf16};
+use crate::common::number::Wide;
 use crate::common::offsets::clamped;
 use crate::common::prefetch::prefetch;
 use crate::embedding::batch::PoolingMode;
-use crate::embedding::tables::Format;
-use crate::torch::{DType, Element, Tensor};
+use crate::embedding::tables::{AnyFormat, Format, ServedFormat, StoredRows};
+use crate::torch::{DType, Tensor};
 
 /// Rows up to this width take so few passes that whole bags are faster than windows.
 const NARROW_DIM: usize = 128;
@@ -35,12 +36,21 @@ pub struct Feature<'a> {
 impl Feature<'_> {
     /// Pools one bag into each target.
     pub fn pool<'t>(&self, targets: impl Iterator<Item = &'t mut [u8]>) {
-        match (self.source.table.format, &self.source.cache) {
-            (Format::F64, _) => pool_any::<f64>(self, targets),
-            _ if self.source.dim > MAX_BUFFERED_DIM => pool_any::<f32>(self, targets),
-            (Format::F32, None) => pool_floats::<f32>(self, targets),
-            (Format::F16, None) => pool_floats::<f16>(self, targets),
-            (Format::BF16, None) => pool_floats::<bf16>(self, targets),
+        use AnyFormat::{Plain, Served};
+        match self.source.table.format {
+            Plain(Format::F64) => pool_any::<f64>(self, targets),
+            _ if self.source.dim > MAX_BUFFERED_DIM || self.source.cache.is_some() => {
+                pool_any::<f32>(self, targets)
+            }
+            Plain(Format::F32) | Served(ServedFormat::F32, _) => {
+                pool_in_registers::<Floats<f32>>(self, targets)
+            }
+            Plain(Format::F16) | Served(ServedFormat::F16, _) => {
+                pool_in_registers::<Floats<f16>>(self, targets)
+            }
+            Plain(Format::BF16) => pool_in_registers::<Floats<bf16>>(self, targets),
+            Served(ServedFormat::Int8, _) => pool_in_registers::<Codes<8>>(self, targets),
+            Served(ServedFormat::Int4, _) => pool_in_registers::<Codes<4>>(self, targets),
             _ => pool_any::<f32>(self, targets),
         }
     }
@@ -107,22 +117,25 @@ fn pool_any<'t, S: Sum>(feature: &Feature, targets: impl Iterator<Item = &'t mut
 }
 
 #[multiversion(targets("x86_64+avx2+f16c+fma"))]
-fn pool_floats<'t, W: Float>(feature: &Feature, targets: impl Iterator<Item = &'t mut [u8]>) {
-    let Source { ref table, dim, ids, .. } = feature.source;
-    // Even no bytes must be aligned to be cast.
-    let items = bytemuck::try_cast_slice(table.bytes).unwrap_or_default();
+fn pool_in_registers<'t, R: Reader>(
+    feature: &Feature,
+    targets: impl Iterator<Item = &'t mut [u8]>,
+) {
+    let Source { table: StoredRows { bytes, stride, .. }, dim, ids, .. } = feature.source;
     let cpu = Cpu { has_f16c: target_cfg_f!(target_feature = "f16c") };
-    let row = move |position| row_of::<W>(items, dim, *ids.get(position)?);
+    let row = move |position| row_of(bytes, stride, *ids.get(position)?);
     let mut sums_so_far = vec![0.0; dim];
     let ahead = if dim <= NARROW_DIM { NARROW_ROWS_AHEAD } else { PREFETCH_DISTANCE };
     // No earlier row requests the first ones, and a task may have few more of this feature.
     let first = feature.offsets.first().map_or(0, |&offset| (offset as usize).min(ids.len()));
-    (first..first + ahead).filter_map(row).for_each(|row| prefetch(&row[..dim.min(NARROW_DIM)]));
+    (first..first + ahead)
+        .filter_map(row)
+        .for_each(|row| prefetch(R::bytes_of(row, 0, dim.min(NARROW_DIM))));
 
     for (bag, target) in feature.bags().zip(targets) {
         if dim <= NARROW_DIM || bag.positions.len() <= WINDOW {
             let whole_bag = Window { bag: &bag, positions: bag.positions.clone(), row, ahead, cpu };
-            whole_bag.add(&mut sums_so_far, target);
+            whole_bag.add::<R>(&mut sums_so_far, target);
             continue;
         }
         // A pass down a whole bag for every few columns would locate each wide row many times, and
@@ -132,7 +145,7 @@ fn pool_floats<'t, W: Float>(feature: &Feature, targets: impl Iterator<Item = &'
             let positions = start..bag.positions.end.min(start + WINDOW);
             let row = |position| located[position - start];
             Window { bag: &bag, positions, row, ahead: PREFETCH_DISTANCE, cpu }
-                .add(&mut sums_so_far, target);
+                .add::<R>(&mut sums_so_far, target);
         }
     }
 }
@@ -147,26 +160,19 @@ struct Window<'a, Locate> {
     cpu: Cpu,
 }
 
-/// The CPU's features, which are constants in each version of a function. Asking at run time pushes
-/// the sums out of registers.
-#[derive(Clone, Copy)]
-struct Cpu {
-    has_f16c: bool,
-}
-
-impl<'r, W: Float, Locate: Fn(usize) -> Option<&'r [W]>> Window<'_, Locate> {
+impl<'r, Locate: Fn(usize) -> Option<&'r [u8]>> Window<'_, Locate> {
     /// The last window of a bag writes to `target`, and the others to `sums_so_far`.
     #[inline(always)]
-    fn add(&self, sums_so_far: &mut [f32], target: &mut [u8]) {
-        let column = self.add_columns::<64>(0, sums_so_far, target);
-        let column = self.add_columns::<16>(column, sums_so_far, target);
-        let column = self.add_columns::<4>(column, sums_so_far, target);
-        self.add_columns::<1>(column, sums_so_far, target);
+    fn add<R: Reader>(&self, sums_so_far: &mut [f32], target: &mut [u8]) {
+        let column = self.add_columns::<R, 64>(0, sums_so_far, target);
+        let column = self.add_columns::<R, 16>(column, sums_so_far, target);
+        let column = self.add_columns::<R, 4>(column, sums_so_far, target);
+        self.add_columns::<R, 1>(column, sums_so_far, target);
     }
 
     /// From `column` on, adds N columns at a time. Returns the first column left.
     #[inline(always)]
-    fn add_columns<const N: usize>(
+    fn add_columns<R: Reader, const N: usize>(
         &self,
         mut column: usize,
         sums_so_far: &mut [f32],
@@ -176,11 +182,11 @@ impl<'r, W: Float, Locate: Fn(usize) -> Option<&'r [W]>> Window<'_, Locate> {
         while let Some(so_far) = sums_so_far[column..].first_chunk_mut::<N>() {
             let mut sums = if positions.start == bag.positions.start { [0.0; N] } else { *so_far };
             for position in positions.clone() {
-                if let Some(upcoming) = self.vector::<N>(position + self.ahead, column) {
-                    prefetch(upcoming);
+                if let Some(upcoming) = (self.row)(position + self.ahead) {
+                    prefetch(R::bytes_of(upcoming, column, N));
                 }
-                if let Some(values) = self.vector::<N>(position, column) {
-                    bag.add(position, &W::widen_all(values, *cpu), &mut sums);
+                if let Some(row) = (self.row)(position) {
+                    bag.add(position, &R::read::<N>(row, column, *cpu), &mut sums);
                 }
             }
             if positions.end == bag.positions.end {
@@ -191,11 +197,6 @@ impl<'r, W: Float, Locate: Fn(usize) -> Option<&'r [W]>> Window<'_, Locate> {
             column += N;
         }
         column
-    }
-
-    #[inline(always)]
-    fn vector<const N: usize>(&self, position: usize, column: usize) -> Option<&'r [W; N]> {
-        (self.row)(position)?[column..].first_chunk()
     }
 }
 
@@ -222,45 +223,3 @@ macro_rules! sums {
 }
 
 sums!(f32, f64);
-
-/// The conversions of `half` do not inline into a vector loop.
-trait Float: Element {
-    fn widen_all<const N: usize>(values: &[Self; N], cpu: Cpu) -> [f32; N];
-}
-
-impl Float for f32 {
-    #[inline(always)]
-    fn widen_all<const N: usize>(values: &[Self; N], _: Cpu) -> [f32; N] {
-        *values
-    }
-}
-
-impl Float for bf16 {
-    #[inline(always)]
-    fn widen_all<const N: usize>(values: &[Self; N], _: Cpu) -> [f32; N] {
-        let mut wide = [0.0; N];
-        wide.iter_mut().zip(values).for_each(|(wide, &value)| *wide = widen_bf16(value));
-        wide
-    }
-}
-
-impl Float for f16 {
-    #[allow(unsafe_code)]
-    #[inline(always)]
-    fn widen_all<const N: usize>(values: &[Self; N], cpu: Cpu) -> [f32; N] {
-        let mut wide = [0.0; N];
-        if cpu.has_f16c {
-            #[cfg(target_arch = "x86_64")]
-            for (wide, values) in wide.chunks_mut(8).zip(values.chunks(8)) {
-                let mut padded = [f16::ZERO; 8];
-                padded[..values.len()].copy_from_slice(values);
-                // SAFETY: the CPU has the instruction.
-                let vector = unsafe { std::arch::x86_64::_mm256_cvtph_ps(bytemuck::cast(padded)) };
-                wide.copy_from_slice(&bytemuck::cast::<_, [f32; 8]>(vector)[..values.len()]);
-            }
-            return wide;
-        }
-        wide.iter_mut().zip(values).for_each(|(wide, value)| *wide = value.to_f32());
-        wide
-    }
-}

@@ -8,7 +8,7 @@ use crate::common::number::Wide;
 use crate::common::prefetch::prefetch_front;
 use crate::embedding::cache::tags::CACHE_MISS;
 use crate::embedding::lookup::Lookup;
-use crate::embedding::tables::{CpuWeights, Format, StoredRows};
+use crate::embedding::tables::{AnyFormat, CpuWeights, StoredRows};
 use crate::error::Result;
 use crate::torch::{DType, Tensor};
 
@@ -37,10 +37,17 @@ impl<'a> CpuSources<'a> {
 
     pub fn of_feature(&self, feature: usize, dim: usize) -> Source<'_> {
         let (table, is_cached) = self.weights.of(feature, dim);
-        let cache = self.lookup.cache.as_ref().filter(|_| is_cached).map(|cache| {
-            let width = cache.rows.sizes()[1];
-            let bytes = if dim <= width { cache.rows.bytes() } else { &[] };
-            StoredRows { bytes, format: cache.format, stride: cache.format.row_bytes(width) }
+        let cache = self.lookup.cache.as_ref().filter(|_| is_cached).and_then(|cache| {
+            let (bytes, width) = (cache.rows.bytes(), cache.rows.sizes()[1]);
+            match table.format {
+                AnyFormat::Served(format, _) => (format.row_bytes(dim) <= width)
+                    .then_some(StoredRows { bytes, stride: width, ..table }),
+                AnyFormat::Plain(_) => Some(StoredRows {
+                    bytes: if dim <= width { bytes } else { &[] },
+                    format: AnyFormat::Plain(cache.format),
+                    stride: cache.format.row_bytes(width),
+                }),
+            }
         });
         let (cache, sample_weights) =
             (cache.zip(self.locations.as_deref()), self.lookup.sample_weights.as_deref());
@@ -68,14 +75,21 @@ impl Source<'_> {
     #[inline(always)]
     fn row(&self, position: usize) -> Option<FoundRow<'_>> {
         let id = *self.ids.get(position)?;
-        let (rows, index) = match &self.cache {
+        let stored = || Some((row_of(self.table.bytes, self.table.stride, id)?, self.table.format));
+        let (bytes, format) = match &self.cache {
             Some((rows, locations)) if locations[position] != i64::from(CACHE_MISS) => {
-                (rows, locations[position])
+                let cached = row_of(rows.bytes, rows.stride, locations[position]);
+                match rows.format {
+                    // The cache of a served table only has copies, so the table decides what exists.
+                    AnyFormat::Served(..) => {
+                        stored().map(|(own, format)| (cached.unwrap_or(own), format))?
+                    }
+                    AnyFormat::Plain(_) => (cached?, rows.format),
+                }
             }
-            _ => (&self.table, id),
+            _ => stored()?,
         };
-        let bytes = row_of(rows.bytes, rows.stride, index)?;
-        Some(FoundRow { bytes, format: rows.format, dim: self.dim })
+        Some(FoundRow { bytes, format, dim: self.dim })
     }
 
     #[inline(always)]
@@ -90,7 +104,7 @@ impl Source<'_> {
 #[derive(Clone, Copy)]
 pub struct FoundRow<'a> {
     bytes: &'a [u8],
-    format: Format,
+    format: AnyFormat,
     dim: usize,
 }
 
@@ -102,7 +116,7 @@ impl FoundRow<'_> {
     }
 
     pub fn copy_to(self, dtype: DType, target: &mut [u8]) {
-        match dtype == self.format.dtype() {
+        match self.format.as_dtype() == Some(dtype) {
             true => target.copy_from_slice(&self.bytes[..target.len()]),
             false => convert(self, dtype, target),
         }

@@ -1,0 +1,1 @@
+"""Quantised tables, which are only read."""

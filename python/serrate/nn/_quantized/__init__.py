@@ -1,0 +1,1 @@
+"""Copies of the modules whose tables are quantised, for serving."""
