@@ -20,6 +20,7 @@ from benches import (
     jagged,
     keyed,
     nn,
+    sequences,
     served,
     sparse,
     timing,
@@ -30,6 +31,7 @@ from harness import peers
 
 FAMILIES = (
     jagged,
+    sequences,
     fp8,
     features,
     embedding,

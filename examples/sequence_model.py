@@ -1,7 +1,6 @@
-"""Trains a small next-item model on generated histories of unequal lengths.
+"""Trains a small next-item model on generated histories of unequal lengths, and never pads them.
 
-The histories stay jagged, one row per item, through the lookup, the linear layers and the loss.
-Only attention needs a rectangle, so they are padded just before it and unpadded just after.
+The histories stay jagged, one row per item, through the lookup, the linear layers and attention.
 One table has the items of the histories and the targets that they are to predict.
 """
 
@@ -18,7 +17,7 @@ NUM_ITEMS = 50
 MAX_LENGTH = 24
 DIM = 32
 NUM_HEADS = 2
-BATCH_SIZE = 64
+BATCH_SIZE = 256
 NUM_REPORTS = 10
 #: The share of the items that follow no rule.
 NOISE = 0.1
@@ -28,58 +27,66 @@ class Histories(NamedTuple):
     #: History i is `items[offsets[i] : offsets[i + 1]]`.
     items: Tensor
     offsets: Tensor
-    #: The item that came after each.
+    #: The item that came after each history.
     targets: Tensor
 
 
 def generate_histories(successors: Tensor, device: torch.device) -> Histories:
     """An item follows from the one two places before it, which only attention can see."""
-    items = torch.randint(NUM_ITEMS, (BATCH_SIZE, MAX_LENGTH + 1))
-    for position in range(2, MAX_LENGTH + 1):
-        is_noise = torch.rand(BATCH_SIZE) < NOISE
-        items[:, position] = items[:, position].where(is_noise, successors[items[:, position - 2]])
-    lengths = torch.randint(1, MAX_LENGTH + 1, (BATCH_SIZE,))
-    is_kept = torch.arange(MAX_LENGTH) < lengths[:, None]
-    offsets = ops.asynchronous_complete_cumsum(lengths.to(device))
-    return Histories(items[:, :-1][is_kept].to(device), offsets, items[:, 1:][is_kept].to(device))
+    offsets = ops.asynchronous_complete_cumsum(torch.randint(2, MAX_LENGTH + 1, (BATCH_SIZE,)))
+    items = torch.randint(NUM_ITEMS, (int(offsets[-1]),))
+    is_noise, noise = torch.rand(BATCH_SIZE) < NOISE, torch.randint(NUM_ITEMS, (BATCH_SIZE,))
+    targets = noise.where(is_noise, successors[items[offsets[1:] - 2]])
+    return Histories(items.to(device), offsets.to(device), targets.to(device))
 
 
-class JaggedAttention(nn.Module):
-    """It is causal, so no item sees the padding behind it, and no mask is needed."""
+def attend(queries: Tensor, keys: Tensor, values: Tensor, offsets: Tensor) -> Tensor:
+    """Each query of `[B, heads, D]` attends to its own history's rows of `[R, heads, D]`."""
+    # Given the number of rows, no op waits for the GPU.
+    repeated = ops.jagged_broadcast(queries.flatten(1), offsets, len(keys)).view_as(keys)
+    scores = (repeated * keys).sum(2) * keys.shape[2] ** -0.5
+    weights, _ = ops.jagged_softmax(scores, offsets, len(keys))
+    return ops.jagged_reduce((weights[..., None] * values).flatten(1), offsets, "sum")
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.project_in, self.project_out = nn.Linear(DIM, 3 * DIM), nn.Linear(DIM, DIM)
 
-    def forward(self, rows: Tensor, offsets: Tensor) -> Tensor:
-        padded = ops.jagged_to_padded_dense(self.project_in(rows), [offsets], [MAX_LENGTH])
-        query, key, value = padded.unflatten(2, (3, NUM_HEADS, -1)).permute(2, 0, 3, 1, 4)
-        heads = nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True)
-        # Given the number of rows, this does not wait for the GPU.
-        mixed, _ = ops.dense_to_jagged(heads.transpose(1, 2).flatten(2), [offsets], len(rows))
-        return self.project_out(mixed)
+def attend_padded(
+    queries: Tensor, keys: Tensor, values: Tensor, offsets: Tensor, length: int
+) -> Tensor:
+    """The same by padding each history to `length`, for the test and the benchmark."""
+    keys, values = (
+        ops.pack_segments(each, offsets.diff(), length).transpose(1, 2) for each in (keys, values)
+    )
+    is_real = torch.arange(length, device=keys.device) < offsets.diff()[:, None]
+    mask = is_real[:, None, None]
+    return nn.functional.scaled_dot_product_attention(
+        queries[:, :, None], keys, values, mask
+    ).flatten(1)
 
 
 class NextItemModel(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.tables = EmbeddingTables(
-            {"item": Table(NUM_ITEMS, DIM), "position": Table(MAX_LENGTH, DIM)},
+            {"item": Table(NUM_ITEMS, DIM), "age": Table(MAX_LENGTH, DIM)},
             features={
                 "history": Feature("item", pooling=None),
                 "target": Feature("item", pooling=None),
-                "position": Feature("position", pooling=None),
+                "age": Feature("age", pooling=None),
             },
         )
-        self.norm, self.attention = nn.LayerNorm(DIM), JaggedAttention()
+        self.norm, self.project_in = nn.LayerNorm(DIM), nn.Linear(DIM, 2 * DIM)
+        self.to_query, self.project_out = nn.Linear(DIM, DIM), nn.Linear(DIM, DIM)
 
     def forward(self, items: Tensor, offsets: Tensor, targets: Tensor) -> Tensor:
-        """Returns, for each item, the logit that each of the batch's targets comes next."""
+        """Returns, for each history, the logit that each of the batch's targets comes next."""
         positions = ops.offsets_range(offsets[:-1], len(items))
-        ids = {"history": items, "target": targets, "position": positions}
-        rows = self.tables({name: (each, offsets) for name, each in ids.items()})
-        seen = self.norm(rows["history"] + rows["position"])
-        return self.attention(seen, offsets) @ rows["target"].T
+        ages = ops.jagged_broadcast(offsets.diff() - 1, offsets, len(items)) - positions
+        rows = self.tables({"history": (items, offsets), "age": (ages, offsets), "target": targets})
+        seen = self.norm(rows["history"] + rows["age"])
+        latest, _ = ops.jagged_truncate(seen, offsets, 1, "last", len(targets))
+        queries = self.to_query(latest).unflatten(1, (NUM_HEADS, -1))
+        keys, values = self.project_in(seen).unflatten(1, (2, NUM_HEADS, -1)).unbind(1)
+        return self.project_out(attend(queries, keys, values, offsets)) @ rows["target"].T
 
 
 def main() -> None:
@@ -95,7 +102,7 @@ def main() -> None:
     device, successors = torch.device(options.device), torch.randperm(NUM_ITEMS)
     model = NextItemModel().to(device)
     optimizer = optim.Adam(model.parameters(), 0.01)
-    print(f"{NUM_ITEMS} items in histories of 1 to {MAX_LENGTH}, on {device}")
+    print(f"{NUM_ITEMS} items in histories of 2 to {MAX_LENGTH}, on {device}")
     for step in range(1, options.steps + 1):
         items, offsets, targets = generate_histories(successors, device)
         logits = model(items, offsets, targets)

@@ -21,6 +21,7 @@ IS_SANITIZED = os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING") == "1"
 REFERENCE_PAGES = (
     "ops.md",
     "jagged.md",
+    "sequences.md",
     "embedding.md",
     "training.md",
     "cache.md",

@@ -8,3 +8,8 @@ from torch.utils._pytree import tree_leaves
 
 def tensors_of(nest: Any) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(nest) if isinstance(leaf, torch.Tensor)]
+
+
+def exact(*sizes, device):
+    """Sums of these do not depend on their order, which differs between devices."""
+    return torch.randint(-9, 9, sizes, dtype=torch.float32, device=device)

@@ -4,8 +4,8 @@ from functools import partial
 
 import torch
 
-from harness.samples import served, sparse, stateful
-from harness.tensors import tensors_of
+from harness.samples import sequences, served, sparse, stateful
+from harness.tensors import exact, tensors_of
 
 
 def _offsets(size, device):
@@ -55,18 +55,13 @@ def _two_jagged(size, device):
     return torch.randn(size, 8, device=device), torch.randn(size, 8, device=device), True
 
 
-def _exact(*sizes, device):
-    """Sums of these do not depend on their order, which differs between devices."""
-    return torch.randint(-9, 9, sizes, dtype=torch.float32, device=device)
-
-
 def _matmul(size, device):
-    weights, values = _exact(2 * size, 4, device=device), _exact(3 * size, 6, device=device)
+    weights, values = exact(2 * size, 4, device=device), exact(3 * size, 6, device=device)
     return weights, values, _offsets(size, device)
 
 
 def _matmul_backward(size, device):
-    return _exact(2 * size, 3, device=device), *_matmul(size, device)
+    return exact(2 * size, 3, device=device), *_matmul(size, device)
 
 
 def _index_select(size, device):
@@ -107,7 +102,7 @@ def _to_string(size, device):
 
 
 def _number_mask(size, device):
-    return [_exact(n, device=device) for n in (size, size + 1)], [[1.0, -3.0], [0.0]]
+    return [exact(n, device=device) for n in (size, size + 1)], [[1.0, -3.0], [0.0]]
 
 
 def _strings(size, device):
@@ -262,7 +257,8 @@ SAMPLES = {
 }
 # These ops have a gradient for every floating argument.
 DIFFERENTIABLE = [*(name for name in SAMPLES if "jagged" in name), *sparse.DIFFERENTIABLE]
-SAMPLES |= sparse.SAMPLES | served.SAMPLES
+DIFFERENTIABLE += sequences.DIFFERENTIABLE
+SAMPLES |= sparse.SAMPLES | served.SAMPLES | sequences.SAMPLES
 # These compute no tensor or name a device, so they have tests of their own instead.
 WITHOUT_SAMPLE = list(stateful.SAMPLES)
 # Their last tensor is read on the host, or not at all.
@@ -272,11 +268,11 @@ LAST_MAY_STAY_ON_CPU = [
     *(n for n in SAMPLES if n.startswith("split")),
 ]
 # Their outputs' sizes depend on the data.
-UNSIZED = ["fused_int64_to_string_int8", "jagged_unique_indices"]
+UNSIZED = ["fused_int64_to_string_int8", "jagged_unique_indices", *sequences.UNSIZED]
 # No upstream library has these as ops.
 OURS_ALONE = [name for name in SAMPLES if name.endswith("_elementwise")]
 OURS_ALONE += ["lru_cache_find_uncached", "radix_sort_pairs", "warp_bitonic_sort"]
-OURS_ALONE += ["float_to_mx4", "mx4_to_float"]
+OURS_ALONE += ["float_to_mx4", "mx4_to_float", *sequences.OURS_ALONE]
 
 
 def with_gradients(args):

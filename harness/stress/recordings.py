@@ -148,7 +148,7 @@ def _packed(size):
 
 
 def _gradients(size):
-    for name in ("batched_dense_vec_jagged_2d_mul", "jagged_index_select"):
+    for name in ("batched_dense_vec_jagged_2d_mul", "jagged_index_select", "jagged_truncate"):
         args = SAMPLES[name](size, "cpu")
         sources = with_gradients(args)
         gradients(getattr(ops, name)(*args), sources)

@@ -97,7 +97,10 @@ def perform(call, arguments, lay_out=lambda gradient: gradient):
 
 def _entries_of(index):
     """Races decide where an id lies in a keyed table's index, so only the set of slots repeats."""
-    return index.unique(dim=0)
+    # `unique(dim=0)` would fail in C++'s own words when a test starves it of memory.
+    for column in range(index.shape[1]):
+        index = index[index[:, column].argsort(stable=True)]
+    return index
 
 
 def on_host(nest):

@@ -122,6 +122,22 @@ pub fn offsets(name: impl Display, tensor: &Tensor, items: Option<(usize, &str)>
     Ok(())
 }
 
+/// On the CPU, checks that no length is negative, and that together they fit `num_rows` rows.
+pub fn lengths(name: &str, tensor: &Tensor, num_rows: usize) -> Result<()> {
+    if tensor.device() != Device::Cpu {
+        return Ok(());
+    }
+    let mut total = 0_usize;
+    for (segment, &length) in tensor.indices()?.iter().enumerate() {
+        total = total.saturating_add(below(Item(name, segment), length, num_rows + 1)?);
+    }
+    ensure!(
+        total <= num_rows,
+        "{name} must add up to at most the {num_rows} rows of the values, got {total}"
+    );
+    Ok(())
+}
+
 /// Checks that an int32 can hold every position in a tensor.
 pub fn countable(name: &str, tensor: &Tensor) -> Result<()> {
     let count = tensor.numel();

@@ -3,8 +3,8 @@
 use std::sync::OnceLock;
 
 use cudarc::driver::sys::CUdevice_attribute::{
-    CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE, CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR,
-    CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
+    CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE,
+    CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
 };
 
 use super::{MAX_GPUS, attribute};
@@ -18,12 +18,18 @@ pub struct Facts {
     pub threads_per_multiprocessor: usize,
     /// An H200 has more than an H100.
     pub l2_bytes: usize,
+    /// The major compute capability, such as 9 for an H100.
+    pub generation: usize,
 }
 
 impl Facts {
     /// The GPU on which the plans were tuned.
-    pub const H100: Self =
-        Self { multiprocessors: 132, threads_per_multiprocessor: 2048, l2_bytes: 50 << 20 };
+    pub const H100: Self = Self {
+        multiprocessors: 132,
+        threads_per_multiprocessor: 2048,
+        l2_bytes: 50 << 20,
+        generation: 9,
+    };
 
     /// Asks the driver once for each GPU. If the driver fails, so will the launch, which says why.
     #[inline]
@@ -38,6 +44,7 @@ impl Facts {
             multiprocessors: ask(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
             threads_per_multiprocessor: ask(CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR)?,
             l2_bytes: ask(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)?,
+            generation: ask(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
         })
     }
 

@@ -2,7 +2,7 @@
 
 use tch::Tensor;
 
-use super::{convert, cumsum, elementwise, matmul, range, select};
+use super::{bmm, convert, cumsum, elementwise, matmul, pack, range, reduce, select, splice};
 use crate::torch::tch::expose;
 
 expose! {
@@ -145,4 +145,105 @@ expose! {
     /// `[0, 1, 0, 1, 2]`.
     fn offsets_range(offsets: &Tensor, range_size: i64) -> Tensor =
         range::offsets_range(offsets, range_size);
+
+    /// The same for lengths. Without a `shape` whose product is their sum, it waits for the GPU.
+    #[doc(alias = "repeat_arange")]
+    fn lengths_range(t_in: &Tensor, shape: Option<&[i64]>) -> Tensor =
+        range::lengths_range(t_in, shape);
+
+    /// Joins jagged tensors segment by segment, and returns the values and their offsets. Its
+    /// gradient is [`jagged_split`].
+    fn jagged_concat(
+        values: &[&Tensor], offsets: &[&Tensor], num_rows: Option<i64>,
+    ) -> (Tensor, Tensor) = splice::concat(values, offsets, num_rows);
+
+    /// Takes apart what [`jagged_concat`] has joined. Without the parts' numbers of rows, it waits
+    /// for the GPU.
+    fn jagged_split(values: &Tensor, offsets: &[&Tensor], num_rows: Option<&[i64]>) -> Vec<Tensor> =
+        splice::split(values, offsets, num_rows);
+
+    /// The `"first"` or `"last"` rows of each segment, and their offsets. Without the number of
+    /// rows, it waits for the GPU.
+    fn jagged_truncate(
+        values: &Tensor, offsets: &Tensor, max_length: i64, keep: &str, num_rows: Option<i64>,
+    ) -> (Tensor, Tensor) = splice::truncate(values, offsets, max_length, keep, num_rows)
+        .map(|(values, offsets, _)| (values, offsets));
+
+    /// The `"sum"`, `"mean"` or `"max"` of each segment's rows. An empty one gives zeros.
+    fn jagged_reduce(values: &Tensor, offsets: &Tensor, mode: &str) -> Tensor =
+        reduce::reduce_by_name(values, offsets, mode);
+
+    /// Row `b` of `dense` for each row of segment `b`. Without the number of rows, it waits for
+    /// the GPU.
+    fn jagged_broadcast(dense: &Tensor, offsets: &Tensor, num_rows: Option<i64>) -> Tensor =
+        splice::broadcast(dense, offsets, num_rows);
+
+    /// The softmax down the first `max_l` rows of each segment, with zeros in all other rows.
+    #[doc(alias = "jagged_softmax_forward")]
+    fn jagged_softmax(values: &Tensor, x_offsets: &Tensor, max_l: i64) -> Tensor =
+        reduce::softmax(values, x_offsets, max_l);
+
+    /// The gradient of [`jagged_softmax`], whose result was `output`.
+    fn jagged_softmax_backward(
+        grad_output: &Tensor, output: &Tensor, x_offsets: &Tensor, max_l: i64,
+    ) -> Tensor = reduce::softmax_gradient(grad_output, output, x_offsets, max_l);
+
+    /// The first `max_l` rows of segment `b` times `y[b]`, with zeros in all other rows.
+    #[doc(alias = "jagged_dense_bmm_forward")]
+    fn jagged_dense_bmm(
+        x_values: &Tensor, x_offsets: &Tensor, y: &Tensor, max_l: i64, allow_tf32: bool,
+    ) -> Tensor = bmm::by_dense(x_values, y, x_offsets, max_l, allow_tf32);
+
+    /// For each segment, its first `max_l` rows of `x_values`, transposed, times those of
+    /// `y_values`.
+    #[doc(alias = "jagged_jagged_bmm_forward")]
+    fn jagged_jagged_bmm(
+        x_values: &Tensor, y_values: &Tensor, x_offsets: &Tensor, max_l: i64, allow_tf32: bool,
+    ) -> Tensor = bmm::by_jagged(x_values, y_values, x_offsets, max_l, allow_tf32);
+
+    /// At most `slice_length` rows of each segment, from its `start` on or else from its first, and
+    /// their lengths. It waits for the GPU.
+    #[doc(alias = "jagged_1d_to_truncated_values")]
+    fn jagged_slice(
+        x_values: &Tensor, x_lengths: &Tensor, start: Option<&Tensor>, slice_length: i64,
+    ) -> (Tensor, Tensor) = splice::slice(x_values, x_lengths, start, slice_length)
+        .map(|(values, lengths, ..)| (values, lengths));
+
+    /// Copies up to `slice_length` rows of each segment from `src_start` to `tgt_start`, among
+    /// zeros. With the two sides swapped, it is its own gradient and that of [`jagged_slice`].
+    fn jagged_slice_forward(
+        x_values: &Tensor, x_lengths: &Tensor, src_start: &Tensor, output_lengths: &Tensor,
+        tgt_start: &Tensor, num_output_rows: i64, slice_length: i64,
+    ) -> Tensor = splice::slice_into(
+        x_values, x_lengths, src_start, output_lengths, tgt_start, num_output_rows, slice_length,
+    );
+
+    /// The values whose `mask` is true, and their lengths. It waits for the GPU.
+    fn masked_select_jagged_1d(
+        values: &Tensor, lengths: &Tensor, mask: &Tensor,
+    ) -> (Tensor, Tensor) = splice::masked_select(values, lengths, mask)
+        .map(|(values, lengths, _)| (values, lengths));
+
+    /// Pads `[R, ...]` with zeros, or truncates it, to `[B, max_length, ...]`.
+    fn pack_segments(t_in: &Tensor, lengths: &Tensor, max_length: i64) -> Tensor =
+        pack::pack(t_in, lengths, max_length);
+
+    /// The gradient of [`pack_segments`], and of one key of [`stacked_jagged_2d_to_dense`].
+    #[doc(alias = "stacked_jagged_2d_to_dense_backward")]
+    fn pack_segments_backward(
+        data: &Tensor, lengths: &Tensor, total_length: i64, max_length: i64,
+    ) -> Tensor = pack::unpack(data, lengths, total_length, max_length);
+
+    /// The dense form of each key's rows, whose `lengths` are `[T, B]`. The values may be 1-D.
+    #[doc(alias = "stacked_jagged_1d_to_dense")]
+    #[doc(alias = "stacked_jagged_2d_to_dense_forward")]
+    fn stacked_jagged_2d_to_dense(
+        values: &Tensor, lengths: &Tensor, offset_per_key: &[i64], max_lengths_per_key: &[i64],
+        padding_value: i64,
+    ) -> Vec<Tensor> = {
+        let mut dense =
+            pack::pad_keys(values, lengths, offset_per_key, max_lengths_per_key, padding_value)?;
+        dense.pop();
+        Ok(dense)
+    };
 }

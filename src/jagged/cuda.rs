@@ -33,6 +33,10 @@ impl JaggedOutput {
 }
 
 impl StridedMatrix {
+    pub fn new(data: *const u8, row_stride: usize, column_stride: usize) -> Self {
+        Self { data, row_stride, column_stride }
+    }
+
     /// Describes a 2-D tensor that a kernel reads `unit` elements at a time.
     pub fn of(tensor: &Tensor, unit: usize) -> Self {
         let (row_stride, column_stride) = (tensor.stride_bytes(0), tensor.stride_bytes(1) * unit);

@@ -7,6 +7,7 @@
 
 #[cfg(feature = "tch")]
 mod api;
+mod bmm;
 mod by_position;
 mod convert;
 mod cuda;
@@ -14,11 +15,14 @@ mod cumsum;
 mod elementwise;
 mod gather;
 mod matmul;
+mod pack;
 mod range;
+mod reduce;
 mod rows;
 mod select;
 mod selection;
 mod shape;
+mod splice;
 
 #[cfg(feature = "tch")]
 pub use api::*;
@@ -27,6 +31,8 @@ use crate::torch::Op;
 
 /// The private ops are the kernels that Python wraps with their gradients.
 pub(crate) const OPS: &[Op] = &[
+    bmm::BY_DENSE,
+    bmm::BY_JAGGED,
     convert::TO_DENSE,
     convert::TO_DENSE_WITHOUT_DEFAULT,
     convert::MATRIX_TO_DENSE,
@@ -47,7 +53,22 @@ pub(crate) const OPS: &[Op] = &[
     matmul::WEIGHTED_SUMS,
     matmul::DOT_PRODUCTS,
     matmul::OUTER_PRODUCTS,
+    pack::PACK,
+    pack::UNPACK,
+    pack::PAD_KEYS,
     range::OFFSETS_RANGE,
+    range::LENGTHS_RANGE,
+    reduce::REDUCE,
+    reduce::SOFTMAX,
+    reduce::SOFTMAX_GRADIENT,
     select::SELECT,
     select::INDEX_ADD,
+    splice::BROADCAST,
+    splice::CONCAT,
+    splice::MASKED_SELECT,
+    splice::SLICE,
+    splice::SLICE_INTO,
+    splice::SPLICE,
+    splice::SPLIT,
+    splice::TRUNCATE,
 ];

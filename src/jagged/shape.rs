@@ -9,7 +9,7 @@ use crate::error::{Result, ensure, invalid};
 use crate::torch::{Device, Tensor};
 
 const MAX_ROW_WIDTH: usize = 1 << 31;
-const ROWS: &str = "rows of the values";
+pub const ROWS: &str = "rows of the values";
 
 /// Checks one level of offsets over `num_rows` rows, and returns the number of segments.
 pub fn level(name: &str, offsets: &Tensor, num_rows: usize, device: Device) -> Result<usize> {
@@ -41,7 +41,7 @@ pub fn contents(name: &str, offsets: &[Tensor], values: Option<&Tensor>) -> Resu
     Ok(())
 }
 
-fn count_segments(name: impl Display, offsets: &Tensor, device: Device) -> Result<usize> {
+pub fn count_segments(name: impl Display, offsets: &Tensor, device: Device) -> Result<usize> {
     check::indices(&name, offsets, device)?;
     ensure!(!offsets.is_empty(), "{name} must have at least one entry, got none");
     Ok(offsets.numel() - 1)
@@ -121,7 +121,7 @@ pub fn padded(
     Ok(sizes)
 }
 
-fn row_width(name: &str, width: usize) -> Result<usize> {
+pub fn row_width(name: &str, width: usize) -> Result<usize> {
     ensure!(width <= MAX_ROW_WIDTH, "a row of {name} may have up to 2^31 elements, got {width}");
     Ok(width)
 }

@@ -6,7 +6,7 @@ use std::slice;
 
 use tch::Tensor;
 
-use super::{bucketize, columns, invert, regroup, rows, segments, sums, unique};
+use super::{bucketize, columns, invert, regroup, reorder, rows, segments, sums, unique};
 use crate::error::{Result, ensure};
 use crate::torch::{self, tch::expose};
 
@@ -38,6 +38,8 @@ expose! {
     /// # Ok::<(), serrate::Error>(())
     /// ```
     #[doc(alias = "permute_2D_sparse_data")]
+    #[doc(alias = "permute_sequence_embeddings")]
+    #[doc(alias = "permute_sparse_features")]
     fn permute_2d_sparse_data(
         permute: &Tensor,
         lengths: &Tensor,
@@ -117,6 +119,26 @@ expose! {
         keep_orig_idx_per_feature,
     );
 
+    /// Reorders the lengths of bags from request, feature and ad to feature, request and ad. Unless
+    /// `max_batch_size` is 0, empty bags pad each feature to that many.
+    fn reorder_batched_ad_lengths(
+        cat_ad_lengths: &Tensor, batch_offsets: &Tensor, num_ads_in_batch: i64,
+        broadcast_lengths: bool, max_batch_size: i64,
+    ) -> Tensor = reorder::lengths(
+        cat_ad_lengths, batch_offsets, num_ads_in_batch, broadcast_lengths, max_batch_size,
+    );
+
+    /// Reorders the values or rows of those bags. With a size, a request has one bag of each
+    /// feature for all its ads.
+    #[doc(alias = "reorder_batched_sequence_embeddings")]
+    fn reorder_batched_ad_indices(
+        cat_ad_offsets: &Tensor, cat_ad_indices: &Tensor, reordered_cat_ad_offsets: &Tensor,
+        batch_offsets: &Tensor, num_ads_in_batch: i64, num_indices_after_broadcast: Option<i64>,
+    ) -> Tensor = reorder::values(
+        cat_ad_indices, cat_ad_offsets, reordered_cat_ad_offsets, batch_offsets, num_ads_in_batch,
+        num_indices_after_broadcast,
+    ).map(|(values, ..)| values);
+
     /// Inverts a permutation: `out[permute[i]] = i`.
     fn invert_permute(permute: &Tensor) -> Tensor = invert::invert(permute);
 
@@ -193,6 +215,7 @@ expose! {
         columns::permute_multi(grad_outputs, [permutes, in_shapes, out_shapes], in_lengths, true);
 
     /// An `index_select` on dim 0 for each of many tensors of one dtype.
+    #[doc(alias = "index_select_dim0")]
     fn group_index_select_dim0(input_group: &[&Tensor], indices_group: &[&Tensor]) -> Vec<Tensor> =
         rows::select_in_group(input_group, indices_group, &[], false);
 

@@ -14,6 +14,7 @@ mod cuda;
 mod invert;
 mod offsets;
 mod regroup;
+mod reorder;
 mod rows;
 mod segments;
 mod sums;
@@ -32,6 +33,8 @@ pub(crate) const OPS: &[Op] = &[
     columns::PERMUTE_MULTI,
     invert::INVERT,
     regroup::REGROUP_ARGUMENTS,
+    reorder::LENGTHS,
+    reorder::VALUES,
     rows::BATCH_SELECT,
     rows::GROUP_SELECT,
     segments::EXPAND,

@@ -90,6 +90,10 @@ functions! {
     fn aoti_torch_zero_(tensor: Handle);
     fn aoti_torch_delete_tensor_object(tensor: Handle);
 
+    fn torch_call_dispatcher(
+        name: *const c_char, overload: *const c_char, stack: *mut u64, version: u64
+    );
+
     fn torch_new_list_reserve_size(capacity: usize) -> Handle;
     fn torch_list_size(list: Handle) -> usize;
     fn torch_list_get_item(list: Handle, index: usize) -> u64;

@@ -57,6 +57,8 @@ dtypes! {
 impl DType {
     /// The dtypes that ids and offsets may have.
     pub const INDICES: &[Self] = &[Self::I32, Self::I64];
+    /// The floats that arithmetic takes.
+    pub const FLOATS: &[Self] = &[Self::F64, Self::F32, Self::F16, Self::BF16];
     /// The dtypes that arithmetic takes.
     pub const NUMBERS: &[Self] =
         &[Self::F64, Self::F32, Self::F16, Self::BF16, Self::I32, Self::I64];

@@ -4,11 +4,12 @@ import csv
 import gzip
 import os
 import re
+from functools import partial
 
 import pytest
 import torch
 
-from examples import click_log
+from examples import click_log, sequence_model
 from harness.support import (
     REFERENCE_PAGES,
     ROOT,
@@ -142,8 +143,23 @@ def test_the_torchrec_example_learns(device, world_size):
 def test_the_sequence_example_learns(device):
     losses, accuracies = progress_in(run_training("examples/sequence_model.py", "--device", device))
     assert losses[-1] < losses[0] / 2
-    # Without attention it could only guess. Noise and first items keep it from 100.
+    # Without attention it could only guess. Noise keeps it from 100.
     assert accuracies[0] < 10 < 75 < accuracies[-1]
+
+
+def test_the_sequence_example_equals_its_padded_form(device, monkeypatch):
+    model = sequence_model.NextItemModel().to(device)
+    batch = sequence_model.generate_histories(torch.randperm(50), device)
+
+    def logits_and_gradients():
+        model.zero_grad()
+        (logits := model(*batch)).square().mean().backward()
+        return logits, model.project_in.weight.grad, model.to_query.weight.grad
+
+    jagged = logits_and_gradients()
+    padded = partial(sequence_model.attend_padded, length=sequence_model.MAX_LENGTH)
+    monkeypatch.setattr(sequence_model, "attend", padded)
+    torch.testing.assert_close(jagged, logits_and_gradients(), rtol=1e-4, atol=1e-4)
 
 
 def test_a_missing_requirement_fails_instead_of_skipping():
@@ -183,3 +199,9 @@ def test_the_guide_to_serving_runs(device, capsys):
     rows = capsys.readouterr().out.splitlines()
     assert len(rows) == 6
     assert all(row in (ROOT / "docs/guide/serving.md").read_text() for row in rows), rows
+
+
+@pytest.mark.peer("torchrec")
+def test_the_guide_to_sequences_runs():
+    """It switches the process, so it gets one of its own."""
+    assert_succeeds(run_python("-c", "\n".join(examples_in("guide/sequences.md"))))

@@ -1,6 +1,7 @@
 """Inputs and comparisons that the tests of the jagged ops share."""
 
 import contextlib
+from itertools import pairwise
 from types import SimpleNamespace
 
 import pytest
@@ -110,3 +111,15 @@ def refused_on_the_cpu(device, is_valid):
     if is_valid or device != "cpu":
         return contextlib.nullcontext()
     return pytest.raises(RuntimeError, match=r"must (be at least|end within|add up to) .*, got")
+
+
+def segments_of(values, offsets, max_length=None):
+    return [values[start:end][:max_length] for start, end in pairwise(offsets.tolist())]
+
+
+def among_zeros(segments, offsets, like):
+    """Puts each segment at its offset, in a tensor of zeros with the shape of `like`."""
+    result = torch.zeros_like(like, memory_format=torch.contiguous_format)
+    for start, rows in zip(offsets.tolist(), segments, strict=False):
+        result[start : start + len(rows)] = rows
+    return result

@@ -131,6 +131,7 @@ def assert_tracing_agrees(call, results):
     if call.name in (*ALLOCATORS, *OF_HOST_MEMORY) or call.trusted:
         return
     on_meta = tree_map_only(torch.Tensor, partial(torch.empty_like, device="meta"), call.arguments)
+    on_meta = tree_map_only(torch.device, lambda _: torch.device("meta"), on_meta)
     try:
         traced = call.op(*on_meta.values())
     except Exception as error:

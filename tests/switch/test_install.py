@@ -194,7 +194,7 @@ def test_the_command_lists_the_names_under_their_routes():
     for name in ("torch.ops.fbgemm.offsets_range", f"{training}.DoesNotHavePrefix"):
         assert heading_of[name] == "serrate"
     for name in (
-        "torch.ops.fbgemm.jagged_dense_bmm",
+        "torch.ops.fbgemm.histogram_binning_calibration",
         "torch.ops.fbgemm.create_zch_buffer",
         "fbgemm_gpu.tbe.ssd.ASSOC",
         f"{training}.PoolingMode",
@@ -249,7 +249,6 @@ def test_the_rest_of_fbgemm_gives_the_same_answers_on_top_of_our_ops(run, device
             tables = FbgemmsModule([(8, 4), (8, 12)], use_cpu=x.is_cpu)
             results = [
                 fbgemm.jagged_2d_to_dense(x, offsets, 3),
-                fbgemm.jagged_dense_bmm(x, offsets, y.new_ones(4, 4, 2), 5)[0],
                 fbgemm.jagged_1d_to_dense(x[:, 0].contiguous(), offsets, 3, -1),
                 fbgemm.jagged_dense_elementwise_add(x, [offsets], y),
                 fbgemm.jagged_dense_elementwise_add_jagged_output(x, [offsets], y)[0],

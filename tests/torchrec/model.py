@@ -145,6 +145,8 @@ def build_batch(scenario, step, rank):
         return torch.randint(bound, (size,), generator=generator)
 
     size = BATCH_SIZE + step + 3 * rank * scenario.is_unequal
+    # FBGEMM's INT8 and MX4 codecs take only whole groups of 32 values.
+    size *= 4 if scenario.message_type in ("INT8", "MX4") else 1
     sizes, options = [size] * len(BATCH_KEYS), {}
     if scenario.is_variable:
         sizes = [size // 2, size, 1, size - 3, 5]

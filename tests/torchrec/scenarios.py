@@ -67,6 +67,8 @@ class Scenario:
     def runs_on_fbgemms_cpu(self):
         return not (
             self.optimizer == ADAM
+            # Its scaled FP8 codec needs a GPU.
+            or self.message_type == "FP8"
             # It has no CPU kernel for jagged_unique_indices, or for reset_weight_momentum.
             or self.is_deduplicated
             or (self.module.startswith("managed") and self.optimizer == ROWWISE)

@@ -75,7 +75,9 @@ def sharders_of(scenario):
             "prefetch_pipeline": scenario.prefetches,
         }
     if scenario.message_type != "FP32":
-        codecs = get_qcomm_codecs_registry(QCommsConfig(*[CommType[scenario.message_type]] * 2))
+        precision = CommType[scenario.message_type]
+        rows = {"fp8_quantize_dim": 4} if precision == CommType.FP8 else {}
+        codecs = get_qcomm_codecs_registry(QCommsConfig(precision, precision, **rows))
     return {
         sharder.module_type: sharder
         for sharder in (

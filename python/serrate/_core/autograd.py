@@ -71,6 +71,25 @@ def differentiable_op(
     return _with_gradient(name, native_op(name, fake), function, num_inputs)
 
 
+def differentiable_list_op(
+    name: str, fake: Kernel, function: type[torch.autograd.Function]
+) -> Kernel:
+    """The same for an op whose first argument is a list. `function` gets its tensors one by one."""
+
+    def with_gradient(kernel: Kernel) -> Kernel:
+        def call(inputs: Sequence[Tensor], *constants: Any) -> Any:
+            def spread(*args: Any) -> Any:
+                return kernel(args[: len(inputs)], *args[len(inputs) :])
+
+            return differentiable(spread, function, len(inputs))(*inputs, *constants)
+
+        return call
+
+    kernel = native_op(name, fake)
+    _differentiate_in_graphs(name, with_gradient)
+    return with_gradient(kernel)
+
+
 def _with_gradient(
     name: str, kernel: Kernel, function: type[torch.autograd.Function], num_inputs: int
 ) -> Kernel:

@@ -136,6 +136,11 @@ def public_name(name: str) -> str:
     return name.lstrip("_").partition("__")[0]
 
 
+def size_or_unknown(given: int | None = None) -> Any:
+    """Returns, for a fake kernel, the caller's size or one that depends on the data."""
+    return torch.library.get_ctx().new_dynamic_size() if given is None else given
+
+
 def _tensors_of(args: tuple[Any, ...]) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)]
 

@@ -46,6 +46,24 @@ pub fn batched_complete(values: &Tensor) -> Result<Tensor> {
     complete(values)
 }
 
+/// Checks the lengths that divide `num_rows` rows, and returns offsets that can count those.
+pub fn offsets_of(name: &str, lengths: &Tensor, num_rows: usize, on: Device) -> Result<Tensor> {
+    let dtype = if i32::try_from(num_rows).is_ok() { lengths.dtype() } else { DType::I64 };
+    offsets_as(dtype, name, lengths, num_rows, on)
+}
+
+pub fn offsets_as(
+    dtype: DType,
+    name: &str,
+    lengths: &Tensor,
+    num_rows: usize,
+    on: Device,
+) -> Result<Tensor> {
+    check::indices(name, lengths, on)?;
+    check::lengths(name, lengths, num_rows)?;
+    if dtype == lengths.dtype() { complete(lengths) } else { complete(&lengths.copy_as(dtype)?) }
+}
+
 fn check_terms(name: &str, terms: &Tensor) -> Result<()> {
     let is_on_cpu = terms.device() == Device::Cpu;
     check::dtype(name, terms, if is_on_cpu { DType::NUMBERS } else { DType::INDICES })

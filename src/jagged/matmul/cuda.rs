@@ -1,17 +1,86 @@
-//! Launches `csrc/jagged/matmul.cu` and `matmul_backward.cu`.
+//! Launches `csrc/jagged/reduce.cuh` and `matmul_backward.cu`.
 
 use super::Matmul;
 use super::plan::TeamShape;
 use crate::common::divisor::Divisor;
 use crate::common::layout::MAX_ACCESS_BYTES;
-use crate::cuda::{self, Indices, VectorType};
+use crate::cuda::{self, Indices, Status, Stream, VectorType};
 use crate::error::Result;
 use crate::jagged::cuda::{JaggedOutput, MatmulArgs, StridedMatrix};
 use crate::jagged::rows::RowLayout;
 use crate::torch::{DType, Tensor};
 
-cuda::declarations!("jagged/matmul.cu");
 cuda::declarations!("jagged/matmul_backward.cu");
+cuda::declarations!("jagged/reduce.cu");
+cuda::declarations!("jagged/reduce.cuh");
+
+/// One of the reductions of `reduce.cuh`, with the inputs that it has besides the values.
+pub struct Reduction<'a> {
+    pub launcher: unsafe extern "C" fn(&ReduceArgs, Stream) -> Status,
+    /// The numbers that each column keeps.
+    pub state_len: usize,
+    pub weights: Option<&'a Tensor>,
+    pub factors: Option<&'a Tensor>,
+    pub take_mean: bool,
+}
+
+pub const WEIGHTED_SUM: Reduction = Reduction {
+    launcher: serrate_weighted_sum,
+    state_len: 1,
+    weights: None,
+    factors: None,
+    take_mean: false,
+};
+pub const MAXIMUM: Reduction = Reduction { launcher: serrate_maximum, ..WEIGHTED_SUM };
+
+impl Reduction<'_> {
+    pub fn launch(
+        &self,
+        gpu: i32,
+        matmul: &Matmul,
+        values: &Tensor,
+        results: &mut Tensor,
+    ) -> Result<()> {
+        let dtype = values.dtype();
+        let aligned_unit = matmul.widest_unit([None, Some(values), self.factors]);
+        let are_dense = self.factors.iter().chain([&values]).all(|it| RowLayout::of(it).is_dense());
+        // Single elements are too little work for a thread, so it takes several that it loads singly.
+        let is_ragged = aligned_unit == 1 && matmul.head_width > 2 && are_dense;
+        let unit = if is_ragged { MAX_ACCESS_BYTES / dtype.size() } else { aligned_unit };
+        let args = MatmulArgs {
+            values: StridedMatrix::of(values, aligned_unit),
+            vector_type: VectorType::new(dtype, unit),
+            ..MatmulArgs::new(matmul, [self.weights, None, None], unit, results)
+        };
+
+        let (units_per_row, mean) = (args.units_per_row as usize, matmul.mean_length());
+        let limit = matmul.max_length.min(matmul.num_rows);
+        // Without a limit of its own, a segment is still unlikely to be far above the mean.
+        let longest = if limit == matmul.num_rows { limit.min(4 * mean) } else { limit };
+        let length = TeamShape::length_to_suit(matmul.num_segments, units_per_row, mean, longest);
+        let team = TeamShape::for_sums(units_per_row, unit * dtype.size(), length, longest);
+        let has_windows = limit > team.max_rows;
+        let num_windows = if has_windows { matmul.num_rows.div_ceil(team.max_rows) } else { 0 };
+        let wide = if dtype.size() == 2 { DType::F32 } else { dtype };
+        let sizes = [num_windows, 2, units_per_row, unit * self.state_len];
+        let mut partial_results =
+            has_windows.then(|| Tensor::empty(&sizes, wide, values.device())).transpose()?;
+        let args = ReduceArgs {
+            matmul: args,
+            factors: self.factors.map(|it| StridedMatrix::of(it, aligned_unit)).unwrap_or_default(),
+            num_column_tiles: units_per_row.div_ceil(team.column_lanes).into(),
+            num_windows,
+            partial_results: cuda::optional_output(partial_results.as_mut()),
+            ragged_head_width: if is_ragged { matmul.head_width as u32 } else { 0 },
+            log2_column_lanes: team.column_lanes.ilog2() as u8,
+            log2_team_size: (team.column_lanes * team.row_lanes).ilog2() as u8,
+            log2_window_rows: team.max_rows.ilog2() as u8,
+            take_mean: self.take_mean,
+        };
+        // SAFETY: all tensors are on `gpu`, and have one dtype and the sizes of `matmul`.
+        unsafe { cuda::launch(gpu, self.launcher, &args) }
+    }
+}
 
 pub fn weighted_sums(
     gpu: i32,
@@ -20,40 +89,7 @@ pub fn weighted_sums(
     values: &Tensor,
     sums: &mut Tensor,
 ) -> Result<()> {
-    let inputs = [Some(weights), Some(values), None];
-    let (dtype, aligned_unit) = (values.dtype(), matmul.widest_unit(inputs));
-    // Single elements are too little work for a thread, so it takes several that it loads singly.
-    let is_ragged = aligned_unit == 1 && matmul.head_width > 2 && RowLayout::of(values).is_dense();
-    let unit = if is_ragged { MAX_ACCESS_BYTES / dtype.size() } else { aligned_unit };
-    let mut args = MatmulArgs::new(matmul, inputs, unit, sums);
-    args.values = StridedMatrix::of(values, aligned_unit);
-
-    let (units_per_row, longest) =
-        (args.units_per_row as usize, matmul.max_length.min(matmul.num_rows));
-    let length = TeamShape::length_to_suit(
-        matmul.num_segments,
-        units_per_row,
-        matmul.mean_length(),
-        longest,
-    );
-    let team = TeamShape::for_sums(units_per_row, unit * dtype.size(), length, longest);
-    let has_windows = longest > team.max_rows;
-    let num_windows = if has_windows { matmul.num_rows.div_ceil(team.max_rows) } else { 0 };
-    let wide = if dtype.size() == 2 { DType::F32 } else { dtype };
-    let allocate = || Tensor::empty(&[num_windows, 2, units_per_row, unit], wide, sums.device());
-    let mut partial_sums = has_windows.then(allocate).transpose()?;
-    let args = WeightedSumArgs {
-        matmul: args,
-        num_column_tiles: units_per_row.div_ceil(team.column_lanes).into(),
-        num_windows,
-        partial_sums: cuda::optional_output(partial_sums.as_mut()),
-        ragged_head_width: if is_ragged { matmul.head_width as u32 } else { 0 },
-        log2_column_lanes: team.column_lanes.ilog2() as u8,
-        log2_team_size: (team.column_lanes * team.row_lanes).ilog2() as u8,
-        log2_window_rows: team.max_rows.ilog2() as u8,
-    };
-    // SAFETY: all tensors are on `gpu`, and have one dtype and the sizes of `matmul`.
-    unsafe { cuda::launch(gpu, serrate_weighted_sum, &args) }
+    Reduction { weights: Some(weights), ..WEIGHTED_SUM }.launch(gpu, matmul, values, sums)
 }
 
 pub fn dot_products(

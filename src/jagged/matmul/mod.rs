@@ -7,7 +7,7 @@
 
 mod cpu;
 #[allow(unsafe_code)]
-mod cuda;
+pub mod cuda;
 mod plan;
 
 use super::shape;
@@ -89,14 +89,14 @@ pub fn outer_products(
 }
 
 /// The sizes that the three tensors share.
-struct Matmul<'a> {
-    offsets: &'a Tensor,
-    num_segments: usize,
+pub struct Matmul<'a> {
+    pub offsets: &'a Tensor,
+    pub num_segments: usize,
     num_heads: usize,
-    head_width: usize,
-    max_length: usize,
+    pub head_width: usize,
+    pub max_length: usize,
     /// The rows of the values.
-    num_rows: usize,
+    pub num_rows: usize,
 }
 
 impl<'a> Matmul<'a> {
@@ -117,12 +117,25 @@ impl<'a> Matmul<'a> {
         Ok(Self { offsets, num_segments, num_heads, head_width, max_length, num_rows })
     }
 
+    /// A reduction has one head.
+    pub fn without_weights(
+        [values_name, offsets_name]: [&str; 2],
+        values: &Tensor,
+        offsets: &'a Tensor,
+        max_length: usize,
+    ) -> Result<Self> {
+        let (head_width, num_rows) = (shape::values(values_name, values)?, values.sizes()[0]);
+        let num_segments = shape::level(offsets_name, offsets, num_rows, values.device())?;
+        let max_length = max_length.min(num_rows);
+        Ok(Self { offsets, num_segments, num_heads: 1, head_width, max_length, num_rows })
+    }
+
     /// Estimates the mean segment, since only the device may see the offsets.
-    fn mean_length(&self) -> usize {
+    pub fn mean_length(&self) -> usize {
         (self.num_rows / self.num_segments).min(self.max_length)
     }
 
-    fn sums_sizes(&self) -> [usize; 2] {
+    pub fn sums_sizes(&self) -> [usize; 2] {
         [self.num_segments * self.num_heads, self.head_width]
     }
 }

@@ -5,6 +5,7 @@
 mod cuda;
 
 use super::by_position::fill_by_position;
+use super::cumsum;
 use crate::common::check;
 use crate::common::offsets::SegmentPosition;
 use crate::error::Result;
@@ -42,4 +43,18 @@ fn count<T: Element>(starts: &[i64], positions: &mut Tensor, cast: impl Fn(usize
         }
     };
     fill_by_position(positions, starts, || (), fill);
+}
+
+pub const LENGTHS_RANGE: Op =
+    op!("_lengths_range(Tensor t_in, SymInt[]? shape) -> Tensor", lengths_range);
+
+/// The result has as many elements as `shape`. Without that, it waits for the sum of the lengths.
+pub fn lengths_range(lengths: &Tensor, shape: Option<&[i64]>) -> Result<Tensor> {
+    let sizes = shape.map(|shape| check::shape("shape", shape)).transpose()?;
+    let size = sizes.map(|sizes| sizes.into_iter().fold(1, usize::saturating_mul));
+    let most = size.unwrap_or(usize::MAX).min(i64::MAX as usize);
+    let limit = if lengths.dtype() == DType::I32 { most.min(i32::MAX as usize) } else { most };
+    let offsets = cumsum::offsets_of("t_in", lengths, limit, lengths.device())?;
+    let size = if size.is_some() { most as i64 } else { offsets.last_index()? };
+    offsets_range(&*offsets.part(0..lengths.numel())?, size)
 }

@@ -1,4 +1,4 @@
-//! Measured a selection, and adds up each row's copies by following a linked list for its segment.
+//! Measures a selection, and adds up each row's copies by following a linked list for its segment.
 
 use std::iter::successors;
 
@@ -6,24 +6,11 @@ use super::{Measured, Selection};
 use crate::common::check::{self, Item};
 use crate::common::number::{BLOCK_LEN, Wide, blocks, with_wide};
 use crate::common::offsets::SegmentPosition;
-use crate::error::{Result, ensure};
+use crate::error::Result;
 use crate::jagged::by_position::fill_by_position;
 use crate::torch::{DType, Device, Tensor};
 
-pub fn measure(
-    lengths: &[i64],
-    indices: &[i64],
-    num_rows: usize,
-    measured: &mut Measured,
-) -> Result<()> {
-    let mut total = 0_usize;
-    for (segment, &length) in lengths.iter().enumerate() {
-        total = total.saturating_add(check::below(Item("lengths", segment), length, num_rows + 1)?);
-    }
-    ensure!(
-        total <= num_rows,
-        "lengths must add up to at most the {num_rows} rows of the values, got {total}"
-    );
+pub fn measure(lengths: &[i64], indices: &[i64], measured: &mut Measured) -> Result<()> {
     measured.source_counts.elements_mut().copy_from_slice(lengths);
     let counts = measured.output_counts.elements_mut::<i64>();
     let picks = counts.iter_mut().zip(measured.segments.elements_mut()).zip(indices);

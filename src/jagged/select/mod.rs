@@ -90,6 +90,7 @@ pub fn measure(
     check::indices("lengths", lengths, device)?;
     check::indices("indices", indices, device)?;
     check::countable("lengths", lengths)?;
+    check::lengths("lengths", lengths, num_rows)?;
 
     let mut measured = Measured {
         selected_lengths: Tensor::empty(indices.sizes(), lengths.dtype(), device)?,
@@ -99,9 +100,7 @@ pub fn measure(
     };
     match device {
         _ if lengths.is_empty() && indices.is_empty() => {}
-        Device::Cpu => {
-            cpu::measure(&lengths.indices()?, &indices.indices()?, num_rows, &mut measured)?
-        }
+        Device::Cpu => cpu::measure(&lengths.indices()?, &indices.indices()?, &mut measured)?,
         Device::Cuda(gpu) => cuda::measure(gpu, lengths, indices, &mut measured)?,
     }
     let source_offsets = cumsum::complete(&measured.source_counts)?;

@@ -9,7 +9,8 @@ mod ops;
 
 pub use ops::*;
 
-use self::moves::{SegmentMoves, SegmentStarts, SourceRows};
+use self::moves::SegmentStarts;
+pub(super) use self::moves::{SegmentMoves, SourceRows};
 use super::offsets::{LengthPicks, Lengths};
 use crate::common::check;
 use crate::error::{Result, ensure, invalid};

@@ -1,5 +1,6 @@
 //! An owned reference to an `at::Tensor`.
 
+mod aten;
 mod copy;
 mod create;
 mod host;

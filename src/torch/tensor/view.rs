@@ -4,6 +4,8 @@ use std::marker::PhantomData;
 use std::ops::{Deref, Range};
 use std::ptr;
 
+use smallvec::SmallVec;
+
 use super::create::{checked_numel, contiguous_strides};
 use super::{MaybeCopied, Tensor};
 use crate::error::Result;
@@ -36,12 +38,32 @@ impl Tensor {
         unsafe { self.alias(sizes, &strides, 0) }.map(MaybeCopied::Copy)
     }
 
-    /// A range of the elements of a 1-D tensor.
+    /// A range of the first dim.
     pub fn part(&self, range: Range<usize>) -> Result<View<'_>> {
-        assert!(self.rank == 1 && range.start <= range.end && range.end <= self.sizes()[0]);
+        assert!(range.start <= range.end && range.end <= self.sizes()[0]);
+        let mut sizes = SmallVec::<[usize; 4]>::from_slice(self.sizes());
+        sizes[0] = range.len();
         let start = range.start * self.strides()[0];
         // SAFETY: the view is inside, and can only be read.
-        Ok(View(unsafe { self.alias(&[range.len()], self.strides(), start) }?, PhantomData))
+        Ok(View(unsafe { self.alias(&sizes, self.strides(), start) }?, PhantomData))
+    }
+
+    /// One row (`dim` 0) or column (`dim` 1) of a matrix.
+    pub fn line(&self, dim: usize, index: usize) -> Result<View<'_>> {
+        assert!(self.rank == 2 && index < self.sizes()[dim]);
+        let (size, stride) = (self.sizes()[1 - dim], self.strides()[1 - dim]);
+        // SAFETY: the view is inside, and can only be read.
+        Ok(View(
+            unsafe { self.alias(&[size], &[stride], index * self.strides()[dim]) }?,
+            PhantomData,
+        ))
+    }
+
+    /// The elements of a contiguous tensor, with other sizes.
+    pub fn reshaped(&self, sizes: &[usize]) -> Result<View<'_>> {
+        assert!(self.is_contiguous() && checked_numel(sizes, self.dtype)? == self.numel());
+        // SAFETY: the view is inside, and can only be read.
+        Ok(View(unsafe { self.alias(sizes, &contiguous_strides(sizes), 0) }?, PhantomData))
     }
 
     /// The first elements of a contiguous tensor, with these sizes.

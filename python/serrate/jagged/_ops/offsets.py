@@ -1,8 +1,12 @@
 """Prefix sums, which turn lengths into offsets, and the op that turns offsets into positions."""
 
+import math
+from collections.abc import Sequence
+
 from torch import Tensor
 
 from serrate._core import public
+from serrate._core.registry import native_op, size_or_unknown
 
 _FBGEMM = public.Replaces(
     "fbgemm",
@@ -101,3 +105,40 @@ def offsets_range(offsets: Tensor, range_size: int) -> Tensor:
         >>> ops.offsets_range(tensor([0, 2, 2]), 5).tolist()
         [0, 1, 0, 1, 2]
     """
+
+
+def _fake_lengths_range(lengths: Tensor, shape: list[int] | None) -> Tensor:
+    return lengths.new_empty(size_or_unknown(None if shape is None else math.prod(shape)))
+
+
+_lengths_range = native_op("_lengths_range", _fake_lengths_range)
+
+
+@public.composite("(Tensor t_in, SymInt[]? shape=None) -> Tensor", _FBGEMM)
+def lengths_range(t_in: Tensor, shape: Sequence[int] | None = None) -> Tensor:
+    """Counts from 0 within each segment.
+
+    Args:
+        t_in: `[B]`, the lengths, as int32 or int64.
+        shape: Any sizes whose product is the sum of the lengths. Without them, the op waits for
+            the GPU.
+
+    Returns:
+        A vector of that many elements, in the dtype of `t_in`.
+
+    Example:
+        >>> ops.lengths_range(tensor([2, 0, 3]), [5]).tolist()
+        [0, 1, 0, 1, 2]
+    """
+    return _lengths_range(t_in, shape)
+
+
+@public.composite("(Tensor lengths) -> Tensor", _FBGEMM)
+def repeat_arange(lengths: Tensor) -> Tensor:
+    """The same as `lengths_range` without a shape, so it waits for the GPU.
+
+    Example:
+        >>> ops.repeat_arange(tensor([2, 0, 3])).tolist()
+        [0, 1, 0, 1, 2]
+    """
+    return _lengths_range(lengths, None)

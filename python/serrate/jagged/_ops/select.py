@@ -7,16 +7,15 @@ from torch import Tensor
 
 from serrate._core import public
 from serrate._core.autograd import ReverseOnly, differentiable_op, gradient_op
-from serrate._core.registry import Kernel
+from serrate._core.registry import Kernel, size_or_unknown
 
 
 def _fake_select(
     values: Tensor, lengths: Tensor, indices: Tensor, num_rows: int | None
 ) -> list[Tensor]:
     """The last three results are the segments picked, and the input's and the output's offsets."""
-    size = torch.library.get_ctx().new_dynamic_size() if num_rows is None else num_rows
     return [
-        values.new_empty(size, values.shape[1]),
+        values.new_empty(size_or_unknown(num_rows), values.shape[1]),
         lengths.new_empty(indices.shape),
         indices.new_empty(indices.shape, dtype=torch.int32),
         *(each.new_empty(each.numel() + 1, dtype=torch.int64) for each in (lengths, indices)),

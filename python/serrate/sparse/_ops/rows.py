@@ -107,3 +107,26 @@ def batch_index_select_dim0(
     """
     sizes = input_num_indices, input_rows, input_columns
     return _batch_select([inputs], [indices], *sizes, permute_output_dim_0_1, False)[0]
+
+
+@public.composite(
+    "(Tensor input, Tensor indices, SymInt? consecutive_range_start=0, "
+    "SymInt? consecutive_range_length=0, bool? skip_indices_sorting_fwd=None) -> Tensor",
+    FBGEMM_SELECTION,
+)
+def index_select_dim0(
+    input: Tensor,
+    indices: Tensor,
+    consecutive_range_start: int | None = 0,
+    consecutive_range_length: int | None = 0,
+    skip_indices_sorting_fwd: bool | None = None,
+) -> Tensor:
+    """Selects the rows `indices [n]` of `input [rows, ...]`. It has a gradient.
+
+    The last three arguments are hints that spare FBGEMM a sort, and change no result.
+
+    Example:
+        >>> ops.index_select_dim0(tensor([[1, 2], [3, 4]]), tensor([1, 1])).tolist()
+        [[3, 4], [3, 4]]
+    """
+    return _group_select([input], [indices], [], False)[0]

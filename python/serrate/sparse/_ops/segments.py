@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 
 from serrate._core import public
 from serrate._core.autograd import ReverseOnly, differentiable_op
-from serrate._core.registry import Kernel
+from serrate._core.registry import Kernel, size_or_unknown
 from serrate.jagged._ops.select import index_add
 from serrate.sparse._ops.rows import FBGEMM_SELECTION
 
@@ -21,10 +21,6 @@ _FBGEMM = public.Replaces(
 )
 
 
-def _size(given: int | None) -> Any:
-    return torch.library.get_ctx().new_dynamic_size() if given is None else given
-
-
 def _fake_moved(
     values: Tensor,
     weights: Tensor | None,
@@ -34,7 +30,7 @@ def _fake_moved(
     total: int | None,
 ) -> tuple[Tensor | None, ...]:
     """The last three results are the segments picked, and the output's and the input's offsets."""
-    size = _size(total)
+    size = size_or_unknown(total)
     return (
         lengths,
         values.new_empty(size),
@@ -93,7 +89,7 @@ def _fake_select_by_key(
 def _fake_select_by_offsets(
     values: Tensor, indices: Tensor, source_ends: Tensor, output_ends: Tensor, total: int | None
 ) -> Tensor:
-    return values.new_empty(_size(total), values.shape[1])
+    return values.new_empty(size_or_unknown(total), values.shape[1])
 
 
 def _fake_expand(permute: Tensor, source: Tensor, output: Tensor, size: int) -> Tensor:
@@ -340,3 +336,47 @@ def jagged_index_select_2d_forward_v2(
         [[2], [3], [1]]
     """
     return _select_by_offsets(values, indices, input_offsets, output_offsets, num_dense_output_rows)
+
+
+@public.composite(
+    "(Tensor permute, Tensor lengths, Tensor indices, Tensor? weights=None) "
+    "-> (Tensor, Tensor, Tensor?)",
+    _FBGEMM,
+)
+def permute_sparse_features(
+    permute: Tensor, lengths: Tensor, indices: Tensor, weights: Tensor | None = None
+) -> Permuted:
+    """The same as `permute_2D_sparse_data` without a sum of lengths, so it waits for the GPU.
+
+    Example:
+        >>> lengths, ids = tensor([[1], [2]]), tensor([10, 20, 21])
+        >>> ops.permute_sparse_features(tensor([1, 0]), lengths, ids)[1].tolist()
+        [20, 21, 10]
+    """
+    return _permute_2d(indices, weights, permute, lengths, None)[:3]
+
+
+@public.composite(
+    "(Tensor permute, Tensor lengths, Tensor embeddings) -> (Tensor, Tensor)", _FBGEMM
+)
+def permute_sequence_embeddings(
+    permute: Tensor, lengths: Tensor, embeddings: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Reorders the features of `embeddings`, `[N]` or `[N, D]`, whose `lengths` are `[T, B]`.
+
+    It has a gradient, and waits for the GPU.
+
+    Returns:
+        The lengths `[len(permute), B]`, and the embeddings.
+
+    Example:
+        >>> lengths, rows = tensor([[1], [2]]), tensor([[10], [20], [21]])
+        >>> ops.permute_sequence_embeddings(tensor([1, 0]), lengths, rows)[1].tolist()
+        [[20], [21], [10]]
+    """
+    if embeddings.dim() < 2:
+        return _permute_2d(embeddings, None, permute, lengths, None)[:2]
+    # Only weights may have rows, so they go along with values that nobody reads.
+    unread = embeddings.new_zeros(embeddings.shape[0], dtype=torch.uint8)
+    permuted_lengths, _, rows = _permute_2d(unread, embeddings, permute, lengths, None)[:3]
+    return permuted_lengths, rows
