@@ -4,6 +4,7 @@
 //   describe(segment, position)   returns a run of Rows, as `look_up_rows` requires.
 //   start(row, column)            issues the loads for one Unit of a row.
 //   finish(started, row, column)  returns that Unit, once the thread has started all of its own.
+// A thread has its own copy of the rule's Memo, which `finish` gets too.
 // Every output element is written exactly once.
 #pragma once
 
@@ -17,6 +18,8 @@ struct JaggedOutput {  // [rust: private]
   OutputShape shape;
   Indices offsets;  // There is at least one.
 };
+
+struct NoMemo {};
 
 template <class Rule>
 __global__ __launch_bounds__(kTileThreads) void by_position_kernel(
@@ -40,12 +43,14 @@ __global__ __launch_bounds__(kTileThreads) void by_position_kernel(
     const auto [row, column] = row_and_column(i);
     started[i] = rule.start(tile.entry<Row>(row), column);
   }
+  typename Rule::Memo memo = {};
   auto* units = static_cast<typename Rule::Unit*>(output.data) + tile.first_unit;
 #pragma unroll
   for (int i = 0; i < Rule::kUnitsPerThread; ++i) {
     if (unit_at(i) >= tile.num_units) return;
     const auto [row, column] = row_and_column(i);
-    store_streaming(units + unit_at(i), rule.finish(started[i], tile.entry<Row>(row), column));
+    store_streaming(units + unit_at(i),
+                    rule.finish(started[i], tile.entry<Row>(row), column, memo));
   }
 }
 

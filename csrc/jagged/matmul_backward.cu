@@ -84,6 +84,7 @@ __global__ __launch_bounds__(kMatmulThreads) void dot_products_kernel(
 template <class T, int N>
 struct OuterProduct {
   using Unit = Vector<T, N>;
+  using Memo = NoMemo;
   static constexpr int kUnitsPerThread = 8;
 
   // A row's weight and sums for head 0. The weight is null for a row that has none.
@@ -124,7 +125,7 @@ struct OuterProduct {
             load_or_zeros<T>(row.weight, row.weight + head * matmul.weights.row_stride)};
   }
 
-  __device__ Unit finish(const Factors& factors, const Row&, uint32_t) const {
+  __device__ Unit finish(const Factors& factors, const Row&, uint32_t, Memo) const {
     Unit products;
 #pragma unroll
     for (int i = 0; i < N; ++i) {

@@ -212,7 +212,9 @@ __global__ __launch_bounds__(kMatmulThreads) void reduce_kernel(
   const MatmulArgs& matmul = args.matmul;
   const int column_lanes = 1 << args.log2_column_lanes, team_size = 1 << args.log2_team_size;
   const int row_lane = (threadIdx.x & (team_size - 1)) >> args.log2_column_lanes;
-  const auto [task, tile] = args.num_column_tiles.divide(thread_in_grid() >> args.log2_team_size);
+  // Going backwards, the windows come first, which are long. And the first rows stay in the cache.
+  const int64_t thread = int64_t{gridDim.x - 1 - blockIdx.x} * kMatmulThreads + threadIdx.x;
+  const auto [task, tile] = args.num_column_tiles.divide(thread >> args.log2_team_size);
   const uint32_t index = tile * column_lanes + (threadIdx.x & (column_lanes - 1));
   const int64_t window = task - matmul.num_segments();
   const bool has_work = index < matmul.units_per_row && window < args.num_windows;

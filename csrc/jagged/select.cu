@@ -69,6 +69,7 @@ __global__ __launch_bounds__(kThreads) void bounds_kernel(const IndexAddArgs arg
 template <class T, int N>
 struct SumOfCopies {
   using Unit = Vector<T, N>;
+  using Memo = NoMemo;
   static constexpr int kUnitsPerThread = 4;
   static constexpr int kCopiesInFlight = 4;
 
@@ -98,7 +99,7 @@ struct SumOfCopies {
     return grad_at(row.first_copy, column);
   }
 
-  __device__ Unit finish(const Unit& first, const Row& row, uint32_t column) const {
+  __device__ Unit finish(const Unit& first, const Row& row, uint32_t column, Memo) const {
     Sums<T, N> sums;
     sums.add(first);
     for (int64_t next = row.others_begin; next < row.others_end; next += kCopiesInFlight) {

@@ -125,6 +125,12 @@ struct SoftmaxRule {
     Unit grad;
   };
 
+  // A thread's units are usually in one column of one segment, and summaries are larger than they.
+  struct Memo {
+    const Summaries* address;
+    Summaries summaries;
+  };
+
   SoftmaxArgs args;
 
   __device__ Run describe(int64_t segment, uint64_t position) const {
@@ -141,9 +147,10 @@ struct SoftmaxRule {
             load_or_zeros<Unit>(IsGradient && row.summaries, args.grad.at(row.number, column))};
   }
 
-  __device__ Unit finish(const Loaded& loaded, const Row& row, uint32_t column) const {
+  __device__ Unit finish(const Loaded& loaded, const Row& row, uint32_t column, Memo& memo) const {
     if (!row.summaries) return loaded.values;
-    const Summaries summaries = row.summaries[column];
+    if (const Summaries* own = row.summaries + column; own != memo.address) memo = {own, *own};
+    const Summaries& summaries = memo.summaries;
     Unit results;
 #pragma unroll
     for (int i = 0; i < N; ++i) {

@@ -64,6 +64,7 @@ template <class Word>
 struct Splice {
   using Unit = Word;
   using Row = const char*;
+  using Memo = NoMemo;
   static constexpr int kUnitsPerThread = sizeof(Unit) == kMaxAccessBytes ? 4 : 8;
 
   struct Run {
@@ -103,7 +104,7 @@ struct Splice {
     return load_or_zeros<Unit>(row, row + column * args.source.rows.column_stride);
   }
 
-  __device__ static Unit finish(Unit unit, Row, uint32_t) { return unit; }
+  __device__ static Unit finish(Unit unit, Row, uint32_t, Memo) { return unit; }
 };
 
 // Offsets are sums of lengths already, so joining them needs no scan.

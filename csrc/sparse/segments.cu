@@ -32,12 +32,12 @@ struct MovesArgs {  // [rust]
 
   // Returns the source row of an output row. `passed` is the index of the last output offset at or
   // before `row`. The function has no branch, so that a thread's loads overlap.
-  __device__ uint64_t origin_of(int64_t row, int64_t passed) const {
+  __device__ uint64_t origin_of(int64_t row, int64_t passed, uint64_t missing = kNoOrigin) const {
     const int64_t segment = clamp(passed + output.num_omitted, picks.size - 1);
     const uint64_t pick = picks[segment];
     const bool exists = segment == passed + output.num_omitted && pick < source.count();
     const uint64_t origin = source[exists ? pick : 0] + (row - output[segment]);
-    return exists ? origin : kNoOrigin;
+    return exists ? origin : missing;
   }
 };
 
@@ -137,13 +137,27 @@ __global__ __launch_bounds__(kTileThreads) void copy_kernel(
     }
   }
 
+  // With a thread for each segment, that works out once where the tile's first row would come from.
+  __shared__ uint64_t origins[kTileThreads];
+  const bool are_few = PerThread > 1 && uint64_t(range.last - range.first) < kTileThreads;
+  if (are_few && threadIdx.x <= range.last - range.first) {
+    origins[threadIdx.x] =
+        args.moves.origin_of(first_row, range.first + threadIdx.x, kNoOrigin / 2);
+  }
   const SegmentMap<PerThread> segments(first_row, offsets, range);
-  fill<PerThread>(static_cast<Vec*>(args.output) + begin, end - begin, [&](uint32_t index) {
-    const auto [row, column] = width.divide(start.remainder + index);
-    const uint64_t origin = args.moves.origin_of(first_row + row, segments[row]);
-    const Vec* source = static_cast<const Vec*>(args.source) + origin * width.value + column;
-    return load_or_zeros<Vec>(origin < args.num_source_rows, source);
-  });
+  const auto fill_from = [&](auto origin_of) {
+    fill<PerThread>(static_cast<Vec*>(args.output) + begin, end - begin, [&](uint32_t index) {
+      const auto [row, column] = width.divide(start.remainder + index);
+      const uint64_t origin = origin_of(row);
+      const Vec* source = static_cast<const Vec*>(args.source) + origin * width.value + column;
+      return load_or_zeros<Vec>(origin < args.num_source_rows, source);
+    });
+  };
+  if (are_few) {
+    fill_from([&](uint32_t row) { return origins[uint32_t(segments[row] - range.first)] + row; });
+  } else {
+    fill_from([&](uint32_t row) { return args.moves.origin_of(first_row + row, segments[row]); });
+  }
 }
 
 __global__ __launch_bounds__(kTileThreads) void origins_kernel(const OriginsArgs args) {

@@ -282,8 +282,7 @@ def with_gradients(args):
 
 def gradients(results, sources):
     """The gradients of a fixed sum of all differentiable results."""
-    results = [results] if isinstance(results, torch.Tensor) else results
-    results = [each for each in results if getattr(each, "requires_grad", False)]
+    results = [each for each in tensors_of(results) if each.requires_grad]
     grads = [torch.arange(r.numel(), device=r.device).view(r.shape) % 5 - 2.0 for r in results]
     return torch.autograd.grad(results, sources, grads)
 

@@ -1,5 +1,6 @@
 """The rules that hold for every op."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -87,6 +88,16 @@ def test_compiled_gradients(name, device):
     op, args = getattr(ops, name), SAMPLES[name](17, device)
     sources = with_gradients(args)
     compiled = torch.compile(lambda *args: op(*args), fullgraph=True, dynamic=True)
+    assert_same_bits(*(gradients(function(*args), sources) for function in (compiled, op)))
+
+
+@pytest.mark.parametrize("name", [name for name in DIFFERENTIABLE if name in UNSIZED])
+@pytest.mark.unsanitized
+def test_gradients_cross_the_graph_break_of_an_unsized_op(name, device):
+    torch.compiler.reset()
+    op, args = getattr(ops, name), SAMPLES[name](5, device)
+    sources = with_gradients(args)
+    compiled = torch.compile(lambda *args: op(*args), backend="aot_eager")
     assert_same_bits(*(gradients(function(*args), sources) for function in (compiled, op)))
 
 
@@ -228,7 +239,9 @@ def test_a_tensor_left_on_meta_never_gives_unwritten_memory(name):
     op, args = getattr(ops, name), SAMPLES[name](5, "cpu")
     mixes = list(with_each_tensor_replaced(args, lambda tensor: tensor.to("meta")))
     # The tensor whose device the results take.
-    leader = 2 if "sparse_data" in name else 0
+    leader = (
+        2 if "sparse_data" in name else int(bool(re.match("reorder.*(indices|embeddings)", name)))
+    )
     given = set(map(id, tensors_of(args)))
     assert all(each.is_meta or id(each) in given for each in tensors_of(op(*mixes.pop(leader))))
     for args in mixes:

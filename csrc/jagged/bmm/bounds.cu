@@ -24,44 +24,45 @@ struct ClearArgs {  // [rust]
 namespace {
 
 constexpr int kThreads = 1024;
-constexpr int kItems = 9;  // A batch of 8192 takes one round.
+constexpr int kInFlight = 3;
 constexpr int kRowsPerBlock = 2048;
 
-// One block takes the running maximum. A product spends far longer on each segment.
+// One block does it all, since a product spends far longer on each segment.
 __global__ __launch_bounds__(kThreads) void bounds_kernel(const BoundsArgs args) {
+  const auto stated = [&](int64_t index) {
+    const int64_t offset = args.offsets[clamp(index - 1, args.offsets.size - 1)];
+    return index <= 0                  ? 0
+           : index > args.offsets.size ? args.num_rows
+                                       : clamp(offset, args.num_rows);
+  };
+  const auto write = [&](int64_t index, int64_t bound) {
+    if (index >= args.count) return;
+    args.lists.set(index, bound);
+    args.lists.set(args.count + index, (bound >> args.log2_chunk_rows) + index);
+  };
+  bool ascend = true;
+#pragma unroll 1
+  for (int64_t first = threadIdx.x; first < args.count; first += kInFlight * kThreads) {
+    int64_t bounds[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      bounds[i] = stated(first + i * kThreads);
+      ascend &= bounds[i] >= stated(first + i * kThreads - 1);
+    }
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) write(first + i * kThreads, bounds[i]);
+  }
+  if (__syncthreads_and(ascend)) return;
+
+  // Only bad offsets need their running maximum.
   using Scan = cub::BlockScan<int64_t, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
   __shared__ typename Scan::TempStorage storage;
-  int64_t carry = 0;
-  for (int64_t base = 0; base < args.count; base += kThreads * kItems) {
-    // Ascending offsets, as all good ones are, need no scan and are read coalesced.
-    const auto bound = [&](int64_t index) {
-      const int64_t stated = args.offsets[clamp(index - 1, args.offsets.size - 1)];
-      const int64_t inside =
-          index > args.offsets.size ? args.num_rows : clamp(stated, args.num_rows);
-      return index <= 0 ? 0 : max(inside, carry);
-    };
-    int64_t bounds[kItems];
-    bool ascend = true;
-#pragma unroll
-    for (int i = 0; i < kItems; ++i) {
-      bounds[i] = bound(base + i * kThreads + threadIdx.x);
-      ascend &= bounds[i] >= bound(base + i * kThreads + threadIdx.x - 1);
-    }
-    const int64_t last = bound(base + kThreads * kItems - 1);
-    const bool all_ascend = __syncthreads_and(ascend);
-#pragma unroll
-    for (int i = 0; i < kItems; ++i) {
-      if (!all_ascend) {
-        const auto larger = [](int64_t left, int64_t right) { return max(left, right); };
-        Scan(storage).InclusiveScan(max(bounds[i], carry), bounds[i], larger, carry);
-        __syncthreads();
-      }
-      if (const int64_t index = base + i * kThreads + threadIdx.x; index < args.count) {
-        args.lists.set(index, bounds[i]);
-        args.lists.set(args.count + index, (bounds[i] >> args.log2_chunk_rows) + index);
-      }
-    }
-    carry = max(carry, last);
+  const auto larger = [](int64_t left, int64_t right) { return max(left, right); };
+#pragma unroll 1
+  for (int64_t first = 0, carry = 0, bound; first < args.count; first += kThreads) {
+    Scan(storage).InclusiveScan(max(stated(first + threadIdx.x), carry), bound, larger, carry);
+    write(first + threadIdx.x, bound);
+    __syncthreads();
   }
 }
 

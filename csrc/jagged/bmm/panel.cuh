@@ -6,6 +6,8 @@
 
 #include <cuda_pipeline.h>
 
+#include <algorithm>
+
 #include "common/access.cuh"
 #include "common/indices.cuh"
 
@@ -24,40 +26,49 @@ struct Lines {  // [rust]
   const char* data;
   int64_t stride;        // The bytes from one line to the next.
   int64_t batch_stride;  // The bytes from one segment's matrix to the next, if each has its own.
-  uint32_t alignment;    // This many bytes divide the address of every line.
 };
 
 __device__ inline uint32_t shared_address(const void* address) {
   return __cvta_generic_to_shared(address);
 }
 
-// Starts to copy `size` bytes, and fills the rest of `Bytes` with zeros.
+// Starts to copy a piece, or zeros if it is not wanted.
 template <int Bytes>
-__device__ void copy_to_shared(char* target, const char* source, int size) {
+__device__ void copy_to_shared(char* target, const char* source, bool is_wanted) {
   if constexpr (Bytes == 2 || !kIsAmpereOrLater) {
-#pragma unroll
-    for (int i = 0; i < Bytes; i += 2) {
-      *reinterpret_cast<uint16_t*>(target + i) = load_or_zeros<uint16_t>(i < size, source + i);
-    }
+    *reinterpret_cast<Word<Bytes>*>(target) = load_or_zeros<Word<Bytes>>(is_wanted, source);
   } else if constexpr (Bytes == 16) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(target)),
-                 "l"(source), "r"(size));
+    asm volatile(
+        "{.reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, "
+        "skip;}" ::"r"(shared_address(target)),
+        "l"(source), "r"(uint32_t{is_wanted}));
   } else {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(target)),
-                 "l"(source), "n"(Bytes), "r"(size));
+    asm volatile(
+        "{.reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.ca.shared.global [%0], [%1], %3, "
+        "skip;}" ::"r"(shared_address(target)),
+        "l"(source), "r"(uint32_t{is_wanted}), "n"(Bytes));
   }
 }
 
-// Calls `visit(line, byte)` for this thread's pieces of a tile. All are in one column.
-template <int NumLines, int LineBytes, int PieceBytes, class Visit>
-__device__ void for_each_piece(Visit visit) {
-  constexpr int kPerLine = LineBytes / PieceBytes, kLinesAtOnce = kBmmThreads / kPerLine;
-  constexpr int kUnrolled = PieceBytes == kMaxAccessBytes ? NumLines : 4;
+// A thread's pieces of a tile. They are in one column, `kStep` lines apart.
+template <int NumLines, int LineBytes, int PieceBytes>
+struct Pieces {
+  static constexpr int kPerLine = LineBytes / PieceBytes, kStep = kBmmThreads / kPerLine;
+  static constexpr int kUnrolled = std::min(NumLines / kStep, PieceBytes > 2 ? 16 : 8);
+
+  int line = threadIdx.x / kPerLine;
+  int byte = threadIdx.x % kPerLine * PieceBytes;
+
+  // Calls `visit(line, address)`, for a matrix in which the tile begins at `first`.
+  template <class Byte, class Visit>
+  __device__ void for_each(Byte* first, int64_t stride, Visit visit) const {
+    Byte* address = first + (line * stride + byte);
 #pragma unroll kUnrolled
-  for (int first = 0; first < NumLines; first += kLinesAtOnce) {
-    visit(int(first + threadIdx.x / kPerLine), int(threadIdx.x % kPerLine * PieceBytes));
+    for (int done = 0; done < NumLines; done += kStep, address += kStep * stride) {
+      visit(line + done, address);
+    }
   }
-}
+};
 
 template <class T, int Outer, bool LinesAreInner>
 struct Panel {
@@ -80,16 +91,14 @@ struct Panel {
   }
 
   // Starts to copy from `first` on, with zeros beyond the two sizes. The whole block calls this.
+  template <int PieceBytes>
   __device__ void fetch(const Lines& factor, const char* first, int num_outer, int num_inner) {
-    const int num_lines = LinesAreInner ? num_outer : num_inner;
-    const int num_bytes = (LinesAreInner ? num_inner : num_outer) * sizeof(T);
-    with_width<kMaxAccessBytes / sizeof(T)>(factor.alignment / sizeof(T), [&](auto width) {
-      constexpr int kBytes = decltype(width)::value * sizeof(T);
-      for_each_piece<kNumLines, kLineLength * sizeof(T), kBytes>([&](int line, int byte) {
-        const int size = line < num_lines ? min(max(num_bytes - byte, 0), kBytes) : 0;
-        copy_to_shared<kBytes>(reinterpret_cast<char*>(lines[line]) + byte,
-                               first + line * factor.stride + byte, size);
-      });
+    const Pieces<kNumLines, kLineLength * sizeof(T), PieceBytes> pieces;
+    const bool is_in_line = pieces.byte < (LinesAreInner ? num_inner : num_outer) * int{sizeof(T)};
+    const int num_lines = !is_in_line ? 0 : LinesAreInner ? num_outer : num_inner;
+    pieces.for_each(first, factor.stride, [&](int line, const char* source) {
+      char* target = reinterpret_cast<char*>(lines[line]) + pieces.byte;
+      copy_to_shared<PieceBytes>(target, source, line < num_lines);
     });
   }
 };

@@ -31,6 +31,8 @@ struct ProductArgs {  // [rust]
   Divisor tiles_across;
   Divisor tiles_per_slot;
   void* partial_sums;  // If segments are cut, each chunk of the rows has room for two slots' tiles.
+  // These many bytes divide the address and the length of every line.
+  uint32_t input_alignment;
   uint32_t output_alignment;
   Number dtype;
   ProductForm form;
@@ -121,7 +123,7 @@ __device__ Task task_of(const ProductArgs& args, uint32_t slot, uint32_t tile) {
   return task;
 }
 
-template <class P>
+template <class P, int PieceBytes>
 __device__ void multiply(const ProductArgs& args, Task task, typename P::Shared& shared,
                          typename P::Multiplier& multiplier) {
   constexpr int kInner = P::Left::kInner, kStages = P::kStages;
@@ -137,8 +139,10 @@ __device__ void multiply(const ProductArgs& args, Task task, typename P::Shared&
     }
     if (task.depth > 0) {
       const int depth = min(task.depth, int64_t{kInner});
-      shared.stages[filled].left.fetch(args.left, task.left, task.num_live_rows, depth);
-      shared.stages[filled].right.fetch(args.right, task.right, task.num_columns, depth);
+      shared.stages[filled].left.template fetch<PieceBytes>(args.left, task.left,
+                                                            task.num_live_rows, depth);
+      shared.stages[filled].right.template fetch<PieceBytes>(args.right, task.right,
+                                                             task.num_columns, depth);
       task.left += left_step, task.right += right_step, task.depth -= kInner;
     }
     __pipeline_commit();
@@ -159,11 +163,11 @@ __device__ void store(const ProductArgs& args, const Task& task, typename P::Sha
   __syncthreads();
   with_width<kMaxAccessBytes / sizeof(T)>(args.output_alignment / sizeof(T), [&](auto width) {
     using Piece = Word<decltype(width)::value * sizeof(T)>;
-    for_each_piece<P::kSize, P::kSize * sizeof(T), sizeof(Piece)>([&](int row, int byte) {
-      if (row >= task.num_rows || byte >= task.num_columns * sizeof(T)) return;
-      const auto& piece = reinterpret_cast<const Piece&>(shared.results[row][byte / sizeof(T)]);
-      store_streaming(task.output + row * args.output_width * sizeof(T) + byte,
-                      row < task.num_live_rows ? piece : Piece{});
+    const Pieces<P::kSize, P::kSize * sizeof(T), sizeof(Piece)> pieces;
+    if (pieces.byte >= task.num_columns * sizeof(T)) return;
+    pieces.for_each(task.output, args.output_width * sizeof(T), [&](int row, char* target) {
+      const Piece piece = reinterpret_cast<Piece&>(shared.results[row][pieces.byte / sizeof(T)]);
+      if (row < task.num_rows) store_streaming(target, row < task.num_live_rows ? piece : Piece{});
     });
   });
 }
@@ -197,7 +201,10 @@ __global__ __launch_bounds__(kBmmThreads, P::kBlocksPerSm) void product_kernel(
       for (auto& sum : multiplier.sums) sum += __ldg(partial), partial += kBmmThreads;
     }
   } else {
-    multiply<P>(args, task, shared, multiplier);
+    constexpr int kSize = sizeof(typename P::Element);
+    with_width<kMaxAccessBytes / kSize>(args.input_alignment / kSize, [&](auto width) {
+      multiply<P, decltype(width)::value * kSize>(args, task, shared, multiplier);
+    });
     if (P::kIsByJagged && task.num_chunks > 1) {
       auto* partial = partial_sums_of(args, task, tile, 0, multiplier.sums);
 #pragma unroll

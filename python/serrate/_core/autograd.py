@@ -11,6 +11,7 @@ from serrate._core.registry import Kernel, intercept_calls, native_op, traceable
 from serrate._core.torch_internals import (
     any_requires_grad,
     are_functorch_transforms_active,
+    is_exporting,
     is_forward_ad_active,
 )
 
@@ -102,7 +103,7 @@ def _differentiate_in_graphs(name: str, with_gradient: Callable[[Kernel], Kernel
 
     def interceptor(call: Kernel, args: tuple[Any, ...]) -> Any:
         is_needed = (is_grad_enabled() and any_requires_grad(*args)) or is_forward_ad_active()
-        if not is_needed or torch.compiler.is_exporting():
+        if not is_needed or is_exporting():
             return call(*args)
         results: Any = None
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from serrate._core.torch_internals import callable_of, schema_of
+from serrate._core.torch_internals import callable_of, never_compiled, schema_of
 
 #: A function from an op's own callable and its arguments, all by position, to its results.
 Interceptor = Callable[[Callable[..., Any], tuple[Any, ...]], Any]
@@ -24,6 +24,8 @@ def intercept(namespace: str, name: str, interceptor: Interceptor) -> None:
     names = [each.name for each in parameters]
     defaults = {each.name: each.default_value for each in parameters if each.has_default_value()}
 
+    # Between two graphs, the compiler would trace this frame and those of the interceptor.
+    @never_compiled
     def call(op: Any, /, *args: Any, **kwargs: Any) -> Any:
         run = callable_of(op)
         if not kwargs:

@@ -9,7 +9,12 @@ from torch import Tensor, is_grad_enabled
 
 from serrate._core.interception import Interceptor
 from serrate._core.registry import Kernel, python_op
-from serrate._core.torch_internals import is_forward_ad_active, is_jit_tracing, schema_of
+from serrate._core.torch_internals import (
+    is_exporting,
+    is_forward_ad_active,
+    is_jit_tracing,
+    schema_of,
+)
 
 
 def _refusal(op: str) -> RuntimeError:
@@ -58,7 +63,7 @@ def refusing_derivatives(name: str, argument_names: Collection[str]) -> Intercep
         given = [args[position] for position in positions if position < len(args)]
         floats = [each for each in given if isinstance(each, Tensor) and each.is_floating_point()]
         # Export and `torch.jit.trace` must record the op alone.
-        if not floats or torch.compiler.is_exporting() or is_jit_tracing():
+        if not floats or is_exporting() or is_jit_tracing():
             return call(*args)
         return _NoDerivative.apply(name, partial(call, *args), *floats)
 

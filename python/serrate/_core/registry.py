@@ -21,6 +21,7 @@ from serrate._core.torch_internals import (
     has_kernel,
     keep_in_order,
     name_of,
+    never_compiled,
     schema_of,
     tree_leaves,
     tree_map_only,
@@ -209,6 +210,7 @@ def python_op(schema: str, fake: Kernel) -> Callable[[KernelT], KernelT]:
 def _naming_none(schema: str, function: Kernel) -> Kernel:
     """PyTorch lets None pass for a tensor. Looking for it only after a failure costs no time."""
 
+    @never_compiled
     def kernel(*args: Any) -> Any:
         try:
             return function(*args)

@@ -237,7 +237,7 @@ def is_in_compiled_autograd() -> bool:
 
 
 def never_compiled(function: FunctionT) -> FunctionT:
-    """Keeps the compiler out of a hook, whose frames it would compile if compiled code ran it.
+    """Keeps the compiler out of a hook or a kernel, which it would trace if compiled code ran it.
 
     Unlike `torch.compiler.disable`, this neither imports the compiler nor slows a call.
     """

@@ -15,8 +15,8 @@ cuda::declarations!("jagged/bmm/bounds.cuh");
 cuda::declarations!("jagged/bmm/panel.cuh");
 cuda::declarations!("jagged/bmm/product.cu");
 
-/// A sum is cut until there are this many blocks, which fill an H100.
-const ENOUGH_BLOCKS: usize = 264;
+/// A sum is cut until there are about this many blocks, which fill an H100 three times.
+const ENOUGH_BLOCKS: usize = 800;
 /// A shorter chunk is not worth its partial sums.
 const SHORTEST_CHUNK: usize = 512;
 /// A chunk of 2^this rows cuts nothing.
@@ -79,6 +79,7 @@ pub fn multiply(gpu: i32, product: &Product, sizes: &[usize]) -> Result<Tensor> 
         tiles_across: tiles_across.into(),
         tiles_per_slot: tiles_per_slot.into(),
         partial_sums: cuda::optional_output(partial_sums.as_mut()),
+        input_alignment: alignment_of(&left).min(alignment_of(&right)) as u32,
         output_alignment: access_bytes([width * dtype.size()]) as u32,
         dtype: Number::of(dtype),
         form,
@@ -100,11 +101,10 @@ pub fn multiply(gpu: i32, product: &Product, sizes: &[usize]) -> Result<Tensor> 
 /// PyTorch multiplies the dropped rows too, or leaves them unwritten, so they are zeroed afterwards.
 fn multiply_with_pytorch(gpu: i32, product: &Product) -> Result<Tensor> {
     let usable = |factor| {
-        let (lines, is_transposed) = (Lines::of(factor), is_transposed(factor));
-        let line_bytes = factor.sizes()[factor.rank() - 1 - usize::from(is_transposed)] * 2;
-        let is_dense = factor.strides()[factor.rank() - 1] == 1 || is_transposed;
-        let is_plain = lines.stride >= line_bytes && (factor.rank() == 2 || lines.batch_stride > 0);
-        match is_dense && is_plain && lines.alignment as usize == MAX_ACCESS_BYTES {
+        let Lines { stride, batch_stride, .. } = Lines::of(factor);
+        let is_dense = factor.strides()[factor.rank() - 1] == 1 || is_transposed(factor);
+        let is_plain = stride >= line_bytes(factor) && (factor.rank() == 2 || batch_stride > 0);
+        match is_dense && is_plain && alignment_of(factor) == MAX_ACCESS_BYTES {
             true => Ok(MaybeCopied::Original(factor)),
             false => factor.copy_as(factor.dtype()).map(MaybeCopied::Copy),
         }
@@ -149,9 +149,18 @@ impl Lines {
                 factor.stride_bytes(0),
             ),
         };
-        let alignment = access_bytes([factor.as_ptr().addr(), stride, batch_stride]) as u32;
-        Self { data: factor.as_ptr(), stride, batch_stride, alignment }
+        Self { data: factor.as_ptr(), stride, batch_stride }
     }
+}
+
+/// The bytes in a line of a factor.
+fn line_bytes(factor: &Tensor) -> usize {
+    factor.sizes()[factor.rank() - 1 - usize::from(is_transposed(factor))] * factor.dtype().size()
+}
+
+fn alignment_of(factor: &Tensor) -> usize {
+    let Lines { data, stride, batch_stride } = Lines::of(factor);
+    access_bytes([data.addr(), stride, batch_stride, line_bytes(factor)])
 }
 
 impl Bounds {

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use super::Splice;
-use super::cuts::{Cuts, Keep};
+use super::{Cuts, Keep};
 use crate::common::offsets::{SegmentPosition, clamped};
 use crate::error::{Result, ensure};
 use crate::jagged::by_position::fill_by_position;

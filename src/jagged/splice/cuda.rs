@@ -1,6 +1,6 @@
 //! Launches `csrc/jagged/splice.cu`.
 
-use super::cuts::{Cuts, Keep};
+use super::{Cuts, Keep};
 use super::{Source, Splice};
 use crate::common::divisor::Divisor;
 use crate::cuda::{self, Indices, MutableIndices};

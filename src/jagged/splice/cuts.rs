@@ -1,24 +1,10 @@
 //! Keeps some consecutive rows of each segment.
 
-use super::{Source, Splice, check_per_segment, cpu, cuda, num_rows_of, splice};
+use super::{Cuts, Keep, Source, Splice, check_per_segment, cpu, cuda, num_rows_of, splice};
 use crate::common::check;
 use crate::error::{Result, invalid};
 use crate::jagged::{cumsum, shape};
 use crate::torch::{DType, Device, Op, Str, Tensor, op};
-
-/// Where in its segment a cut begins.
-#[derive(Clone, Copy)]
-pub(super) enum Keep<'a> {
-    First,
-    Last,
-    From(&'a Tensor),
-}
-
-/// The rows that each segment keeps, and those that it passes over before them.
-pub(super) struct Cuts {
-    pub lengths: Tensor,
-    pub skips: Tensor,
-}
 
 impl Cuts {
     fn of(source: Source, keep: Keep, max_length: usize) -> Result<Self> {

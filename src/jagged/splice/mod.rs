@@ -34,6 +34,20 @@ struct Splice<'a> {
     max_length: usize,
 }
 
+/// Where in its segment a cut begins.
+#[derive(Clone, Copy)]
+enum Keep<'a> {
+    First,
+    Last,
+    From(&'a Tensor),
+}
+
+/// The rows that each segment keeps, and those that it passes over before them.
+struct Cuts {
+    lengths: Tensor,
+    skips: Tensor,
+}
+
 impl<'a> Splice<'a> {
     fn new(sources: &'a [Source<'a>], offsets: &'a Tensor) -> Self {
         Self {

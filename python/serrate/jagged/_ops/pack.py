@@ -227,12 +227,14 @@ def stacked_jagged_2d_to_dense_backward(
         raise RuntimeError(
             f"{op}: offset_per_key must ascend within {total_L}, got {offset_per_key}"
         )
+    if grads[0].is_meta:
+        grads = [each.to("meta") for each in grads]
     for each in grads:
-        if (each.dtype, each.device, each.dim(), each.shape[::2]) != (
-            (grads[0].dtype, grads[0].device, 3, (B, D))
-        ):
+        if (each.dtype, each.dim(), each.shape[::2]) != (grads[0].dtype, 3, (B, D)):
             raise RuntimeError(
-                f"{op}: each gradient must be on {grads[0].device}, as {grads[0].dtype} of "
-                f"[{B}, L, {D}], got {each.dtype} of {[*each.shape]} on {each.device}"
+                f"{op}: each gradient must be {grads[0].dtype} of [{B}, L, {D}], got {each.dtype} "
+                f"of {[*each.shape]}"
             )
+        if each.device != (device := grads[0].device):
+            raise RuntimeError(f"{op}: tensors must be on {device}, got {each.device}")
     return _take_keys(grads, offsets_tensor_per_key, offset_per_key, total_L)
