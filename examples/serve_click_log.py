@@ -1,27 +1,29 @@
-"""Trains the model of `click_log.py`, quantises it, and packages it for `server.cpp`.
+"""Trains the model of `click_log.py` without its crosses, quantises it, and packages it for
+`server.cpp`.
 
 The package takes raw columns, so the server needs neither the hashes nor the buckets.
 """
 
 import argparse
-from itertools import accumulate
+import sys
 from pathlib import Path
 
+import pyarrow as pa
 import torch
 from torch import Tensor
 
 import serrate
 from examples import click_log
-from serrate import nn
+from serrate import features, nn
+
+#: The package is traced, and its error is measured, on this many of the log's first impressions.
+SAMPLE_SIZE = 10_000
 
 
 class Scorer(torch.nn.Module):
-    bounds: Tensor
-
-    def __init__(self, model: click_log.ClickModel, bounds: list[Tensor]) -> None:
+    def __init__(self, model: click_log.ClickModel) -> None:
         super().__init__()
         self.model = model
-        self.register_buffer("bounds", torch.stack(bounds))
 
     def forward(self, item_ids: Tensor, numbers: Tensor, text: Tensor, ends: Tensor) -> Tensor:
         """Returns each impression's chance of a click.
@@ -31,36 +33,32 @@ class Scorer(torch.nn.Module):
         """
         offsets = torch.nn.functional.pad(ends.flatten(), (1, 0))
         (hashes,) = serrate.ops.fused_hash([text], [offsets], "farm")
-        buckets = serrate.ops.fused_bucketized(numbers.unbind(1), self.bounds.unbind())
-        names = "item_id", *click_log.PROFILE_COLUMNS, *click_log.NUMERIC_COLUMNS
-        columns = item_ids, *hashes.view(ends.shape).unbind(1), *buckets
-        return self.model(dict(zip(names, columns, strict=True))).sigmoid()
+        return self.model.score(item_ids, hashes.view(ends.shape).T, numbers.T, {}).sigmoid()
 
 
-def request_of(log: click_log.Log) -> tuple[Tensor, ...]:
-    strings = [each for profile in zip(*log.strings, strict=True) for each in profile]
-    text = torch.tensor([*b"".join(strings)], dtype=torch.uint8).view(torch.int8)
-    ends = torch.tensor([*accumulate(map(len, strings))]).view(len(log.item_ids), -1)
-    device = log.item_ids.device
-    return log.item_ids, torch.stack(log.numeric, 1), text.to(device), ends.to(device)
+def request_of(rows: pa.Table, device: str) -> tuple[Tensor, ...]:
+    batch, names = click_log.Impressions.of(rows, device), click_log.PROFILE_COLUMNS
+    by_column = pa.chunked_array([chunk for name in names for chunk in rows[name].chunks])
+    by_impression = by_column.take(
+        torch.arange(len(by_column)).view(len(names), -1).T.flatten().numpy()
+    )
+    text, (offsets,), _ = features.from_arrow(by_impression, device, fill_null="")
+    ends = offsets[1:].long().view(len(rows), -1)
+    return batch.item_ids.clone(), batch.numbers.T.contiguous(), text.view(torch.int8), ends
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--package", type=Path, default=Path("click.pt2"), help="the file to write")
     parser.add_argument("--bits", type=int, choices=(8, 4), default=8)
-    parser.add_argument("--scores", type=Path, help="a file for the scores of the log")
-    options, log = click_log.read_command_line(parser)
+    parser.add_argument("--scores", type=Path, help="a file for the first impressions' scores")
+    options = click_log.read_command_line(parser)
 
-    torch.manual_seed(0)
-    ids = click_log.ids_of(log)
-    model = click_log.train(ids, log.clicks).eval().requires_grad_(False)
-    scorer, request = (
-        Scorer(nn.quantize(model, options.bits), click_log.bucket_bounds(log)),
-        request_of(log),
-    )
-    scores = scorer(*request)
-    print(f"quantising moves a score by at most {(scores - model(ids).sigmoid()).abs().max():.5f}")
+    model = click_log.train(options, has_crosses=False).eval().requires_grad_(False)
+    sample = next(click_log.read_log(options.path, SAMPLE_SIZE))
+    scorer, request = Scorer(nn.quantize(model, options.bits)), request_of(sample, options.device)
+    scores, exact = scorer(*request), model(click_log.Impressions.of(sample, options.device))
+    print(f"quantising moves a score by at most {(scores - exact.sigmoid()).abs().max():.5f}")
     if options.scores:
         torch.save(scores, options.scores)
 
@@ -71,4 +69,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except click_log.BadLog as problem:
+        sys.exit(str(problem))

@@ -28,6 +28,7 @@ REFERENCE_PAGES = (
     "quantized.md",
     "indices.md",
     "features.md",
+    "ragged.md",
     "sparse.md",
 )
 ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}

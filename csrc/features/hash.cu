@@ -5,30 +5,18 @@
 
 #include "features/columns.cuh"
 #include "features/farm.cuh"
+#include "features/murmur.cuh"
 #include "features/powers.cuh"
 
 namespace serrate::features {
 namespace {
 
-constexpr uint64_t kMurmurMul = 0xc6a4a7935bd1e995;  // [rust: u64]
-constexpr uint64_t kDjb2Seed = 5381;                 // [rust: u64]
-constexpr uint64_t kDjb2Base = 33;                   // [rust: u64]
-constexpr uint64_t kSdbmBase = 65599;                // [rust: u64]
+constexpr uint64_t kDjb2Seed = 5381;   // [rust: u64]
+constexpr uint64_t kDjb2Base = 33;     // [rust: u64]
+constexpr uint64_t kSdbmBase = 65599;  // [rust: u64]
 
 struct PositiveFarm {
   __device__ static uint64_t of(const String& string) { return Farm::of(string) & INT64_MAX; }
-};
-
-// MurmurHash64A, with a seed of 0.
-struct Murmur {
-  __device__ static uint64_t of(const String& string) {
-    uint64_t hash = string.length * kMurmurMul;
-    const uint64_t rest = string.for_each_word([&](uint64_t word) {
-      hash = (hash ^ shift_mix(word * kMurmurMul) * kMurmurMul) * kMurmurMul;
-    });
-    if (string.length & (kWordBytes - 1)) hash = (hash ^ rest) * kMurmurMul;
-    return shift_mix(shift_mix(hash) * kMurmurMul);
-  }
 };
 
 // Computes hash = hash * Base + byte, over signed bytes.

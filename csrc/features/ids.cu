@@ -1,4 +1,4 @@
-// The two ops that combine each id with one integer of its column. Memory limits their speed.
+// The ops that combine each id with one integer of its column. Memory limits their speed.
 
 #include "common/divisor.cuh"
 #include "features/columns.cuh"
@@ -8,7 +8,7 @@ namespace serrate::features {
 // An encoded id keeps this many low bits. The bits above them hold the table id.
 constexpr int kIdBits = 52;  // [rust: u32]
 
-// A column's modulus or table id.
+// A column's modulus, table id or shift.
 struct IdOperand {            // [rust]
   const uint64_t* on_device;  // If this is null, `from_host` applies. A packed call sets it.
   uint64_t from_host;         // [rust: i64]
@@ -47,6 +47,19 @@ struct Encode {
   }
 };
 
+// merge_offsets adds to each offset the number of values in the columns before its own.
+template <class Offset>
+struct Shift {
+  using Tile = features::Tile<4>;
+
+  __device__ static void run(const Tile& tile, const IdOperand& shift) {
+    Offset offsets[Tile::kPerThread];
+    tile.read(offsets);
+    const uint64_t before = shift.value();
+    tile.write<Offset>([&](int i) { return offsets[i] + before; });
+  }
+};
+
 }  // namespace
 
 extern "C" cudaError_t serrate_modulo(const ColumnsArgs<IdOperand>& args, cudaStream_t stream) {
@@ -55,6 +68,11 @@ extern "C" cudaError_t serrate_modulo(const ColumnsArgs<IdOperand>& args, cudaSt
 
 extern "C" cudaError_t serrate_encode(const ColumnsArgs<IdOperand>& args, cudaStream_t stream) {
   return launch_on_ids<Encode>(args, stream);
+}
+
+extern "C" cudaError_t serrate_shift(const ColumnsArgs<IdOperand>& args, cudaStream_t stream) {
+  return args.dtype == Number::kInt64 ? launch_listed<Shift<int64_t>>(args, stream)
+                                      : launch_listed<Shift<int32_t>>(args, stream);
 }
 
 }  // namespace serrate::features

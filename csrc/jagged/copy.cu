@@ -1,4 +1,4 @@
-// A plain gather, which pads, unpads or selects segments of any dtype.
+// A plain gather, which pads, unpads or selects segments or rows of any dtype.
 //
 // Memory limits the speed, except for a jagged output with rows of a few bytes, where finding each
 // row's segment does.

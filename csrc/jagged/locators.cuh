@@ -189,6 +189,21 @@ struct FromSelection {  // [rust]
   }
 };
 
+// Row i of the output is row `picks[i]` of the source.
+struct FromPicks {  // [rust]
+  Indices picks;
+  uint64_t num_source_rows;
+  int64_t row_stride;  // The stride in bytes.
+
+  __device__ void locate(const Origins& origins) const {
+    origins.look_up_spans([this](int64_t row) {
+      const int64_t pick = picks[row];
+      return uint64_t(pick) < num_source_rows ? SourceSpan{pick * row_stride, INT64_MAX}
+                                              : SourceSpan{};
+    });
+  }
+};
+
 // The source has the output's shape, and its rows are in evenly spaced groups.
 struct InOrder {  // [rust: Default]
   Divisor rows_per_group;
@@ -206,12 +221,13 @@ struct InOrder {  // [rust: Default]
 };
 
 // [rust]
-enum class LocatorKind : uint64_t { kFromJagged, kFromDense, kFromSelection, kInOrder };
+enum class LocatorKind : uint64_t { kFromJagged, kFromDense, kFromSelection, kFromPicks, kInOrder };
 
 union LocatorUnion {  // [rust]
   FromJagged from_jagged;
   FromDense from_dense;
   FromSelection from_selection;
+  FromPicks from_picks;
   InOrder in_order;
 };
 
@@ -229,6 +245,8 @@ struct AnyLocator {  // [rust]
       chosen.from_dense.locate(origins);
     } else if (kind == LocatorKind::kFromSelection) {
       chosen.from_selection.locate(origins);
+    } else if (kind == LocatorKind::kFromPicks) {
+      chosen.from_picks.locate(origins);
     } else {
       chosen.in_order.locate(origins);
     }

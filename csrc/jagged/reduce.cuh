@@ -24,9 +24,19 @@
 
 namespace serrate::jagged {
 
+// Makes each row of a segment an *entry*, which picks a row of `values` and has a weight.
+struct Picks {    // [rust: Default]
+  Indices order;  // If there is this list, row i is the entry `order[i]`.
+  Indices rows;   // Without this one, entry k picks row k.
+  uint64_t num_rows;
+  StridedMatrix weights;  // One column, which may be missing.
+  Indices mean_offsets;   // If there are these, row b is divided by the length of segment b.
+};
+
 struct ReduceArgs {       // [rust]
   MatmulArgs matmul;      // A reduction without weights has one head.
   StridedMatrix factors;  // A dot product's second matrix, which is shaped like `values`.
+  Picks picks;
   Divisor num_column_tiles;
   int64_t num_windows;  // This is 0 if no segment can be longer than a window.
   // Two rows of States per window: for the long segment that runs into it, and for the one that

@@ -24,11 +24,10 @@ struct IndexAddArgs {  // [rust]
   JaggedOutput output;
   StridedMatrix grad;
   uint64_t num_grad_rows;
-  // The selections, sorted by segment: which one each selects, and its first row in `grad`.
-  const uint32_t* segments;
+  // The selections are sorted by segment. These are the offsets of each segment's selections, and
+  // each selection's first row in `grad`.
+  const int64_t* bounds;
   const int64_t* first_rows;
-  int64_t num_selections;
-  int64_t* bounds;  // Scratch for the offsets of each segment's selections.
   VectorType vector_type;
 };
 
@@ -49,21 +48,6 @@ __global__ __launch_bounds__(kThreads) void measure_kernel(const MeasureArgs arg
   }
   args.output_counts[i] = max(length, int64_t{0});
   args.segments[i] = segment;
-}
-
-__global__ __launch_bounds__(kThreads) void bounds_kernel(const IndexAddArgs args) {
-  const int64_t segment = thread_in_grid();
-  if (segment >= args.output.offsets.size) return;
-  int64_t low = 0, high = args.num_selections;
-  while (low < high) {
-    const int64_t middle = (low + high) >> 1;
-    if (args.segments[middle] < segment) {
-      low = middle + 1;
-    } else {
-      high = middle;
-    }
-  }
-  args.bounds[segment] = low;
 }
 
 template <class T, int N>
@@ -129,8 +113,6 @@ extern "C" cudaError_t serrate_measure_selection(const MeasureArgs& args, cudaSt
 }
 
 extern "C" cudaError_t serrate_index_add(const IndexAddArgs& args, cudaStream_t stream) {
-  const Grid grid = Grid::of_threads(args.output.offsets.size, kThreads);
-  if (const cudaError_t failure = launch(bounds_kernel, grid, stream, args)) return failure;
   return with_vector(args.vector_type, [&](auto element, auto width) {
     return launch_by_position(args.output, SumOfCopies<decltype(element), width>{args}, stream);
   });

@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 
-from harness.samples import sequences, served, sparse, stateful
+from harness.samples import ragged, sequences, served, sparse, stateful
 from harness.tensors import exact, tensors_of
 
 
@@ -221,6 +221,7 @@ SAMPLES = {
     "dense_to_jagged_elementwise": _to_jagged_elementwise,
     "dense_to_jagged_forward": _to_jagged,
     "fused_bucketized": _bucketize,
+    "fused_cat_fp4": lambda *args: _fp8(*args)[:2],
     "fused_cat_fp8": _fp8,
     "fused_hash": _hash,
     "fused_int64_to_string_int8": _to_string,
@@ -257,18 +258,16 @@ SAMPLES = {
 }
 # These ops have a gradient for every floating argument.
 DIFFERENTIABLE = [*(name for name in SAMPLES if "jagged" in name), *sparse.DIFFERENTIABLE]
-DIFFERENTIABLE += sequences.DIFFERENTIABLE
-SAMPLES |= sparse.SAMPLES | served.SAMPLES | sequences.SAMPLES
+DIFFERENTIABLE += sequences.DIFFERENTIABLE | ragged.DIFFERENTIABLE
+SAMPLES |= sparse.SAMPLES | served.SAMPLES | sequences.SAMPLES | ragged.SAMPLES
 # These compute no tensor or name a device, so they have tests of their own instead.
 WITHOUT_SAMPLE = list(stateful.SAMPLES)
-# Their last tensor is read on the host, or not at all.
-LAST_MAY_STAY_ON_CPU = [
-    "fused_uint64_mod",
-    "ids_encode",
-    *(n for n in SAMPLES if n.startswith("split")),
-]
+# So many of their last tensors are read on the host, or not at all.
+MAY_STAY_ON_CPU = {"fused_uint64_mod": 1, "ids_encode": 1, **ragged.MAY_STAY_ON_CPU}
+MAY_STAY_ON_CPU |= {name: 1 for name in SAMPLES if name.startswith("split")}
 # Their outputs' sizes depend on the data.
 UNSIZED = ["fused_int64_to_string_int8", "jagged_unique_indices", *sequences.UNSIZED]
+UNSIZED += ragged.UNSIZED
 # No upstream library has these as ops.
 OURS_ALONE = [name for name in SAMPLES if name.endswith("_elementwise")]
 OURS_ALONE += ["lru_cache_find_uncached", "radix_sort_pairs", "warp_bitonic_sort"]

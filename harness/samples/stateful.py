@@ -69,6 +69,16 @@ def _hash_without_collisions(size, device):
     return torch.randint(3 * size, (3 * size,), device=device), identities, 128, True
 
 
+def _scatter_keys(size, device):
+    """A block of the cache has two keys, and then their scales."""
+    tokens = torch.randperm(size + 1, device=device)
+    first_bytes = tokens // 2 * 24
+    slots = first_bytes + tokens % 2 * 8, first_bytes + 16 + tokens % 2 * 4
+    keys = torch.randint(256, (size + 1, 8), dtype=torch.uint8, device=device)
+    cache = keys.new_zeros(size // 2 + 1, 2, 1, 12)
+    return keys, torch.randn(size + 1, 1, device=device), cache, *slots, size
+
+
 def _like(size, device):
     return (torch.randn(size, 4, device=device),)
 
@@ -107,6 +117,7 @@ SAMPLES = {
     "create_zch_buffer": lambda size, device: (size, True),
     "zero_collision_hash": _hash_without_collisions,
     "get_infos_metadata": lambda size, device: (*_like(size, device), size, 3),
+    "indexer_k_cache_scatter_op": _scatter_keys,
     "lfu_cache_populate": _lfu_populate,
     "lru_cache_populate": _lru_populate,
     "lxu_cache_flush": _flush,

@@ -81,6 +81,17 @@ def fused_cat_fp8(pe: Tensor, nope: Tensor, use_ue8m0: bool = False) -> tuple[Te
     return (rows * scale.reciprocal()).to(torch.float8_e4m3fn), scale
 
 
+def fused_cat_fp4(pe: Tensor, nope: Tensor) -> tuple[Tensor, Tensor]:
+    groups = torch.cat([pe.flatten(0, -2), nope.flatten(0, -2)], dim=1).float().view(-1, 4, 32)
+    maxima = groups.abs().nan_to_num(nan=0, posinf=torch.inf).amax(2, keepdim=True)
+    exponents = ((maxima.clamp(min=1e-12) * (1 / 6)).view(torch.int32) + 0x007FFFFF) >> 23
+    scaled = groups / (exponents << 23).view(torch.float32)
+    ties = scaled.new_tensor([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5])
+    codes = torch.bucketize(scaled.abs().nan_to_num(nan=6), ties) + 8 * (scaled < -0.25)
+    packed = (codes[..., ::2] + 16 * codes[..., 1::2]).view(-1, 64).to(torch.int8)
+    return packed, exponents.view(-1, 4).to(torch.uint8).view(torch.int32)
+
+
 def fused_bucketized(values: Sequence[Tensor], boundaries: Sequence[Tensor]) -> list[Tensor]:
     pairs = zip(values, boundaries, strict=True)
     return [torch.bucketize(v.flatten().contiguous(), b.contiguous(), right=True) for v, b in pairs]

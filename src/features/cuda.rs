@@ -21,6 +21,7 @@ cuda::declarations!("features/hash.cu");
 cuda::declarations!("features/ids.cu");
 cuda::declarations!("features/mask_filter.cuh");
 cuda::declarations!("features/multi_hash.cu");
+cuda::declarations!("features/murmur.cuh");
 cuda::declarations!("features/number_mask.cu");
 cuda::declarations!("features/sorted.cuh");
 cuda::declarations!("features/string_mask.cu");
@@ -97,20 +98,38 @@ pub fn modulo(
     unsafe { launch(gpu, serrate_modulo, columns, targets) }
 }
 
+/// Pairs each input's part of one output with its operand.
+fn joined<'a>(
+    columns: &'a InputColumns,
+    operands: IdOperands<'a>,
+    output: &mut Tensor,
+) -> impl Iterator<Item = (*mut u8, IdOperand)> + use<'a> {
+    let (mut next, item_bytes) = (output.as_mut_ptr(), output.dtype().size());
+    columns.sizes().enumerate().map(move |(input, size)| {
+        let part = next;
+        next = next.wrapping_add(size * item_bytes);
+        (part, IdOperand::of(operands, input))
+    })
+}
+
 pub fn encode(
     gpu: i32,
     columns: &InputColumns,
     table_ids: IdOperands,
     codes: &mut Tensor,
 ) -> Result<()> {
-    let mut next = codes.as_mut_ptr();
-    let targets = columns.sizes().enumerate().map(|(input, size)| {
-        let output = next;
-        next = next.wrapping_add(size * size_of::<i64>());
-        (output, IdOperand::of(table_ids, input))
-    });
     // SAFETY: `codes` has room for all columns, and each has a table id on the host or on `gpu`.
-    unsafe { launch(gpu, serrate_encode, columns, targets) }
+    unsafe { launch(gpu, serrate_encode, columns, joined(columns, table_ids, codes)) }
+}
+
+pub fn shift(
+    gpu: i32,
+    columns: &InputColumns,
+    shifts: IdOperands,
+    merged: &mut Tensor,
+) -> Result<()> {
+    // SAFETY: as above, and `merged` has the columns' dtype.
+    unsafe { launch(gpu, serrate_shift, columns, joined(columns, shifts, merged)) }
 }
 
 impl SortedList {

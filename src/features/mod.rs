@@ -1,6 +1,7 @@
 //! RecIS's fused feature ops, which transform many columns in one launch.
 //!
-//! Each op's module has its schemas, its checks and its CPU kernel. `cuda` has all the launches.
+//! Each op's module has its schemas, its checks and its CPU kernel. `cuda` has the launches that
+//! share the kernel for columns.
 
 // Each op on lists also has a private `_TRACED` copy, which traced graphs call. Its fake kernel may
 // do what the fake kernel of an op with upstream's name may not.
@@ -12,14 +13,18 @@ mod api;
 mod bucketize;
 mod columns;
 mod cpu;
+mod cross;
 #[allow(unsafe_code)]
 mod cuda;
+mod cutoff;
 mod decimal;
 mod hash;
 mod ids;
+mod merge;
 mod multi_hash;
 mod number_mask;
 mod operands;
+mod partition;
 mod sorted;
 mod string_mask;
 mod strings;
@@ -33,6 +38,9 @@ pub(crate) const OPS: &[Op] = &[
     bucketize::BUCKETIZE,
     bucketize::BUCKETIZE_TRACED,
     bucketize::PACKED,
+    cross::CROSS,
+    cutoff::ONE_LEVEL,
+    cutoff::TWO_LEVELS,
     decimal::TO_STRING,
     decimal::TO_STRING_TRACED,
     hash::HASH,
@@ -45,6 +53,8 @@ pub(crate) const OPS: &[Op] = &[
     ids::ENCODE_TRACED,
     ids::ENCODE_BY_LIST,
     ids::PACKED_ENCODE,
+    merge::MERGE,
+    merge::MERGE_TRACED,
     multi_hash::MULTI_HASH,
     multi_hash::MULTI_HASH_TRACED,
     multi_hash::MULTI_HASH_STACKED,
@@ -54,6 +64,7 @@ pub(crate) const OPS: &[Op] = &[
     number_mask::MASK_ANY_RANK,
     number_mask::MASK_ANY_RANK_TRACED,
     number_mask::PACKED,
+    partition::PARTITION,
     string_mask::MASK,
     string_mask::MASK_TRACED,
     string_mask::PACKED,

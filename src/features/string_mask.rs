@@ -3,7 +3,7 @@
 use super::columns::check_vectors;
 use super::cuda;
 use super::sorted::SortedLists;
-use super::strings::StringColumns;
+use super::strings::{BYTES, StringColumns};
 use crate::common::check;
 use crate::common::offsets::clamped;
 use crate::error::Result;
@@ -16,7 +16,7 @@ pub const MASK_TRACED: Op =
     op!("_fused_string_mask(Tensor[] inputs, Tensor[] offsets, str[][] masks) -> Tensor[]", mask);
 
 pub fn mask(inputs: &[Tensor], offsets: &[Tensor], masks: &[Vec<Str>]) -> Result<Vec<Tensor>> {
-    check_vectors(inputs, &[DType::I8], "int8")?;
+    check_vectors(inputs, BYTES, "int8 or uint8")?;
     check::same_length(("inputs", inputs.len()), ("masks", masks.len()))?;
     let strings = StringColumns::listed("inputs", inputs, offsets)?.expect("there is an input");
     let lists = upload_masks(masks, strings.columns.device)?;

@@ -1,4 +1,4 @@
-//! Columns of strings: int8 bytes, and offsets that say where each string begins and ends.
+//! Columns of strings: int8 or uint8 bytes, and offsets that say where each string begins and ends.
 
 use super::columns::{ColumnStarts, InputColumns};
 use super::cpu::HostColumn;
@@ -7,6 +7,7 @@ use crate::common::offsets::clamped;
 use crate::error::{Result, ensure};
 use crate::torch::{DType, Dim, MaybeCopied, Tensor};
 
+pub const BYTES: &[DType] = &[DType::I8, DType::U8];
 /// Upstream also accepts offsets of 8 and 16 bits, which we convert to int32.
 const OFFSET_DTYPES: &[DType] = &[DType::I64, DType::I32, DType::I16, DType::I8, DType::U8];
 
@@ -22,11 +23,11 @@ impl<'a> StringColumns<'a> {
     pub fn listed(name: &str, texts: &'a [Tensor], offsets: &'a [Tensor]) -> Result<Option<Self>> {
         check::same_length((name, texts.len()), ("offsets", offsets.len()))?;
         let Some(first) = texts.first() else { return Ok(None) };
-        check::dtype(Item(name, 0), first, &[DType::I8])?;
-        check::all_like(name, texts, first)?;
         let mut contiguous = Vec::with_capacity(texts.len());
         let mut inputs = Vec::with_capacity(texts.len());
         for (index, (text, offsets)) in texts.iter().zip(offsets).enumerate() {
+            check::device(Item(name, index), text, first.device())?;
+            check::dtype(Item(name, index), text, BYTES)?;
             contiguous.push(text.contiguous()?);
             inputs.push(checked_offsets(Item("offsets", index), offsets, text)?);
         }
@@ -40,7 +41,7 @@ impl<'a> StringColumns<'a> {
         column_offsets: Option<&'a Tensor>,
         num_columns: usize,
     ) -> Result<Self> {
-        check::dtype("bytes", text, &[DType::I8])?;
+        check::dtype("bytes", text, BYTES)?;
         let (offsets, mut dim) = checked_offsets("offsets", offsets, text)?;
         let starts = match column_offsets {
             Some(offsets) => {

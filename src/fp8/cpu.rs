@@ -1,29 +1,37 @@
-//! The arithmetic of `csrc/fp8/fused_cat.cu`, but with an exact reciprocal.
+//! The arithmetic of `csrc/fp8/fused_cat*.cu`, but with an exact reciprocal.
 
 use half::bf16;
 use multiversion::multiversion;
 
-use super::{InputHalf, ROW_WIDTH};
+use super::cuda::GROUP_WIDTH;
+use super::{Format, InputHalf, ROW_WIDTH};
 use crate::common::number::widen_bf16;
 use crate::torch::{Tensor, parallel};
 
 pub fn fused_cat(
     pe: &InputHalf,
     nope: &InputHalf,
-    power_of_two_scale: bool,
+    format: Format,
     output: &mut Tensor,
     scales: &mut Tensor,
 ) {
     let task_len = parallel::task_len(pe.len(), 3 * ROW_WIDTH);
-    let codes = output.bytes_mut().as_chunks_mut::<ROW_WIDTH>().0;
-    let tasks = codes.chunks_mut(task_len).zip(scales.elements_mut::<f32>().chunks_mut(task_len));
+    let row_bytes = output.sizes()[1];
+    let scales: &mut [u32] = bytemuck::cast_slice_mut(scales.bytes_mut());
+    let tasks =
+        output.bytes_mut().chunks_mut(task_len * row_bytes).zip(scales.chunks_mut(task_len));
     parallel::for_each(tasks.enumerate(), |(task, (codes, scales))| {
         let mut row = [bf16::ZERO; ROW_WIDTH];
-        for (index, (codes, scale)) in (task * task_len..).zip(codes.iter_mut().zip(scales)) {
+        for (index, (codes, scale)) in
+            (task * task_len..).zip(codes.chunks_mut(row_bytes).zip(scales))
+        {
             let (left, right) = row.split_at_mut(pe.width);
             left.copy_from_slice(row_of(pe, index));
             right.copy_from_slice(row_of(nope, index));
-            *scale = quantize(&row, power_of_two_scale, codes);
+            *scale = match format {
+                Format::Fp8 { power_of_two_scale } => to_fp8(&row, power_of_two_scale, codes),
+                Format::Fp4 => to_fp4(&row, codes),
+            };
         }
     });
 }
@@ -37,22 +45,49 @@ fn row_of<'a>(rows: &'a InputHalf, index: usize) -> &'a [bf16] {
     &rows.tensor.elements()[start..][..rows.width]
 }
 
-/// Quantises a row and returns its scale. It works on bits, without branches, so that every loop
-/// vectorises.
-#[multiversion(targets("x86_64+avx2"))]
-fn quantize(row: &[bf16; ROW_WIDTH], power_of_two_scale: bool, codes: &mut [u8; ROW_WIDTH]) -> f32 {
-    let magnitudes = row.iter().map(|value| value.to_bits() & 0x7fff);
+/// The scale that brings the largest magnitude to `largest`. Like the rest, it works on bits and
+/// without branches, so that every loop vectorises.
+#[inline(always)]
+fn scale_for(values: &[bf16], largest: f32, is_power_of_two: bool) -> f32 {
+    let magnitudes = values.iter().map(|value| value.to_bits() & 0x7fff);
     let numbers = magnitudes.map(|bits| if bits > bf16::INFINITY.to_bits() { 0 } else { bits });
-    let mut scale =
-        widen_bf16(bf16::from_bits(numbers.fold(0, u16::max))).max(1e-12) * (1.0 / 448.0);
-    if power_of_two_scale {
-        scale = f32::from_bits((scale.to_bits() + 0x007f_ffff) & 0x7f80_0000);
+    let scale = widen_bf16(bf16::from_bits(numbers.fold(0, u16::max))).max(1e-12) * largest.recip();
+    match is_power_of_two {
+        true => f32::from_bits((scale.to_bits() + 0x007f_ffff) & 0x7f80_0000),
+        false => scale,
     }
+}
+
+/// Returns the bits of the row's scale.
+#[multiversion(targets("x86_64+avx2"))]
+fn to_fp8(row: &[bf16; ROW_WIDTH], power_of_two_scale: bool, codes: &mut [u8]) -> u32 {
+    let scale = scale_for(row, 448.0, power_of_two_scale);
     let factor = scale.recip();
-    for (code, value) in codes.iter_mut().zip(row) {
+    for (code, value) in codes[..ROW_WIDTH].iter_mut().zip(row) {
         *code = e4m3(widen_bf16(*value) * factor);
     }
-    scale
+    scale.to_bits()
+}
+
+/// Returns the exponents of the groups' scales, a byte each.
+#[multiversion(targets("x86_64+avx2"))]
+fn to_fp4(row: &[bf16; ROW_WIDTH], codes: &mut [u8]) -> u32 {
+    let (groups, codes) =
+        (row.as_chunks::<GROUP_WIDTH>().0, codes.as_chunks_mut::<{ GROUP_WIDTH / 2 }>().0);
+    u32::from_le_bytes(std::array::from_fn(|group| {
+        let scale = scale_for(&groups[group], 6.0, true);
+        let nibbles = groups[group].map(|value| e2m1(widen_bf16(value) * scale.recip()));
+        codes[group] = std::array::from_fn(|pair| nibbles[2 * pair] | nibbles[2 * pair + 1] << 4);
+        (scale.to_bits() >> 23) as u8
+    }))
+}
+
+/// Rounds to the nearest E2M1, with ties toward zero. NaN gets the largest code.
+#[inline(always)]
+fn e2m1(value: f32) -> u8 {
+    const TIES: [f32; 7] = [0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0];
+    let code = 7 - TIES.iter().map(|&tie| u8::from(value.abs() <= tie)).sum::<u8>();
+    code | u8::from(value < -TIES[0]) << 3
 }
 
 /// Rounds NaN, or a value within ±464, to the nearest E4M3 with ties to even.

@@ -1,10 +1,13 @@
-//! `fused_cat_fp8`: joins two bfloat16 halves into rows of 128, and quantises each row to FP8.
+//! TensorRT-LLM's indexer: it joins two bfloat16 halves into rows of 128, quantises each row, and
+//! keeps the keys in a cache.
 
 #[cfg(feature = "tch")]
 mod api;
 mod cpu;
 #[allow(unsafe_code)]
 mod cuda;
+#[allow(unsafe_code)]
+mod scatter;
 
 #[cfg(feature = "tch")]
 pub use api::*;
@@ -15,14 +18,28 @@ use crate::common::layout::{Dim, collapse};
 use crate::error::{Result, ensure};
 use crate::torch::{DType, Device, MaybeCopied, Op, Tensor, op};
 
-pub(crate) const OPS: &[Op] = &[FUSED_CAT_FP8];
+pub(crate) const OPS: &[Op] = &[FUSED_CAT_FP8, FUSED_CAT_FP4, scatter::SCATTER];
 
-const FUSED_CAT_FP8: Op = op!(
-    "fused_cat_fp8(Tensor pe, Tensor nope, bool use_ue8m0=False) -> (Tensor, Tensor)",
-    fused_cat,
-);
+#[derive(Clone, Copy)]
+enum Format {
+    Fp8 { power_of_two_scale: bool },
+    Fp4,
+}
 
-fn fused_cat(pe: &Tensor, nope: &Tensor, use_ue8m0: bool) -> Result<(Tensor, Tensor)> {
+const FUSED_CAT_FP8: Op =
+    op!("fused_cat_fp8(Tensor pe, Tensor nope, bool use_ue8m0=False) -> (Tensor, Tensor)", to_fp8,);
+
+fn to_fp8(pe: &Tensor, nope: &Tensor, use_ue8m0: bool) -> Result<(Tensor, Tensor)> {
+    fused_cat(pe, nope, Format::Fp8 { power_of_two_scale: use_ue8m0 })
+}
+
+const FUSED_CAT_FP4: Op = op!("fused_cat_fp4(Tensor pe, Tensor nope) -> (Tensor, Tensor)", to_fp4);
+
+fn to_fp4(pe: &Tensor, nope: &Tensor) -> Result<(Tensor, Tensor)> {
+    fused_cat(pe, nope, Format::Fp4)
+}
+
+fn fused_cat(pe: &Tensor, nope: &Tensor, format: Format) -> Result<(Tensor, Tensor)> {
     check_halves(pe, nope)?;
     let (pe, nope) = (InputHalf::of(pe)?, InputHalf::of(nope)?);
     let width = pe.width + nope.width;
@@ -35,12 +52,16 @@ fn fused_cat(pe: &Tensor, nope: &Tensor, use_ue8m0: bool) -> Result<(Tensor, Ten
     );
 
     let device = pe.tensor.device();
-    let mut output = Tensor::empty(&[pe.len(), ROW_WIDTH], DType::F8E4M3, device)?;
-    let mut scales = Tensor::empty(&[pe.len(), 1], DType::F32, device)?;
+    let (row_bytes, dtype, scale_dtype) = match format {
+        Format::Fp8 { .. } => (ROW_WIDTH, DType::F8E4M3, DType::F32),
+        Format::Fp4 => (ROW_WIDTH / 2, DType::I8, DType::I32),
+    };
+    let mut output = Tensor::empty(&[pe.len(), row_bytes], dtype, device)?;
+    let mut scales = Tensor::empty(&[pe.len(), 1], scale_dtype, device)?;
     match device {
         _ if output.is_empty() => {}
-        Device::Cpu => cpu::fused_cat(&pe, &nope, use_ue8m0, &mut output, &mut scales),
-        Device::Cuda(gpu) => cuda::fused_cat(gpu, &pe, &nope, use_ue8m0, &mut output, &mut scales)?,
+        Device::Cpu => cpu::fused_cat(&pe, &nope, format, &mut output, &mut scales),
+        Device::Cuda(gpu) => cuda::fused_cat(gpu, &pe, &nope, format, &mut output, &mut scales)?,
     }
     Ok((output, scales))
 }

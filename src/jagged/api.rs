@@ -2,7 +2,9 @@
 
 use tch::Tensor;
 
-use super::{bmm, convert, cumsum, elementwise, matmul, pack, range, reduce, select, splice};
+use super::{
+    bmm, convert, cumsum, elementwise, fit, matmul, pack, picks, range, reduce, select, splice,
+};
 use crate::torch::tch::expose;
 
 expose! {
@@ -246,4 +248,59 @@ expose! {
         dense.pop();
         Ok(dense)
     };
+
+    /// Pads 1-D `values` to the longest segment of each level. It waits for the GPU.
+    fn ragged_to_dense(values: &Tensor, offsets: &[&Tensor], default_value: f64) -> Tensor =
+        fit::to_dense(values, offsets, default_value, None);
+
+    /// Drops the copies of the one-element `invalid_value` at the end of each row of a matrix, and
+    /// returns the values and their offsets. It waits for the GPU.
+    fn dense_to_ragged(data: &Tensor, invalid_value: &Tensor) -> (Tensor, Tensor) =
+        fit::to_ragged(data, invalid_value);
+
+    /// The rows `ids` of `emb`. Here and in the functions below, an id of -1 is a row of zeros.
+    fn gather(ids: &Tensor, emb: &Tensor) -> Tensor = picks::gather(emb, ids);
+
+    /// The segment of each row. Without the number of rows, it waits for the GPU.
+    fn gen_segment_indices_by_offset(offset: &Tensor, num_rows: Option<i64>) -> Tensor =
+        picks::segment_ids(offset, num_rows);
+
+    /// Adds `weight[k] * data[indices[k]]` to the row `segment_ids[k]` of the result.
+    fn segment_sum(
+        data: &Tensor, weight: Option<&Tensor>, indices: Option<&Tensor>, segment_ids: &Tensor,
+        num_segments: i64,
+    ) -> Tensor = picks::segment_sum(data, weight, indices, segment_ids, num_segments);
+
+    /// Each weight's share of its segment's. Without weights, all are ones like `data`.
+    fn segment_mean(
+        data: &Tensor, weight: Option<&Tensor>, segment_ids: &Tensor, num_segments: i64,
+    ) -> Tensor = picks::segment_mean(data, weight, segment_ids, num_segments);
+
+    /// The `"sum"` or `"mean"` of each segment's `weight[k] * emb[reverse_indices[k]]`, or with
+    /// `"tile"` all of those rows.
+    fn segment_reduce_forward(
+        emb: &Tensor, weight: Option<&Tensor>, reverse_indices: &Tensor, offsets: &Tensor,
+        mode: &str,
+    ) -> Tensor = picks::pool(emb, weight, reverse_indices, offsets, mode);
+
+    /// The gradient of [`segment_reduce_forward`], for an `emb` of `unique_size` rows.
+    fn segment_reduce_backward(
+        grad: &Tensor, weight: Option<&Tensor>, reverse_indices: &Tensor, offsets: &Tensor,
+        unique_size: i64, mode: &str,
+    ) -> Tensor = picks::pool_gradient(grad, weight, reverse_indices, offsets, unique_size, mode);
+
+    /// Gives each of the next `batch[f]` segments `seq[f]` rows: those of `table` that its first
+    /// indices pick, and zeros. It also returns the `batch_seq` that the gradient takes.
+    fn ragged_tile(
+        batch: &[i64], seq: &[i64], indices: &Tensor, offset: &Tensor, table: &Tensor,
+        left_pad: Option<&Tensor>,
+    ) -> (Tensor, Tensor) = picks::tile(table, batch, seq, indices, offset, left_pad)
+        .map(|(rows, features, _)| (rows, features));
+
+    /// The gradient of [`ragged_tile`], for a table of `num_rows` rows.
+    fn ragged_tile_back(
+        batch_seq: &Tensor, num_rows: i64, indices: &Tensor, offset: &Tensor, dy: &Tensor,
+        left_pad: Option<&Tensor>,
+    ) -> Tensor = picks::tile_gradient(dy, batch_seq, num_rows, indices, offset, left_pad)
+        .map(|(gradient, _)| gradient);
 }

@@ -8,14 +8,15 @@
 #[cfg(feature = "tch")]
 mod api;
 mod bmm;
-mod by_position;
 mod convert;
 mod cuda;
 mod cumsum;
 mod elementwise;
+mod fit;
 mod gather;
 mod matmul;
 mod pack;
+mod picks;
 mod range;
 mod reduce;
 mod rows;
@@ -50,12 +51,22 @@ pub(crate) const OPS: &[Op] = &[
     elementwise::TO_DENSE_WITH,
     elementwise::TO_JAGGED_WITH,
     elementwise::COMBINE_VALUES,
+    fit::TO_DENSE,
+    fit::TO_RAGGED,
     matmul::WEIGHTED_SUMS,
     matmul::DOT_PRODUCTS,
     matmul::OUTER_PRODUCTS,
     pack::PACK,
     pack::UNPACK,
     pack::PAD_KEYS,
+    picks::GATHER,
+    picks::POOL,
+    picks::POOL_GRADIENT,
+    picks::SEGMENT_IDS,
+    picks::SEGMENT_MEAN,
+    picks::SEGMENT_SUM,
+    picks::TILE,
+    picks::TILE_GRADIENT,
     range::OFFSETS_RANGE,
     range::LENGTHS_RANGE,
     reduce::REDUCE,

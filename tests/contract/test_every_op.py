@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from harness.samples import (
     DIFFERENTIABLE,
-    LAST_MAY_STAY_ON_CPU,
+    MAY_STAY_ON_CPU,
     SAMPLES,
     UNSIZED,
     WITHOUT_SAMPLE,
@@ -234,14 +234,19 @@ def test_none_for_a_tensor_in_host_memory_is_named(name):
         getattr(ops, name)(None)
 
 
+#: The tensor whose device the results take, where that is not the first.
+LEADERS = {
+    "reorder.*(indices|embeddings)|^gather": 1,
+    "sparse_data|ragged_tile$": 2,
+    "ragged_tile_back": 3,
+}
+
+
 @every_sized_op
 def test_a_tensor_left_on_meta_never_gives_unwritten_memory(name):
     op, args = getattr(ops, name), SAMPLES[name](5, "cpu")
     mixes = list(with_each_tensor_replaced(args, lambda tensor: tensor.to("meta")))
-    # The tensor whose device the results take.
-    leader = (
-        2 if "sparse_data" in name else int(bool(re.match("reorder.*(indices|embeddings)", name)))
-    )
+    leader = next((place for pattern, place in LEADERS.items() if re.search(pattern, name)), 0)
     given = set(map(id, tensors_of(args)))
     assert all(each.is_meta or id(each) in given for each in tensors_of(op(*mixes.pop(leader))))
     for args in mixes:
@@ -346,7 +351,7 @@ class TestOnTheGpu:
     def test_a_tensor_left_on_the_cpu_is_refused(self, name):
         op, args = getattr(ops, name), SAMPLES[name](5, "cuda")
         mixes = list(with_each_tensor_replaced(args, torch.Tensor.cpu))
-        if len(mixes) == 1 or name in LAST_MAY_STAY_ON_CPU:
+        for _ in range(MAY_STAY_ON_CPU.get(name, len(mixes) == 1)):
             assert_same_bits(op(*mixes.pop()), op(*args))
         for mixed in mixes:
             with pytest.raises(RuntimeError, match=r"must be (on|a CUDA tensor)"):

@@ -53,6 +53,8 @@ def test_the_signature_is_the_schema(name):
         assert (type(parameter.default), parameter.default) == (type(default), default)
         if (name, argument.name) == ("fused_string_mask", "masks"):
             assert parameter.annotation == Sequence[Sequence[str | bytes]]
+        elif isinstance(argument.type, torch.NumberType):
+            assert parameter.annotation in (int, float)
         else:
             assert parameter.annotation == annotation_of(argument.type, Sequence)
     results = tuple(annotation_of(result.type, list) for result in schema.returns)

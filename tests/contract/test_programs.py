@@ -1,7 +1,5 @@
 """The demo and the examples, as users run them."""
 
-import csv
-import gzip
 import os
 import re
 from functools import partial
@@ -9,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 
-from examples import click_log, sequence_model
+from examples import sequence_model
 from harness.support import (
     REFERENCE_PAGES,
     ROOT,
@@ -20,101 +18,12 @@ from harness.support import (
 
 pytestmark = pytest.mark.unsanitized
 
-HEADER = ",timestamp,item_id,click,position,propensity_score," + ",".join(click_log.PROFILE_COLUMNS)
-
-
-def log_text(num_rows=200):
-    """Each impression has an item of its own, and one of three profiles."""
-    rows = [
-        f"{i},2019-11-24 00:{i // 60:02}:{i % 60:02}+00:00,{i},{int(i % 15 == 0)},{i % 3},0.{i},"
-        f"a,b,c,{min(i % 5, 2)}"
-        for i in range(num_rows)
-    ]
-    return "\n".join([HEADER, *rows])
-
 
 def test_demo(device):
     process = run_python("-m", "serrate", "--device", device)
     assert_succeeds(process)
     assert process.stdout.count(" agree ") == 8
     assert f"torch {torch.__version__}" in process.stdout
-
-
-def test_click_log(tmp_path, device):
-    path = tmp_path / "log.csv.gz"
-    path.write_bytes(gzip.compress(log_text().encode()))
-    options = "--device", device, "--save", tmp_path / "model.pt"
-    output = run_training("examples/click_log.py", path, *options)
-    first, *_, last = map(float, re.findall(r"loss (\S+)", output))
-    assert last < first / 10
-    model, log = click_log.ClickModel(), click_log.read_log(path, "cpu")
-    model.load_state_dict(torch.load(tmp_path / "model.pt"))
-    assert torch.equal(model(click_log.ids_of(log)) > 0, log.clicks > 0)
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        log_text(7),
-        log_text(7).replace(",a,b,", ",,\u6771\u4eac,"),
-        log_text(7).upper().replace(",", ", ").replace("\n3", " \r\n,,,\r\n3"),
-    ],
-    ids=["clean", "an empty column and a Japanese one", "upper case, spaces and an empty row"],
-)
-def test_click_log_tells_profiles_apart(text, tmp_path):
-    (tmp_path / "log.csv").write_text(text, encoding="utf-8")
-    ids = click_log.ids_of(click_log.read_log(tmp_path / "log.csv", "cpu"))
-    profiles = sum(ids[name] for name in click_log.PROFILE_COLUMNS)
-    histories = [ids["item_id"][profiles == profile] for profile in profiles.unique()]
-    assert sorted(history.tolist() for history in histories) == [[4, 3, 2], [5, 0], [6, 1]]
-
-
-@pytest.mark.parametrize("separator", [",", "\t", ";"], ids=["commas", "tabs", "semicolons"])
-def test_click_log_keeps_every_text_as_it_is(separator, tmp_path):
-    texts = ["NA", "None", "null", "nan", "", "007", "a,b;c\td"]
-    with (tmp_path / "log.csv").open("w", newline="") as file:
-        writer = csv.writer(file, delimiter=separator)
-        writer.writerow(HEADER.split(","))
-        writer.writerows(
-            [i, "2019-11-24", i, 0, 1, 0.5, *[text] * 4] for i, text in enumerate(texts)
-        )
-    log = click_log.read_log(tmp_path / "log.csv", "cpu")
-    assert log.strings == [[text.encode() for text in texts]] * 4
-    assert log.item_ids.tolist() == list(range(7))
-    assert [column.tolist() for column in log.numeric] == [[1] * 7, [0.5] * 7]
-
-
-@pytest.mark.parametrize("missing", ["", "NA", "NaN", "null", "#N/A"])
-def test_click_log_takes_a_missing_number(missing, tmp_path):
-    (tmp_path / "log.csv").write_text(log_text(3).replace(",0.1,", f",{missing},"))
-    _, scores = click_log.read_log(tmp_path / "log.csv", "cpu").numeric
-    torch.testing.assert_close(scores, torch.tensor([0.2, torch.nan, 0]), equal_nan=True)
-
-
-def test_click_log_names_a_missing_file(tmp_path):
-    process = run_python("examples/click_log.py", tmp_path / "absent.csv")
-    assert process.returncode == 1
-    assert process.stderr.startswith(f"cannot read {tmp_path / 'absent.csv'}")
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("", "cannot read"),
-        (HEADER, "has no impressions"),
-        (log_text().replace("user_feature_2", "other"), r"has no column user_feature_2\."),
-        (f"Clicks, November\n{log_text()}", "cannot read .* header"),
-        (log_text().replace(",0.7,a,", ",0.7,Osaka, Japan,"), "cannot read .*(line 9|header)"),
-        (log_text().replace("+00:00,7,", "+00:00,seven,"), "column item_id .*'seven'"),
-        (log_text().replace("+00:00,7,", "+00:00,,"), "column item_id .* has a bad value"),
-        (log_text().replace("2019-11-24 00:01", "noon"), "column timestamp .* has a bad value"),
-    ],
-    ids=lambda value: value[:20],
-)
-def test_click_log_names_what_is_wrong(text, message, tmp_path):
-    (tmp_path / "log.csv").write_text(text)
-    with pytest.raises(click_log.BadLog, match=message):
-        click_log.read_log(tmp_path / "log.csv", "cpu")
 
 
 def progress_in(output):
@@ -205,3 +114,9 @@ def test_the_guide_to_serving_runs(device, capsys):
 def test_the_guide_to_sequences_runs():
     """It switches the process, so it gets one of its own."""
     assert_succeeds(run_python("-c", "\n".join(examples_in("guide/sequences.md"))))
+
+
+def test_the_guide_to_features_runs(device):
+    code = "\n".join(examples_in("guide/features.md"))
+    exec(code.replace("torch.cuda.is_available()", str(device == "cuda")), names := {})
+    assert names["rows"].pooled.device.type == device

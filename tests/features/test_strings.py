@@ -241,7 +241,7 @@ ERRORS = {
             lambda b, o: ([b], [], "farm"),
             "bytes and offsets must have the same length, got 1 and 0",
         ),
-        (lambda b, o: ([b.byte()], [o], "farm"), "bytes[0] must be int8, got uint8"),
+        (lambda b, o: ([b.int()], [o], "farm"), "bytes[0] must be int8 or uint8, got int32"),
         (lambda b, o: ([b], [o.float()], "farm"), "offsets[0] must be int64 or int32"),
         (
             lambda b, o: ([b], [o[:0]], "farm"),
@@ -253,7 +253,7 @@ ERRORS = {
         (lambda b, o: ([], [o], [[]]), "Input vector must not be empty"),
         (
             lambda b, o: ([b, o], [o, o], [[], []]),
-            "All input tensors must be of type int8, but inputs[1] is int64",
+            "All input tensors must be of type int8 or uint8, but inputs[1] is int64",
         ),
         (lambda b, o: ([b[None]], [o], [[]]), "All input tensors must be 1-dimensional"),
         (lambda b, o: ([b], [o, o], [[]]), "inputs and offsets must have the same length"),

@@ -25,6 +25,9 @@ def assert_asserts(name, call, message, device):
     ones = torch.ones(1, device=device)
     with pytest.raises(AssertionError) as raised:
         getattr(features, name)(*call(ones, ones.long(), ones.char()))
+    if message == NOT_ON_CUDA and name != "fused_multi_hash":
+        op = name.removesuffix("_gpu").replace("bucketize", "bucketized")
+        message += f". serrate.ops.{op} runs on the CPU too"
     assert str(raised.value) == message
 
 

@@ -7,9 +7,8 @@ import pytest
 import torch
 
 import serrate
-from examples import click_log
 from harness.support import ROOT, assert_succeeds, run_python, run_training
-from tests.contract.test_programs import log_text
+from tests.features.test_click_log import log_text, whole_log
 
 pytestmark = pytest.mark.unsanitized
 
@@ -43,15 +42,11 @@ def test_a_cpp_program_gives_the_scores_of_python(device, tmp_path):
     assert "libpython" not in linked
     assert "libtorch_python" not in linked
 
-    log = click_log.read_log(path, "cpu")
-    columns = (
-        log.item_ids.tolist(),
-        *(it.tolist() for it in log.numeric),
-        *([it.decode() for it in each] for each in log.strings),
-    )
+    log = whole_log(path)
+    columns = log.drop_columns(["click", "history"]).to_pydict().values()
     lines = ["\t".join(map(str, fields)) for fields in zip(*columns, strict=True)]
     expected = torch.load(scores).cpu()
-    assert torch.equal(expected > 0.5, log.clicks > 0)
+    assert (expected > 0.5).tolist() == log["click"].to_pylist()
     for count in (77, 1):
         command = server, serrate.library_path(), package, device
         process = subprocess.run(

@@ -52,7 +52,7 @@ def may_refuse_layout(call, mutated):
     return any(
         new.path[0] in call.written
         or call.trusts(new)
-        or (call.name == "fused_cat_fp8" and new.value.stride(-1) != 1)
+        or (call.name.startswith("fused_cat") and new.value.stride(-1) != 1)
         for _, new in changed_slots(call, mutated)
     )
 

@@ -106,8 +106,10 @@ def test_libraries_absent(run):
         from recis.nn.functional.fused_ops import fused_uint64_mod_gpu
         from recis.nn.functional.hash_ops import farmhash
         assert farmhash is serrate.features.farmhash
-        provided = vars(recis.nn.functional.fused_ops) | vars(recis.nn.functional.hash_ops)
-        assert all(name in provided or "Packed" in name for name in serrate.features.__all__)
+        kinds = "array", "embedding", "fused", "hash", "ragged"
+        modules = [importlib.import_module(f"recis.nn.functional.{kind}_ops") for kind in kinds]
+        ours_alone = set(serrate.features.__all__).difference(*map(vars, modules))
+        assert {name for name in ours_alone if "Packed" not in name} == {"Column", "from_arrow"}
         assert fused_uint64_mod_gpu is serrate.features.fused_uint64_mod_gpu
         assert recis.nn.functional.fused_ops.fused_bucketize_gpu.__module__ == "serrate.features"
         from fbgemm_gpu.triton.jagged import triton_jagged_tensor_ops as module
@@ -354,7 +356,7 @@ def test_real_recis_and_tensorrt_llm_kernels_present(run):
         serrate.install()
         import recis
         assert_switched("trtllm")
-        assert_switched("recis")
+        assert_switched("recis", but=("dense_to_ragged", "ragged_tile", "ragged_tile_back"))
         for name in ("fused_uint64_mod", "ids_encode", "fused_multi_hash", "fused_string_mask"):
             assert_compiles("recis", name)
     """

@@ -8,6 +8,7 @@ mod features;
 mod fp8;
 mod jagged;
 mod keyed;
+mod ragged;
 mod sequences;
 mod served;
 mod sparse;

@@ -18,7 +18,7 @@ constexpr int kSmallTile = 64;   // [rust]
 constexpr int kLargeTile = 128;  // [rust]
 
 // [rust]
-enum class ProductForm : uint8_t { kByDense, kByTransposedDense, kByJagged };
+enum class ProductForm : uint8_t { kDense, kTransposedDense, kJagged };
 
 struct ProductArgs {  // [rust]
   Bounds bounds;
@@ -46,12 +46,12 @@ namespace {
 template <class T, ProductForm Form, int Size, bool UsesTensorCores>
 struct Product {
   using Element = T;
-  static constexpr bool kIsByJagged = Form == ProductForm::kByJagged;
+  static constexpr bool kIsByJagged = Form == ProductForm::kJagged;
   static constexpr int kSize = Size, kStages = Size == kLargeTile ? 4 : 3;
   static constexpr int kBlocksPerSm = Size == kLargeTile || sizeof(T) == 8 ? 2 : 5;
 
   using Left = Panel<T, Size, !kIsByJagged>;
-  using Right = Panel<T, Size, Form == ProductForm::kByTransposedDense>;
+  using Right = Panel<T, Size, Form == ProductForm::kTransposedDense>;
   using Multiplier =
       std::conditional_t<UsesTensorCores && kIsAmpereOrLater,
                          TensorMultiplier<T, Left, Right, Size == kLargeTile ? 64 : 16>,
@@ -247,12 +247,12 @@ cudaError_t launch_form(const ProductArgs& args, cudaStream_t stream) {
 
 extern "C" cudaError_t serrate_jagged_product(const ProductArgs& args, cudaStream_t stream) {
   switch (args.form) {
-    case ProductForm::kByDense:
-      return launch_form<ProductForm::kByDense>(args, stream);
-    case ProductForm::kByTransposedDense:
-      return launch_form<ProductForm::kByTransposedDense>(args, stream);
+    case ProductForm::kDense:
+      return launch_form<ProductForm::kDense>(args, stream);
+    case ProductForm::kTransposedDense:
+      return launch_form<ProductForm::kTransposedDense>(args, stream);
     default:
-      return launch_form<ProductForm::kByJagged>(args, stream);
+      return launch_form<ProductForm::kJagged>(args, stream);
   }
 }
 

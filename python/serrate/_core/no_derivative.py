@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, is_grad_enabled
 
 from serrate._core.interception import Interceptor
-from serrate._core.registry import Kernel, python_op
+from serrate._core.registry import Kernel, public_name, python_op
 from serrate._core.torch_internals import (
     is_exporting,
     is_forward_ad_active,
@@ -65,7 +65,7 @@ def refusing_derivatives(name: str, argument_names: Collection[str]) -> Intercep
         # Export and `torch.jit.trace` must record the op alone.
         if not floats or is_exporting() or is_jit_tracing():
             return call(*args)
-        return _NoDerivative.apply(name, partial(call, *args), *floats)
+        return _NoDerivative.apply(public_name(name), partial(call, *args), *floats)
 
     def interceptor(call: Kernel, args: tuple[Any, ...]) -> Any:
         for position in positions:

@@ -33,7 +33,7 @@ def install() -> None:
 
     That covers `torch.ops.fbgemm`, `torch.ops.trtllm`, `torch.ops.recis` and the libraries' import
     paths, whether each library is installed, absent or broken. From TensorRT-LLM it takes only
-    the op, and does not make the package importable. Calling it again does nothing.
+    the ops, and does not make the package importable. Calling it again does nothing.
     """
     with _lock:
         _tag_compile_cache()

@@ -25,11 +25,6 @@ _ops = torch.ops.serrate
 class _Packed(ModuleWithConstants):
     """A module whose buffers have passed `_check`, however it is built, moved or loaded."""
 
-    def __init_subclass__(cls) -> None:
-        super().__init_subclass__()
-        if cls.__module__ == __name__:
-            cls.__module__ = "serrate.features"  # Pickles must name the public path.
-
     def __init__(self, **buffers: Tensor) -> None:
         super().__init__()
         self.num_columns = self._check(**buffers)
@@ -266,9 +261,8 @@ class PackedNumberMask(_Packed):
 class PackedStringMask(_Packed):
     """Gives 0 where a string equals one of its column's masks, and 1 elsewhere.
 
-    Call it with the int8 `bytes` and the `offsets` of all strings, column after column. It returns
-    float32 `[columns, n]`, or `[strings]` if `column_offsets [columns + 1]` say where each column
-    begins.
+    Call it with the `bytes` and the `offsets` of all strings, column after column. It returns float32
+    `[columns, n]`, or `[strings]` if `column_offsets [columns + 1]` say where each column begins.
 
     Args:
         masks: For each column, a list of strings. A `str` stands for its UTF-8.
@@ -304,6 +298,52 @@ class PackedStringMask(_Packed):
     ) -> Tensor:
         buffers = self.mask_bytes, self.mask_byte_offsets, self.mask_offsets
         return _ops._packed_string_mask.default(bytes, offsets, column_offsets, *buffers)
+
+
+class PackedHash(torch.nn.Module):
+    """Hashes each string to 64 bits.
+
+    Call it with the `bytes` and the `offsets` of all strings, column after column. It returns int64
+    `[columns, n]`, or `[strings]` if `column_offsets [columns + 1]` say where each column begins.
+
+    Args:
+        num_columns: All are hashed alike, so equal strings get equal ids.
+        hash_type: `"farm"`, `"ev_farm"`, `"murmur"`, `"djb2"` or `"sdbm"`.
+
+    Example:
+        >>> PackedHash(2, "sdbm")(tensor([1, 1, 2], dtype=torch.uint8), tensor([0, 1, 3])).tolist()
+        [[1], [65601]]
+    """
+
+    def __init__(self, num_columns: int, hash_type: str = "farm") -> None:
+        super().__init__()
+        self.num_columns, self.hash_type = operator.index(num_columns), hash_type
+        if self.num_columns < 1:
+            raise ValueError("there must be at least one column")
+        if hash_type not in (known := ("farm", "ev_farm", "murmur", "djb2", "sdbm")):
+            raise ValueError(f"hash_type must be one of {', '.join(known)}, got {hash_type!r}")
+
+    def extra_repr(self) -> str:
+        return f"num_columns={self.num_columns}, hash_type={self.hash_type!r}"
+
+    def forward(
+        self, bytes: Tensor, offsets: Tensor, column_offsets: Tensor | None = None
+    ) -> Tensor:
+        (hashes,) = _ops.fused_hash.default([bytes], [offsets], self.hash_type)
+        count, num_columns = hashes.shape[0], self.num_columns
+        if column_offsets is not None:
+            if column_offsets.shape != (num_columns + 1,):
+                raise RuntimeError(
+                    f"PackedHash: column_offsets must have {num_columns + 1} entries for "
+                    f"{num_columns} columns, got shape {[*column_offsets.shape]}"
+                )
+            return hashes
+        if count % num_columns != 0:
+            raise RuntimeError(
+                "PackedHash: without column_offsets, the number of strings must be a multiple of "
+                f"{num_columns}, got {count}"
+            )
+        return hashes.view(num_columns, count // num_columns)
 
 
 # These turn the constructors' arguments into buffers.

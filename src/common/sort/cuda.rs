@@ -1,13 +1,14 @@
 //! Launches the sorts of `csrc/common/sort/`.
 
 use super::{ByTable, Sort};
-use crate::cuda::{self, Facts, Indices, WithScratch};
+use crate::cuda::{self, Facts, Indices, MutableIndices, WithScratch};
 use crate::error::Result;
 use crate::torch::{DType, Tensor};
 
 cuda::declarations!("common/sort/radix.cu");
 cuda::declarations!("common/sort/ranks.cu");
 cuda::declarations!("common/sort/segments.cuh");
+cuda::declarations!("common/sort/starts.cu");
 
 /// Lists up to this long count as short on an H100.
 const MAX_SHORT_LIST: usize = 1 << 19;
@@ -93,6 +94,12 @@ fn rank(
     };
     // SAFETY: all are contiguous on `gpu`, with an entry for each key. No rank reaches their number.
     unsafe { cuda::launch(gpu, serrate_rank_sort, &args) }
+}
+
+pub fn find_starts(gpu: i32, keys: &Tensor, starts: &mut Tensor) -> Result<()> {
+    let args = StartsArgs { keys: Indices::of(keys), starts: MutableIndices::of(starts) };
+    // SAFETY: both lists are on `gpu`.
+    unsafe { cuda::launch(gpu, serrate_find_starts, &args) }
 }
 
 #[cfg(test)]

@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use crate::cuda::Indices;
 use crate::error::{Result, ensure};
-use crate::torch::{DType, Device, Tensor};
+use crate::torch::{DType, Device, Tensor, parallel};
 
 /// Orders signed keys by a range of their bits. Equal keys keep their order.
 pub struct Sort<'a> {
@@ -89,4 +89,17 @@ impl<'a> Sort<'a> {
         }
         Ok(keys)
     }
+}
+
+/// Returns the int64 offsets of the keys from 0 to `num_keys - 1` in a sorted list.
+pub fn starts(sorted: &Tensor, num_keys: usize) -> Result<Tensor> {
+    let mut starts = Tensor::empty(&[num_keys.saturating_add(1)], DType::I64, sorted.device())?;
+    if let Device::Cuda(gpu) = sorted.device() {
+        return cuda::find_starts(gpu, sorted, &mut starts).map(|()| starts);
+    }
+    const SEARCH_BYTES: usize = 64;
+    let sorted = sorted.indices()?;
+    let start = |key| sorted.partition_point(|&other| other < key as i64) as i64;
+    parallel::fill_indices(&mut starts, SEARCH_BYTES, start);
+    Ok(starts)
 }

@@ -48,7 +48,7 @@ fn shift_mix(value: u64) -> u64 {
 }
 
 /// MurmurHash64A, with a seed of 0.
-fn murmur(string: &[u8]) -> u64 {
+pub fn murmur(string: &[u8]) -> u64 {
     let times = |value: u64| value.wrapping_mul(MURMUR_MUL);
     let (words, rest) = string.as_chunks();
     let mut hash = words.iter().fold(times(string.len() as u64), |hash, &word| {

@@ -1,9 +1,9 @@
 //! Threads hand parts of the output to `matrixmultiply`. 16-bit floats are multiplied in float32.
 
 use super::Product;
+use crate::common::by_position::fill_by_position;
 use crate::common::offsets::SegmentPosition;
 use crate::error::Result;
-use crate::jagged::by_position::fill_by_position;
 use crate::torch::{DType, Device, Element, Tensor, parallel};
 
 /// `matrixmultiply::sgemm` or `dgemm`.

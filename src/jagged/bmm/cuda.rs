@@ -51,18 +51,18 @@ pub fn multiply(gpu: i32, product: &Product, sizes: &[usize]) -> Result<Tensor> 
             .max(SHORTEST_CHUNK)
             .next_power_of_two();
         (
-            ProductForm::ByJagged,
+            ProductForm::Jagged,
             tiles,
             if chunk < segments.max_length { chunk.ilog2() } else { WHOLE },
         )
     } else if is_transposed(&right) {
-        (ProductForm::ByTransposedDense, tiles_across, tile.ilog2())
+        (ProductForm::TransposedDense, tiles_across, tile.ilog2())
     } else {
-        (ProductForm::ByDense, tiles_across, tile.ilog2())
+        (ProductForm::Dense, tiles_across, tile.ilog2())
     };
 
     let num_chunks = segments.num_rows >> log2_chunk_rows;
-    let is_cut = form == ProductForm::ByJagged && log2_chunk_rows != WHOLE;
+    let is_cut = form == ProductForm::Jagged && log2_chunk_rows != WHOLE;
     let wide = if dtype.size() == 2 { DType::F32 } else { dtype };
     let allocate =
         || Tensor::empty(&[num_chunks + 1, 2, tiles_per_slot, tile * tile], wide, output.device());

@@ -140,6 +140,14 @@ impl GatherArgs {
                 };
                 (LocatorKind::FromSelection, LocatorUnion { from_selection })
             }
+            Locator::FromPicks(picks) => {
+                let from_picks = FromPicks {
+                    picks: Indices::of(picks),
+                    num_source_rows: source.sizes()[0],
+                    row_stride: source.stride_bytes(0),
+                };
+                (LocatorKind::FromPicks, LocatorUnion { from_picks })
+            }
             Locator::InOrder(dims) => (
                 LocatorKind::InOrder,
                 LocatorUnion { in_order: InOrder::new(dims, row.element_bytes) },

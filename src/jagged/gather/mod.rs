@@ -31,6 +31,7 @@ enum Locator<'a> {
     FromJagged(&'a [Tensor]),
     FromDense(&'a [Tensor]),
     FromSelection(Selection<'a>),
+    FromPicks(&'a Tensor),
     /// Each row stays where it is, and the source is seen as groups of rows of elements.
     InOrder([Dim; 3]),
 }
@@ -89,6 +90,11 @@ impl<'a> Gather<'a> {
     pub fn select(values: &'a Tensor, selection: Selection<'a>, sizes: &'a [usize]) -> Self {
         let locator = Locator::FromSelection(selection);
         Self { source: values, locator, sizes, padding: Padding::ZERO }
+    }
+
+    /// Gathers the rows `picks` of `table`, with zeros for those that it lacks.
+    pub fn pick(table: &'a Tensor, picks: &'a Tensor, sizes: &'a [usize]) -> Self {
+        Self { source: table, locator: Locator::FromPicks(picks), sizes, padding: Padding::ZERO }
     }
 
     /// Reads a result of [`in_three_dims`] row by row.
@@ -181,6 +187,6 @@ fn in_three_dims(tensor: &Tensor) -> Result<MaybeCopied<'_>> {
 }
 
 /// How many items the segments of each level divide: those of the next level, or `num_rows`.
-fn child_counts(offsets: &[Tensor], num_rows: usize) -> impl Iterator<Item = usize> {
+pub fn child_counts(offsets: &[Tensor], num_rows: usize) -> impl Iterator<Item = usize> {
     offsets[1..].iter().map(|level| level.numel() - 1).chain([num_rows])
 }

@@ -6,10 +6,10 @@ use std::ops::Range;
 use multiversion::multiversion;
 
 use super::Matmul;
+use crate::common::by_position::fill_by_position;
 use crate::common::number::{BLOCK_LEN, Wide, blocks, with_wide};
 use crate::common::offsets::{SegmentPosition, clamped};
 use crate::error::Result;
-use crate::jagged::by_position::fill_by_position;
 use crate::jagged::rows::{HostMatrix, RowLayout};
 use crate::torch::{DType, Tensor, parallel};
 

@@ -21,6 +21,9 @@ pub struct Reduction<'a> {
     pub state_len: usize,
     pub weights: Option<&'a Tensor>,
     pub factors: Option<&'a Tensor>,
+    pub picks: Option<Picks>,
+    /// The rows to expect in the longest segment, if that may be far above the mean.
+    pub longest: Option<usize>,
     pub take_mean: bool,
 }
 
@@ -29,8 +32,11 @@ pub const WEIGHTED_SUM: Reduction = Reduction {
     state_len: 1,
     weights: None,
     factors: None,
+    picks: None,
+    longest: None,
     take_mean: false,
 };
+pub const PICKED_SUM: Reduction = Reduction { launcher: serrate_picked_sum, ..WEIGHTED_SUM };
 pub const MAXIMUM: Reduction = Reduction { launcher: serrate_maximum, ..WEIGHTED_SUM };
 
 impl Reduction<'_> {
@@ -58,6 +64,7 @@ impl Reduction<'_> {
         // Without a limit of its own, a segment is still unlikely to be far above the mean.
         let longest = if limit == matmul.num_rows { limit.min(4 * mean) } else { limit };
         let length = TeamShape::length_to_suit(matmul.num_segments, units_per_row, mean, longest);
+        let longest = longest.max(self.longest.unwrap_or(0));
         let team = TeamShape::for_sums(units_per_row, unit * dtype.size(), length, longest);
         let has_windows = limit > team.max_rows;
         let num_windows = if has_windows { matmul.num_rows.div_ceil(team.max_rows) } else { 0 };
@@ -68,6 +75,7 @@ impl Reduction<'_> {
         let args = ReduceArgs {
             matmul: args,
             factors: self.factors.map(|it| StridedMatrix::of(it, aligned_unit)).unwrap_or_default(),
+            picks: self.picks.unwrap_or_default(),
             num_column_tiles: units_per_row.div_ceil(team.column_lanes).into(),
             num_windows,
             partial_results: cuda::optional_output(partial_results.as_mut()),

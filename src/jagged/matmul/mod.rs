@@ -130,6 +130,12 @@ impl<'a> Matmul<'a> {
         Ok(Self { offsets, num_segments, num_heads: 1, head_width, max_length, num_rows })
     }
 
+    /// The rows are `num_entries` entries, each of which picks a row of this width.
+    pub fn of_entries(offsets: &'a Tensor, num_entries: usize, head_width: usize) -> Self {
+        let (num_segments, num_rows) = (offsets.numel() - 1, num_entries);
+        Self { offsets, num_segments, num_heads: 1, head_width, max_length: num_rows, num_rows }
+    }
+
     /// Estimates the mean segment, since only the device may see the offsets.
     pub fn mean_length(&self) -> usize {
         (self.num_rows / self.num_segments).min(self.max_length)

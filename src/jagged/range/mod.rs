@@ -4,8 +4,8 @@
 #[allow(unsafe_code)]
 mod cuda;
 
-use super::by_position::fill_by_position;
 use super::cumsum;
+use crate::common::by_position::fill_by_position;
 use crate::common::check;
 use crate::common::offsets::SegmentPosition;
 use crate::error::Result;

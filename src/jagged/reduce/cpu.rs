@@ -3,10 +3,10 @@
 use std::ops::Range;
 
 use super::Mode;
+use crate::common::by_position::fill_by_position;
 use crate::common::number::{BLOCK_LEN, Wide, blocks};
 use crate::common::offsets::SegmentPosition;
 use crate::error::Result;
-use crate::jagged::by_position::fill_by_position;
 use crate::jagged::matmul::Matmul;
 use crate::torch::{DType, Device, Tensor, parallel};
 

@@ -3,11 +3,11 @@
 use std::iter::successors;
 
 use super::{Measured, Selection};
+use crate::common::by_position::fill_by_position;
 use crate::common::check::{self, Item};
 use crate::common::number::{BLOCK_LEN, Wide, blocks, with_wide};
 use crate::common::offsets::SegmentPosition;
 use crate::error::Result;
-use crate::jagged::by_position::fill_by_position;
 use crate::torch::{DType, Device, Tensor};
 
 pub fn measure(lengths: &[i64], indices: &[i64], measured: &mut Measured) -> Result<()> {

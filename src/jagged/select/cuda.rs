@@ -1,12 +1,12 @@
 //! Launches `csrc/jagged/select.cu`.
 
 use super::{Measured, Selection};
-use crate::common::sort::Sort;
+use crate::common::sort::{self, Sort};
 use crate::cuda::{self, Indices, VectorType};
 use crate::error::Result;
 use crate::jagged::cuda::{JaggedOutput, StridedMatrix};
 use crate::jagged::rows::RowLayout;
-use crate::torch::{DType, Tensor};
+use crate::torch::Tensor;
 
 cuda::declarations!("jagged/select.cu");
 
@@ -32,16 +32,14 @@ pub fn index_add(gpu: i32, grad: &Tensor, selection: Selection, sums: &mut Tenso
     let Selection { segments, source_offsets, output_offsets } = selection;
     let out_of_range = source_offsets.numel() as u64 - 1;
     let (segments, first_rows) = Sort::up_to(segments, out_of_range).pairs(output_offsets)?;
-    let mut bounds = Tensor::empty(source_offsets.sizes(), DType::I64, sums.device())?;
+    let bounds = sort::starts(&segments, out_of_range as usize)?;
     let unit = RowLayout::of(grad).widest_unit();
     let args = IndexAddArgs {
         output: JaggedOutput::new(gpu, sums, source_offsets, unit),
         grad: StridedMatrix::of(grad, unit),
         num_grad_rows: grad.sizes()[0],
-        segments: segments.as_ptr(),
+        bounds: bounds.as_ptr(),
         first_rows: first_rows.as_ptr(),
-        num_selections: segments.numel(),
-        bounds: bounds.as_mut_ptr(),
         vector_type: VectorType::new(grad.dtype(), unit),
     };
     // SAFETY: all tensors are on `gpu`, and `sums` has the width and the dtype of `grad`.

@@ -2,11 +2,10 @@
 
 use std::borrow::Cow;
 
-use super::Splice;
-use super::{Cuts, Keep};
+use super::{Cuts, Keep, Splice};
+use crate::common::by_position::fill_by_position;
 use crate::common::offsets::{SegmentPosition, clamped};
 use crate::error::{Result, ensure};
-use crate::jagged::by_position::fill_by_position;
 use crate::torch::{Tensor, parallel};
 
 fn optional(list: Option<&Tensor>) -> Result<Option<Cow<'_, [i64]>>> {

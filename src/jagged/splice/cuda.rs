@@ -1,7 +1,6 @@
 //! Launches `csrc/jagged/splice.cu`.
 
-use super::{Cuts, Keep};
-use super::{Source, Splice};
+use super::{Cuts, Keep, Source, Splice};
 use crate::common::divisor::Divisor;
 use crate::cuda::{self, Indices, MutableIndices};
 use crate::error::Result;

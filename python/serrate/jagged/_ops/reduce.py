@@ -15,7 +15,7 @@ __all__ = ["jagged_broadcast", "jagged_reduce"]
 _ops = torch.ops.serrate
 
 
-def _shared(grad: Tensor, counts: Tensor) -> Tensor:
+def shared_among(grad: Tensor, counts: Tensor) -> Tensor:
     """Divides in float32 or wider, since a 16-bit float cannot hold every count."""
     wide = torch.promote_types(grad.dtype, torch.float32)
     return (grad.to(wide) / counts.clamp(min=1)).to(grad.dtype)
@@ -35,12 +35,12 @@ class Reduce(ReverseOnly):
         offsets, *of_max = ctx.saved_tensors
         num_rows = ctx.shape[0]
         if ctx.mode == "mean":
-            grad = _shared(grad, offsets.diff().view(-1, *[1] * (grad.dim() - 1)))
+            grad = shared_among(grad, offsets.diff().view(-1, *[1] * (grad.dim() - 1)))
         if ctx.mode != "max":
             return None, None, _ops.jagged_broadcast(grad, offsets, num_rows)
         values, maxima = (each.detach() for each in of_max)
         is_max = (values == _ops.jagged_broadcast(maxima, offsets, num_rows)) | values.isnan()
-        grad = _shared(grad, _ops.jagged_reduce(is_max.int(), offsets, "sum"))
+        grad = shared_among(grad, _ops.jagged_reduce(is_max.int(), offsets, "sum"))
         return None, None, _ops.jagged_broadcast(grad, offsets, num_rows).where(is_max, 0)
 
 

@@ -155,7 +155,8 @@ pub fn from_integers(
 }
 
 pub fn to_hfp8(floats: &Tensor, exponent_bits: i64, bias: i64, largest: f64) -> Result<Tensor> {
-    ensure!(largest > 0.0, "max_pos must be positive, got {largest}");
+    let is_positive = largest > 0.0;
+    ensure!(is_positive, "max_pos must be positive, got {largest}");
     let largest = (largest as f32).min(f32::MAX);
     let codec = CodecSettings { largest, ..CodecSettings::of_hfp8(exponent_bits, bias)? };
     let bytes = Tensor::empty(floats.sizes(), DType::U8, floats.device())?;

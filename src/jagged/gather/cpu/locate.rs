@@ -48,6 +48,7 @@ impl<'a> Runs<'a> {
             Locator::FromJagged(offsets) => Self::from_jagged(source, offsets, gather.sizes),
             Locator::FromDense(offsets) => Self::from_dense(source, offsets),
             Locator::FromSelection(selection) => Self::from_selection(source, selection),
+            Locator::FromPicks(picks) => Self::from_picks(source, picks),
             Locator::InOrder(dims) => Ok(Self::in_order(dims, source.dtype().size())),
         }
     }
@@ -128,6 +129,15 @@ impl<'a> Runs<'a> {
                 (source_offsets[segments[selected] as usize] as usize).saturating_add(position)
             });
             Run::of_rows(0, row_stride, first, num_rows, found.items_left)
+        };
+        Ok(Self { at: Box::new(at), row_stride })
+    }
+
+    fn from_picks(table: &Tensor, picks: &'a Tensor) -> Result<Self> {
+        let (num_rows, row_stride, picks) =
+            (table.sizes()[0], table.stride_bytes(0), picks.indices()?);
+        let at = move |row: usize, _: &mut Walk| {
+            Run::of_rows(0, row_stride, picks[row] as usize, num_rows, 1)
         };
         Ok(Self { at: Box::new(at), row_stride })
     }

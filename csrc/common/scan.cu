@@ -18,7 +18,7 @@
 
 #include "common/launch.cuh"
 
-namespace serrate::jagged {
+namespace serrate {
 
 struct CumsumArgs {  // [rust]
   const void* input;
@@ -112,4 +112,4 @@ extern "C" cudaError_t serrate_device_scan(const WithScratch<CumsumArgs>& call,
   return (call.args.is_int64 ? device_scan<uint64_t> : device_scan<uint32_t>)(call, stream);
 }
 
-}  // namespace serrate::jagged
+}  // namespace serrate

@@ -1,4 +1,4 @@
-//! Launches `csrc/jagged/cumsum.cu`.
+//! Launches `csrc/common/scan.cu`.
 
 use super::Scan;
 use crate::cuda::{self, WithScratch};
@@ -9,7 +9,7 @@ use crate::torch::{DType, Tensor};
 /// are latencies, which the size of the GPU does not change.
 const ITEMS_PER_DEVICE_SCAN: usize = 9216;
 
-cuda::declarations!("jagged/cumsum.cu");
+cuda::declarations!("common/scan.cu");
 
 pub fn scan(gpu: i32, scan: &Scan, output: &mut Tensor) -> Result<()> {
     let cumsum = CumsumArgs {

@@ -1,4 +1,4 @@
-"""The feature ops, which transform many columns in one launch. None has a gradient."""
+"""The ops that transform many columns in one launch. None has a gradient."""
 
 import math
 from collections.abc import Sequence
@@ -103,7 +103,7 @@ native_op("_fused_multi_hash", _fake_stacked_hashes)
 
 # The functions of `serrate.features` call these.
 native_op("_ids_encode__list", _fake_encode)
-native_op("_fused_uint64_mod__list", _fake_remainders)
+_modulo_by_list = native_op("_fused_uint64_mod__list", _fake_remainders)
 _name = "_fused_number_mask__any_rank"
 many_outputs_op(_name, native_op(f"{_name}_traced", _fake_number_mask))
 intercept_calls(_name, _refusing_inexact_masks)
@@ -116,7 +116,10 @@ native_op("_packed_number_mask", partial(_fake_packed, torch.float32))
 native_op("_packed_string_mask", _fake_packed_string_mask)
 
 
-@public.many_outputs(native_op("_fused_bucketized", _fake_flat), _RECIS)
+_bucketize = native_op("_fused_bucketized", _fake_flat)
+
+
+@public.many_outputs(_bucketize, _RECIS)
 def fused_bucketized(values: Sequence[Tensor], boundaries: Sequence[Tensor]) -> list[Tensor]:
     """Runs `torch.bucketize(right=True)` on each column, with boundaries of its own.
 
@@ -135,6 +138,17 @@ def fused_bucketized(values: Sequence[Tensor], boundaries: Sequence[Tensor]) -> 
     """
 
 
+@public.composite("(Tensor values, Tensor boundaries) -> Tensor", _RECIS)
+def bucketize_op(values: Tensor, boundaries: Tensor) -> Tensor:
+    """The same as `fused_bucketized` for one column, whose shape it keeps.
+
+    Example:
+        >>> ops.bucketize_op(tensor([[0.5], [2]]), tensor([1.0, 2, 3])).tolist()
+        [[0], [2]]
+    """
+    return _bucketize([values], [boundaries])[0].view(values.shape)
+
+
 @public.many_outputs(native_op("_fused_uint64_mod", _fake_remainders), _RECIS)
 def fused_uint64_mod(values: Sequence[Tensor], mods: Tensor) -> list[Tensor]:
     """Takes each id modulo its column's modulus. Both are widened, and then read as uint64.
@@ -151,6 +165,17 @@ def fused_uint64_mod(values: Sequence[Tensor], mods: Tensor) -> list[Tensor]:
         >>> ops.fused_uint64_mod([tensor([13, -1]), tensor([13])], tensor([10, 7]))
         [tensor([3, 5]), tensor([6])]
     """
+
+
+@public.composite("(Tensor inputs, Scalar num) -> Tensor", _RECIS)
+def uint64_mod(inputs: Tensor, num: int) -> Tensor:
+    """The same as `fused_uint64_mod` for one column.
+
+    Example:
+        >>> ops.uint64_mod(tensor([13, -1]), 10).tolist()
+        [3, 5]
+    """
+    return _modulo_by_list([inputs], [num])[0]
 
 
 # It has one output, but only a private op's fake kernel may see table ids left on the host.
@@ -235,7 +260,7 @@ def fused_string_mask(
     """Marks the strings that equal none of their column's masks.
 
     Args:
-        inputs: For each of one or more columns, the int8 bytes of all its strings.
+        inputs: For each of one or more columns, the int8 or uint8 bytes of all its strings.
         offsets: For each column, `[n + 1]`, where its strings start in those bytes.
         masks: For each column, a list of strings. A `str` stands for its UTF-8.
 
@@ -254,7 +279,7 @@ def fused_hash(bytes: Sequence[Tensor], offsets: Sequence[Tensor], hash_type: st
     """Hashes each string of each column to 64 bits.
 
     Args:
-        bytes: For each column, the int8 bytes of all its strings.
+        bytes: For each column, the int8 or uint8 bytes of all its strings.
         offsets: For each column, `[n + 1]`, where its strings start in those bytes.
         hash_type: `"farm"` for FarmHash's `Fingerprint64`, `"ev_farm"` for the same without its
             top bit, `"murmur"` for MurmurHash64A with a seed of 0, `"djb2"` or `"sdbm"`.

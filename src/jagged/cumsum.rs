@@ -2,12 +2,9 @@
 //!
 //! As in FBGEMM, the CPU sums floats too.
 
-mod cpu;
-#[allow(unsafe_code)]
-mod cuda;
-
 use crate::common::check;
 use crate::common::layout::Dim;
+use crate::common::scan::{ONE_ROW, Scan};
 use crate::error::{Result, invalid};
 use crate::torch::{DType, Device, Op, Tensor, op};
 
@@ -69,34 +66,8 @@ fn check_terms(name: &str, terms: &Tensor) -> Result<()> {
     check::dtype(name, terms, if is_on_cpu { DType::NUMBERS } else { DType::INDICES })
 }
 
-const ONE_ROW: Dim = Dim { size: 1, stride: 0 };
-
 fn scan_flattened(input: &Tensor, shift: usize) -> Result<Tensor> {
     check_terms("t_in", input)?;
     let (flat, columns) = input.flattened()?;
     Scan { input: &flat, rows: ONE_ROW, columns, shift }.run(input.sizes())
-}
-
-/// The inclusive sums of each input row with `shift` zeros in front. The sizes of `rows` and
-/// `columns` are the output's, and their strides the input's.
-struct Scan<'a> {
-    input: &'a Tensor,
-    rows: Dim,
-    columns: Dim,
-    shift: usize,
-}
-
-impl Scan<'_> {
-    fn run(&self, sizes: &[usize]) -> Result<Tensor> {
-        let dtype = self.input.dtype();
-        // Floats are added in float64, and each sum is rounded once.
-        let precision = if DType::INDICES.contains(&dtype) { dtype } else { DType::F64 };
-        let mut output = Tensor::empty(sizes, precision, self.input.device())?;
-        match output.device() {
-            _ if output.is_empty() => {}
-            Device::Cpu => cpu::scan(self, &mut output)?,
-            Device::Cuda(gpu) => cuda::scan(gpu, self, &mut output)?,
-        }
-        if precision == dtype { Ok(output) } else { output.copy_as(dtype) }
-    }
 }

@@ -1,0 +1,4 @@
+"""The feature ops."""
+
+from serrate.features._ops.columns import *
+from serrate.features._ops.ragged import *
