@@ -26,6 +26,7 @@ def cases(device: torch.device) -> Cases:
         # The shapes count a column's ids.
         rows = [shrunk(2 * size // MAX_LENGTH, device) for size in shape]
         yield f"{name} cutoff", partial(cutoff, rows, device)
+        yield f"{name} cutoff, packed", partial(packed_cutoff, rows, device)
         yield f"{name} cutoff of two levels", partial(cutoff_of_two_levels, rows, device)
         yield f"{name} cross", partial(cross, max(rows), device)
         yield f"{name} partition", partial(partition, sum(rows), device)
@@ -75,7 +76,7 @@ def case_of(
 
 def settings(count: int, limit: int, device: torch.device) -> tuple[Tensor, ...]:
     """RecIS wants them on the GPU."""
-    sides = torch.arange(count, device=device) % 2 == 0
+    sides = torch.ones(count, dtype=torch.bool, device=device)
     return torch.full((count,), limit, dtype=torch.int32, device=device), sides, sides
 
 
@@ -85,6 +86,24 @@ def cutoff(rows: list[int], device: torch.device) -> Case:
         return [*map(draw_ids, offsets)], offsets, *settings(len(rows), 10, device)
 
     return case_of("fused_ragged_cutoff", draw, device)
+
+
+def packed_cutoff(rows: list[int], device: torch.device) -> Case:
+    """We get all columns as one, as `from_arrow` packs them, and RecIS gets its list."""
+    listed = cutoff(rows, device)
+
+    def pack(values: list[Tensor], offsets: list[Tensor], *_: Tensor) -> tuple[Any, ...]:
+        merged = features.merge_offsets(offsets)
+        return [torch.cat(values)], [merged], *settings(1, 10, torch.device("cpu"))
+
+    def check(ours: list[Any], theirs: list[Any]) -> None:
+        assert_equal(*([torch.cat(results[at]) for at in (0, 2, 3)] for results in (ours, theirs)))
+
+    contenders: Contenders = {OURS: lambda _, packed: listed.contenders[OURS](*packed)}
+    if peer := listed.contenders.get("RecIS"):
+        contenders["RecIS"] = lambda lists, _: peer(*lists)
+    batches = [(batch, pack(*batch)) for batch in listed.batches]
+    return Case(contenders, batches, listed.floor_bytes, check)
 
 
 def cutoff_of_two_levels(rows: list[int], device: torch.device) -> Case:

@@ -1,8 +1,10 @@
-// The three steps of ids_partition around its sort and its scan. A thread owns one id or one part.
+// The three steps of ids_partition around its sort and its scan. A thread owns a few ids, or one
+// part.
 //
 // An id's *slice* is its low 16 bits, and each part owns a range of the slices. An id's *key* has
 // the slice on top, so that the sort brings each part's ids together.
 
+#include "common/access.cuh"
 #include "common/search.cuh"
 
 namespace serrate::features {
@@ -32,6 +34,7 @@ struct PartitionArgs {  // [rust]
 namespace {
 
 constexpr int kThreads = 256;
+constexpr int kIdsPerThread = 4;
 constexpr int kRestBits = 64 - kSliceBits;
 constexpr uint32_t kNumSlices = 1 << kSliceBits;
 
@@ -43,15 +46,30 @@ __device__ int64_t id_of(int64_t key) {
   return bits << kSliceBits | bits >> kRestBits;
 }
 
+// Calls `read` for each of the thread's positions, and then `write` with what it has returned.
+template <class Read, class Write>
+__device__ void for_each_position(int64_t count, Read read, Write write) {
+  const int64_t first = int64_t{blockIdx.x} * kIdsPerThread * kThreads + threadIdx.x;
+  decltype(read(0)) items[kIdsPerThread];
+#pragma unroll
+  for (int i = 0; i < kIdsPerThread; ++i) items[i] = read(min(first + i * kThreads, count - 1));
+#pragma unroll
+  for (int i = 0; i < kIdsPerThread; ++i) {
+    if (first + i * kThreads < count) write(first + i * kThreads, items[i]);
+  }
+}
+
 __global__ __launch_bounds__(kThreads) void keys_kernel(const KeysArgs args) {
-  if (const int64_t i = thread_in_grid(); i < args.ids.size) args.keys[i] = key_of(args.ids[i]);
+  for_each_position(
+      args.ids.size, [&](int64_t i) { return args.ids[i]; },
+      [&](int64_t i, int64_t id) { args.keys[i] = key_of(id); });
 }
 
 __global__ __launch_bounds__(kThreads) void heads_kernel(const HeadsArgs args) {
   const Indices& keys = args.sorted_keys;
-  if (const int64_t i = thread_in_grid(); i < keys.size) {
-    args.is_head[i] = i == 0 || keys[i] != keys[i - 1];
-  }
+  for_each_position(
+      keys.size, [&](int64_t i) { return keys[i] ^ keys[max(i - 1, int64_t{0})]; },
+      [&](int64_t i, int64_t change) { args.is_head[i] = i == 0 || change != 0; });
 }
 
 __device__ int32_t heads_before_part(const PartitionArgs& args, uint32_t part) {
@@ -64,29 +82,37 @@ __device__ int32_t heads_before_part(const PartitionArgs& args, uint32_t part) {
 }
 
 __global__ __launch_bounds__(kThreads) void partition_kernel(const PartitionArgs args) {
-  const int64_t i = thread_in_grid();
-  if (i < args.sorted_keys.size) {
-    const int32_t rank = args.heads_before[i + 1] - 1;
-    args.reverse[args.positions[i]] = rank;
-    if (args.heads_before[i] == rank) args.unique[rank] = id_of(args.sorted_keys[i]);
+  // Streaming leaves the L2 cache to `reverse`, whose sectors are written four bytes at a time.
+  const auto read = [&](int64_t i) {
+    return int3{load_streaming<int>(args.positions + i), load_streaming<int>(args.heads_before + i),
+                load_streaming<int>(args.heads_before + i + 1) - 1};
+  };
+  for_each_position(args.sorted_keys.size, read, [&](int64_t i, int3 item) {
+    const auto [position, heads_before, rank] = item;
+    args.reverse[position] = rank;
+    if (heads_before == rank) store_streaming(args.unique + rank, id_of(args.sorted_keys[i]));
+  });
+  if (const int64_t part = thread_in_grid(); part < args.num_parts) {
+    args.counts[part] = heads_before_part(args, part + 1) - heads_before_part(args, part);
   }
-  if (i < args.num_parts)
-    args.counts[i] = heads_before_part(args, i + 1) - heads_before_part(args, i);
+}
+
+Grid grid_of(const Indices& ids, int64_t num_parts = 0) {
+  return Grid::of_threads(max(ceil_div(ids.size, kIdsPerThread), num_parts), kThreads);
 }
 
 }  // namespace
 
 extern "C" cudaError_t serrate_partition_keys(const KeysArgs& args, cudaStream_t stream) {
-  return launch(keys_kernel, Grid::of_threads(args.ids.size, kThreads), stream, args);
+  return launch(keys_kernel, grid_of(args.ids), stream, args);
 }
 
 extern "C" cudaError_t serrate_partition_heads(const HeadsArgs& args, cudaStream_t stream) {
-  return launch(heads_kernel, Grid::of_threads(args.sorted_keys.size, kThreads), stream, args);
+  return launch(heads_kernel, grid_of(args.sorted_keys), stream, args);
 }
 
 extern "C" cudaError_t serrate_partition(const PartitionArgs& args, cudaStream_t stream) {
-  const int64_t num_threads = max(args.sorted_keys.size, int64_t{args.num_parts});
-  return launch(partition_kernel, Grid::of_threads(num_threads, kThreads), stream, args);
+  return launch(partition_kernel, grid_of(args.sorted_keys, args.num_parts), stream, args);
 }
 
 }  // namespace serrate::features

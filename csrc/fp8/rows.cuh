@@ -23,6 +23,8 @@ struct GroupedRows {  // [rust]
   int64_t row_stride;
 
   __device__ const __nv_bfloat16* operator[](int64_t row) const {
+    // Most inputs are one group, and the division would cost FP4 a tenth of its speed.
+    if (row < rows_per_group.value) return data + row * row_stride;
     const auto [group, row_in_group] = rows_per_group.divide(row);
     return data + group * group_stride + row_in_group * row_stride;
   }

@@ -1,6 +1,7 @@
 // Makes the lists that describe a batch's entries: which row of a table each picks or adds to, with
 // -1 for none, and its share of its segment's weight.
 
+#include "common/segment_map.cuh"
 #include "jagged/by_position.cuh"
 
 namespace serrate::jagged {
@@ -25,7 +26,8 @@ struct SharesArgs {  // [rust]
   bool is_float64;
 };
 
-// Feature f has some segments, and gives each of them `length` rows of the output.
+// There is at least one feature. Each has some segments, and gives each of them `length` rows of
+// the output.
 struct TileArgs {  // [rust]
   Indices first_segments;
   Indices first_rows;
@@ -39,6 +41,7 @@ struct TileArgs {  // [rust]
 namespace {
 
 constexpr int kThreads = 256;
+constexpr int kRowsPerThread = 4;
 
 template <class Id>
 struct SegmentId {
@@ -76,24 +79,38 @@ __global__ __launch_bounds__(kThreads) void shares_kernel(const SharesArgs args)
   static_cast<T*>(args.shares)[i] = sum == 0 ? 0 : static_cast<const T*>(args.weights)[i] / sum;
 }
 
-// The gradient gets the features' table from its caller, so that may hold anything too.
-__device__ int64_t pick_of(const TileArgs& args, int64_t row) {
-  const int64_t feature = SegmentRange::all(args.first_rows).find(row, args.first_rows);
-  if (!is_real(feature, args.first_rows)) return -1;
+// Returns a row's entry, or -1. The gradient gets the features' table from its caller, so that may
+// hold anything too. There is no branch, so that a thread's loads overlap.
+__device__ int64_t entry_of(const TileArgs& args, int64_t row, int64_t found) {
+  const int64_t feature = clamp(found, args.first_rows.size - 2);
   const int64_t length = max(args.lengths[feature + 1], int64_t{1});
   const uint64_t in_feature = uint64_t(row) - args.first_rows[feature];
   const int64_t segment = args.first_segments[feature] + in_feature / length;
-  if (!is_real(segment, args.offsets)) return -1;
-  const int64_t first = clamp(args.offsets[segment], args.indices.size);
-  const int64_t count = clamp(clamp(args.offsets[segment + 1], args.indices.size) - first, length);
+  const auto offset = [&](uint64_t index) {
+    return clamp(args.offsets[min(index, uint64_t(args.offsets.size - 1))], args.indices.size);
+  };
+  const int64_t first = offset(segment), count = clamp(offset(segment + 1ul) - first, length);
   const bool pads_left = args.pads_left && args.pads_left[feature];
   const uint64_t position = in_feature % length - (pads_left ? length - count : 0);
-  return position < count ? args.indices[first + position] : -1;
+  return found == feature && position < count ? first + int64_t(position) : -1;
 }
 
 __global__ __launch_bounds__(kThreads) void tile_kernel(const __grid_constant__ TileArgs args) {
-  const int64_t row = thread_in_grid();
-  if (row < args.picks.size) args.picks.set(row, pick_of(args, row));
+  const int64_t first = int64_t{blockIdx.x} * kRowsPerThread * kThreads;
+  const int64_t last = min(first + kRowsPerThread * kThreads, args.picks.size) - 1;
+  const SegmentRange features = segments_between(first, last, args.first_rows);
+  const auto row_at = [&](int i) { return first + i * kThreads + threadIdx.x; };
+  int64_t picks[kRowsPerThread];
+#pragma unroll
+  for (int i = 0; i < kRowsPerThread; ++i) {
+    picks[i] = entry_of(args, row_at(i), features.find(row_at(i), args.first_rows));
+  }
+#pragma unroll
+  for (int64_t& pick : picks) pick = pick < 0 ? -1 : args.indices[pick];
+#pragma unroll
+  for (int i = 0; i < kRowsPerThread; ++i) {
+    if (row_at(i) <= last) args.picks.set(row_at(i), picks[i]);
+  }
 }
 
 }  // namespace
@@ -114,7 +131,8 @@ extern "C" cudaError_t serrate_shares(const SharesArgs& args, cudaStream_t strea
 }
 
 extern "C" cudaError_t serrate_tile_picks(const TileArgs& args, cudaStream_t stream) {
-  return launch(tile_kernel, Grid::of_threads(args.picks.size, kThreads), stream, args);
+  const Grid grid = {ceil_div(args.picks.size, kRowsPerThread * kThreads), kThreads};
+  return launch(tile_kernel, grid, stream, args);
 }
 
 }  // namespace serrate::jagged

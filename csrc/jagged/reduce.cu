@@ -90,6 +90,12 @@ struct Maximum {
 
   // NaN wins.
   __device__ static State merge(State left, State right) {
+#if __CUDA_ARCH__ >= 800
+    if constexpr (std::is_same_v<Value, float>) {
+      asm("max.NaN.f32 %0, %0, %1;" : "+f"(left.most) : "f"(right.most));
+      return left;
+    }
+#endif
     return right.most > left.most || right.most != right.most ? right : left;
   }
 

@@ -104,7 +104,7 @@ struct SoftmaxRule {
   using Unit = Vector<T, N>;
   using Summary = std::conditional_t<IsGradient, Wide<T>, Normalizer<Wide<T>>>;
   using Summaries = Vector<Summary, N>;
-  static constexpr int kUnitsPerThread = 4;
+  static constexpr int kUnitsPerThread = IsGradient ? 4 : 8;
 
   struct Row {
     const Summaries* summaries;  // A dropped row has none.

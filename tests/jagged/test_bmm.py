@@ -56,6 +56,7 @@ def test_both_are_pytorchs(device, data, dtype, width):
 
 SHAPES = {
     "large tiles": ([300, 0, 129, 128, 1, 700], 600, 136, 264),
+    "large tiles, and no segment cut": ([0, 301, 0, 7, 700, 0], 700, 128, 128),
     "large tiles of odd widths": ([300, 0, 129, 700], 700, 67, 130),
     "sums in chunks": ([5, 0, 2049, 512, 513, 1, 3000], 2600, 72, 100),
     "one long segment": ([40_000], 40_000, 3, 8),

@@ -37,7 +37,11 @@ def pooled(table, weights, picks, offsets, mode):
 
 
 def assert_as_in_float64(ours, reference, *sources):
-    """Compares the results and the gradients. The tolerance allows for two roundings."""
+    """Compares the results and the gradients.
+
+    16-bit floats are rounded twice. Wider ones are rounded in each of a sum's 400 or so terms, and
+    those errors add up as the root of their number.
+    """
     outcomes, eps = [], torch.finfo(sources[0].dtype).eps
     for function, inputs in (
         (ours, sources),
@@ -49,7 +53,7 @@ def assert_as_in_float64(ours, reference, *sources):
         outcomes.append([result, *torch.autograd.grad(result, inputs, grad.to(result))])
     for actual, expected in zip(*outcomes, strict=True):
         assert actual.dtype == sources[0].dtype
-        scale = 4 * eps * expected.abs().max().item()
+        scale = (4 if actual.element_size() == 2 else 20) * eps * expected.abs().max().item()
         torch.testing.assert_close(actual.cpu().double(), expected, rtol=0, atol=scale)
 
 
@@ -297,8 +301,7 @@ class TestAgainstRecis:
     def test_the_conversions(self):
         values, offsets = draw_batch("cuda", longest=5)
         self.compare("ragged_to_dense", values, [offsets.int()], -1)
-        args = ops.ragged_to_dense(values, [offsets], -1), True, T([-1])
-        ours, theirs = ops.dense_to_ragged(*args), torch.ops.recis.dense_to_ragged(*args)
-        # RecIS 1.0.0 returns bare offsets, and leaves the first unwritten.
-        their_offsets = theirs[1] if torch.is_tensor(theirs[1]) else theirs[1][0]
-        assert_same_bits((ours[0], ours[1][0][1:]), (theirs[0], their_offsets[1:]))
+        dense, args = ops.ragged_to_dense(values, [offsets], -1), (True, T([-1]))
+        # RecIS 1.0.0 returns bare offsets, and only its CPU kernel writes the first of them.
+        theirs = torch.ops.recis.dense_to_ragged(dense.cpu(), *args)
+        assert_same_bits(ops.dense_to_ragged(dense, *args), theirs)

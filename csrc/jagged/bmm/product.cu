@@ -39,6 +39,7 @@ struct ProductArgs {  // [rust]
   bool has_large_tiles;  // This needs 16-bit floats and sm_80.
   bool uses_tf32;
   bool adds_partial_sums;
+  bool only_mends;  // Another kernel has multiplied all the rows up to each segment's end.
 };
 
 namespace {
@@ -103,6 +104,8 @@ __device__ Task task_of(const ProductArgs& args, uint32_t slot, uint32_t tile) {
     if (segment == 0 || segment == bounds.rows.size - 2 || (skipped > 0 && skipped >= length)) {
       return {};
     }
+    const bool is_whole = length == bounds.rows[segment + 1] - (segment == 1 ? 0 : row);
+    if (args.only_mends && is_whole && length > 0) return {};
     const int64_t top = int64_t{down} * P::kSize, chunk_rows = int64_t{1} << bounds.log2_chunk_rows;
     task.left = P::Left::address_in(args.left, top, row);
     task.right = P::Right::address_in(args.right, column, row);

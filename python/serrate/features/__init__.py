@@ -1,8 +1,8 @@
 """From a table's columns to the ids of a lookup.
 
 `from_arrow` turns columns into tensors. The functions are RecIS's, and keep its assertions. So four
-of them insist on CUDA tensors, although their ops in `serrate.ops` also run on the CPU. The `Packed`
-modules take all columns in one tensor, which spares the host its work for each.
+of them insist on CUDA tensors, although their ops in `serrate.ops` also run on the CPU. The
+`Packed` modules take all columns in one tensor, which spares the host its work for each.
 """
 
 from serrate.features import _ops  # noqa: F401  It registers the ops.

@@ -17,6 +17,8 @@ from serrate.features._staging import Ends, Staging
 _WIDENED = dict.fromkeys(("bool", "int8", "uint8", "int16", "uint16"), "int32") | {
     "uint32": "int64"
 }
+_OTHER_STRINGS = pa.large_string(), pa.string_view(), pa.binary_view()
+_LISTS = pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType
 
 
 class _Chunk(NamedTuple):
@@ -113,31 +115,19 @@ def _plain(array: pa.Array) -> pa.Array:
     if types.is_dictionary(kind):
         words = _plain(array.dictionary)
         return (words.cast(pa.large_binary()) if _is_string(words) else words).take(array.indices)
-    if types.is_string(kind):
-        return array.cast(pa.binary())
-    others = (
-        types.is_large_string,
-        types.is_string_view,
-        types.is_binary_view,
-        types.is_fixed_size_binary,
-    )
-    return array.cast(pa.large_binary()) if any(is_one(kind) for is_one in others) else array
+    if kind == pa.string():
+        return array.view(pa.binary())
+    is_other_string = kind in _OTHER_STRINGS or types.is_fixed_size_binary(kind)
+    return array.cast(pa.large_binary()) if is_other_string else array
 
 
 def _unnested(array: pa.Array) -> _Chunk:
-    lists = (
-        pa.ListType,
-        pa.LargeListType,
-        pa.FixedSizeListType,
-        pa.ListViewType,
-        pa.LargeListViewType,
-    )
     rows = leaves = _plain(array)
     levels = []
-    while type(leaves.type) in lists:
+    while type(leaves.type) in _LISTS:
         lengths = pc.list_value_length(leaves).fill_null(0).cast(pa.int64())
-        levels.append(Ends(_tensor(pc.cumulative_sum(lengths)), 0))
         leaves = _plain(leaves.flatten())
+        levels.append(Ends(_tensor(pc.cumulative_sum(lengths)), 0, len(leaves)))
     kinds = pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, pa.types.is_null
     if not (_is_string(leaves) or any(is_one(leaves.type) for is_one in kinds)):
         raise TypeError(
@@ -186,16 +176,18 @@ def _strings(array: pa.Array, fill: Fill) -> tuple[Tensor, Ends]:
     """A slice shares its parent's buffers, of which only its own part is taken."""
     if array.null_count:
         array = array.cast(pa.large_binary()).fill_null(NULL_STRING if fill is None else fill)
-    if len(array) == 0:
-        return torch.empty(0, dtype=torch.uint8, device="cpu"), Ends(
-            _tensor(pa.array([], "int32")), 0
-        )
     _, offsets, text = array.buffers()
     kind = pa.int32() if array.type == pa.binary() else pa.int64()
-    offsets = pa.Array.from_buffers(kind, len(array) + 1, [None, offsets], offset=array.offset)
-    first, last = offsets[0].as_py(), offsets[-1].as_py()
-    text = pa.Array.from_buffers(pa.uint8(), last - first, [None, text], offset=first)
-    return _tensor(text), Ends(_tensor(offsets[1:]), first)
+    # An empty array need not have any offset.
+    bounds = (
+        _part(offsets, kind, array.offset, len(array) + 1) if len(array) else _tensor(pa.array([0]))
+    )
+    first, last = int(bounds[0]), int(bounds[-1])
+    return _part(text, pa.uint8(), first, last - first), Ends(bounds[1:], first, last)
+
+
+def _part(buffer: pa.Buffer, kind: pa.DataType, start: int, count: int) -> Tensor:
+    return _tensor(pa.Array.from_buffers(kind, count, [None, buffer], offset=start))
 
 
 def _numbers(arrays: list[pa.Array], fill: Any) -> tuple[Tensor, ...]:

@@ -261,8 +261,9 @@ class PackedNumberMask(_Packed):
 class PackedStringMask(_Packed):
     """Gives 0 where a string equals one of its column's masks, and 1 elsewhere.
 
-    Call it with the `bytes` and the `offsets` of all strings, column after column. It returns float32
-    `[columns, n]`, or `[strings]` if `column_offsets [columns + 1]` say where each column begins.
+    Call it with the `bytes` and the `offsets` of all strings, column after column. It returns
+    float32 `[columns, n]`, or `[strings]` if `column_offsets [columns + 1]` say where each column
+    begins.
 
     Args:
         masks: For each column, a list of strings. A `str` stands for its UTF-8.

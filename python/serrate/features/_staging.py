@@ -13,10 +13,11 @@ _ALIGNMENT = 16
 
 
 class Ends(NamedTuple):
-    """The offsets of a chunk: the first, and all the others."""
+    """The offsets of a chunk, without the first."""
 
-    others: Tensor
+    tensor: Tensor
     first: int
+    last: int
 
 
 class _Part(NamedTuple):
@@ -37,9 +38,9 @@ class Staging:
     def add_offsets(self, chunks: Sequence[Ends]) -> int:
         """The same for offsets, which begin at 0 and go on from chunk to chunk."""
         parts, total = [_Part(torch.zeros(1, dtype=torch.int32, device="cpu"))], 0
-        for ends, first in chunks:
+        for ends, first, last in chunks:
             parts.append(_Part(ends, total - first))
-            total += int(ends[-1]) - first if len(ends) else 0
+            total += last - first
         self._planned.append((torch.int32 if total < 2**31 else torch.int64, parts))
         return len(self._planned) - 1
 
@@ -52,9 +53,9 @@ class Staging:
         tensors = {}
         for (dtype, _), places in groups.items():
             lists = [self._planned[place][1] for place in places]
-            sizes = [sum(len(part.source) for part in parts) for parts in lists]
+            sizes = [sum(part.source.numel() for part in parts) for parts in lists]
             starts = [0, *accumulate(size + -size % _ALIGNMENT for size in sizes[:-1])]
-            # From pinned memory the copy waits for nothing, and PyTorch keeps that until it is done.
+            # A copy from pinned memory does not wait, and PyTorch keeps that memory until it ends.
             host = torch.empty(starts[-1] + sizes[-1], dtype=dtype, device="cpu", pin_memory=is_gpu)
             for start, parts in zip(starts, lists, strict=True):
                 _fill(host[start:], parts)
@@ -65,7 +66,7 @@ class Staging:
 
 
 def _fill(target: Tensor, parts: Sequence[_Part]) -> None:
-    sizes = [len(part.source) for part in parts]
+    sizes = [part.source.numel() for part in parts]
     for (source, shift), own in zip(parts, target[: sum(sizes)].split(sizes), strict=True):
         if shift:
             torch.add(source.to(torch.promote_types(source.dtype, own.dtype)), shift, out=own)

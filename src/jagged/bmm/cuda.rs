@@ -37,11 +37,11 @@ pub fn multiply(gpu: i32, product: &Product, sizes: &[usize]) -> Result<Tensor> 
         && segments.num_segments + 1 < MAX_GROUPS
         && segments.num_rows < 1 << 30
         && segments.num_rows / segments.num_segments.max(1) <= segments.max_length;
-    if suits_pytorch && !product.is_by_jagged() {
-        return multiply_with_pytorch(gpu, product);
-    }
-
-    let mut output = Tensor::empty(sizes, dtype, product.left.device())?;
+    let mut output = match suits_pytorch {
+        true if product.is_by_jagged() => multiply_with_pytorch(gpu, product)?,
+        true => return multiply_with_pytorch(gpu, product),
+        false => Tensor::empty(sizes, dtype, product.left.device())?,
+    };
     let tile = if has_large_tiles { LARGE_TILE } else { SMALL_TILE };
     let tiles_across = width.div_ceil(tile);
     let (left, right) = (dense_lines(product.left)?, dense_lines(product.right)?);
@@ -53,7 +53,7 @@ pub fn multiply(gpu: i32, product: &Product, sizes: &[usize]) -> Result<Tensor> 
         (
             ProductForm::Jagged,
             tiles,
-            if chunk < segments.max_length { chunk.ilog2() } else { WHOLE },
+            if chunk < segments.max_length && !suits_pytorch { chunk.ilog2() } else { WHOLE },
         )
     } else if is_transposed(&right) {
         (ProductForm::TransposedDense, tiles_across, tile.ilog2())
@@ -86,6 +86,7 @@ pub fn multiply(gpu: i32, product: &Product, sizes: &[usize]) -> Result<Tensor> 
         has_large_tiles,
         uses_tf32: product.allows_tf32,
         adds_partial_sums: false,
+        only_mends: suits_pytorch,
     };
     // SAFETY: all tensors are on `gpu`, the op has checked their sizes, and the bounds ascend.
     unsafe { cuda::launch(gpu, serrate_jagged_product, &args) }?;
@@ -98,7 +99,8 @@ pub fn multiply(gpu: i32, product: &Product, sizes: &[usize]) -> Result<Tensor> 
     Ok(output)
 }
 
-/// PyTorch multiplies the dropped rows too, or leaves them unwritten, so they are zeroed afterwards.
+/// PyTorch multiplies the dropped rows too, or leaves them unwritten. A jagged result gets zeros
+/// there, and in a dense one the caller mends each segment that has such rows, or no rows.
 fn multiply_with_pytorch(gpu: i32, product: &Product) -> Result<Tensor> {
     let usable = |factor| {
         let Lines { stride, batch_stride, .. } = Lines::of(factor);
@@ -113,10 +115,15 @@ fn multiply_with_pytorch(gpu: i32, product: &Product) -> Result<Tensor> {
         (usable(product.left)?, usable(product.right)?, &product.segments);
     let (bounds, lists) = Bounds::make(gpu, segments, WHOLE, DType::I32)?;
     let rows = lists.line(0, 0)?;
+    let ends = rows.part(2..segments.num_segments + 2)?;
+    let transposed = product.is_by_jagged().then(|| left.transposed()).transpose()?;
     // SAFETY: the bounds ascend within the rows.
     let mut output =
-        unsafe { left.grouped_product(&right, &*rows.part(2..segments.num_segments + 2)?) }?;
+        unsafe { transposed.as_deref().unwrap_or(&left).grouped_product(&right, &ends) }?;
     assert!(output.is_contiguous());
+    if product.is_by_jagged() {
+        return Ok(output);
+    }
     let packets_per_row = output.stride_bytes(0) / MAX_ACCESS_BYTES;
     let args = ClearArgs {
         bounds,

@@ -11,8 +11,8 @@ use crate::torch::{DType, Tensor};
 
 cuda::declarations!("jagged/picks.cu");
 
-/// With ids that follow Zipf's law, the most popular row has about this share of the entries.
-const HOTTEST_SHARE: usize = 64;
+/// A gradient's windows suit a row that has one in this many entries, as popular rows do.
+const HOTTEST_SHARE: usize = 256;
 
 pub fn sum(
     gpu: i32,

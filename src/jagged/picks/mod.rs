@@ -72,8 +72,13 @@ impl<'a> Entries<'a> {
             Device::Cpu => cpu::target_keys(&targets.indices()?, num_rows, &mut keys),
             Device::Cuda(gpu) => cuda::target_keys(gpu, targets, num_rows, &mut keys)?,
         }
-        let (keys, order) = Sort::up_to(&keys, num_rows as u64).with_positions()?;
-        self.sum(Some(&order), &sort::starts(&keys, num_rows)?, false)
+        let by_target = Sort::up_to(&keys, num_rows as u64);
+        // Without weights the sort can carry the picks, which spares the sum a load for each.
+        let carried = self.picks.filter(|_| self.weights.is_none());
+        let (keys, order) =
+            carried.map_or_else(|| by_target.with_positions(), |it| by_target.pairs(it))?;
+        let picks = self.picks.filter(|_| carried.is_none());
+        Self { picks, ..*self }.sum(Some(&order), &sort::starts(&keys, num_rows)?, false)
     }
 }
 

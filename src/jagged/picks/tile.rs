@@ -48,6 +48,10 @@ impl<'a> Tiles<'a> {
     /// Returns the row of the table that each of `num_rows` rows picks.
     fn picks(&self, num_rows: usize) -> Result<Tensor> {
         let mut picks = Tensor::empty(&[num_rows], self.indices.dtype(), self.indices.device())?;
+        ensure!(
+            num_rows == 0 || self.features.numel() > 3,
+            "batch_seq must have a feature for the {num_rows} rows, got none"
+        );
         match picks.device() {
             _ if picks.is_empty() => {}
             Device::Cpu => cpu::tile_picks(self, &mut picks)?,

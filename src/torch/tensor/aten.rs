@@ -7,10 +7,11 @@ use crate::torch::boxed::{FromWord, IntoWord};
 
 impl Tensor {
     /// Multiplies the rows before each of the int32 `ends` by their own matrix. The rows after the
-    /// last end stay unwritten.
+    /// last end stay unwritten. With one matrix for all, the ends cut the inner dim, and each part
+    /// gets a product of its own.
     ///
     /// # Safety
-    /// The ends ascend, from 0 to at most the number of rows.
+    /// The ends ascend, from 0 to at most the size of the dim that they cut.
     pub unsafe fn grouped_product(&self, matrices: &Self, ends: &Self) -> Result<Self> {
         // SAFETY: each alias is all of its tensor, which PyTorch only reads.
         let share = |tensor: &Self| unsafe { tensor.alias(tensor.sizes(), tensor.strides(), 0) };

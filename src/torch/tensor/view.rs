@@ -59,6 +59,17 @@ impl Tensor {
         ))
     }
 
+    /// A matrix with its two dims swapped.
+    pub fn transposed(&self) -> Result<View<'_>> {
+        let swapped = |pair: &[usize]| [pair[1], pair[0]];
+        assert_eq!(self.rank, 2);
+        // SAFETY: the view has the same elements, and can only be read.
+        Ok(View(
+            unsafe { self.alias(&swapped(self.sizes()), &swapped(self.strides()), 0) }?,
+            PhantomData,
+        ))
+    }
+
     /// The elements of a contiguous tensor, with other sizes.
     pub fn reshaped(&self, sizes: &[usize]) -> Result<View<'_>> {
         assert!(self.is_contiguous() && checked_numel(sizes, self.dtype)? == self.numel());

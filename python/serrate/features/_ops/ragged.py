@@ -157,8 +157,8 @@ def fused_ragged_cutoff(
     """The same as `fused_ragged_cutoff_2D`, under its name in RecIS 1.0.0.
 
     Example:
-        >>> right = tensor([False])
-        >>> ops.fused_ragged_cutoff([tensor([1, 2])], [tensor([0, 2])], tensor([1]), right, right)[0]
+        >>> column, right = ([tensor([1, 2])], [tensor([0, 2])]), tensor([False])
+        >>> ops.fused_ragged_cutoff(*column, tensor([1]), right, right)[0]
         [tensor([1])]
     """
     return _ops.fused_ragged_cutoff_2D.default(values, offsets, keep_lengths, drop_sides, pad_sides)
