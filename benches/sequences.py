@@ -66,7 +66,7 @@ def softmax(shape: Shape, device: torch.device) -> Case:
 
 def softmax_gradient(shape: Shape, device: torch.device) -> Case:
     layout = Layout(shape, device)
-    segments = layout.offsets[0], *shape.max_lengths
+    segments = layout.offsets[0], shape.max_lengths[0]
     contenders = with_each_library(lambda ops, *xs: ops.jagged_softmax_backward(*xs, *segments))
     drawn = draw(layout, layout.values, layout.values)
     batches = [(grad, ops.jagged_softmax_forward(x, *segments)) for grad, x in drawn]

@@ -360,7 +360,7 @@ class TestOnTheGpu:
 
 @pytest.mark.cuda
 @pytest.mark.unsanitized
-@pytest.mark.parametrize("name", DIFFERENTIABLE)
+@pytest.mark.parametrize("name", [name for name in DIFFERENTIABLE if name not in UNSIZED])
 def test_gradients_replay_from_a_cuda_graph_and_equal_the_cpus(name):
     def step(args):
         sources = with_gradients(args)

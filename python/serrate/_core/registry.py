@@ -68,7 +68,8 @@ class Op:
             taken["Autograd"] = kernels["Autograd"]
         own = dict(self.python_kernels)
         # In place of a Meta kernel, tracing then decomposes the op into ours.
-        if is_taken(COMPOSITE) and own.pop("Meta", None):
+        if is_taken(COMPOSITE) and "Meta" in own:
+            del own["Meta"]
             own[COMPOSITE] = getattr(torch.ops.serrate, self.name).default
         self._implement(library, {**taken, **own})
 

@@ -54,6 +54,11 @@ def allow_in_foreach_ops(subclass: type[Tensor]) -> None:
     _foreach_utils._foreach_supported_types.append(subclass)
 
 
+def skip_gradients_of_integers(ctx: Any) -> None:
+    """`backward` gets None for them. Zeros would cost a kernel, and leak if memory ran out."""
+    ctx._materialize_non_diff_grads = False
+
+
 def write_count(tensor: Tensor) -> int:
     return tensor._version
 

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 from serrate.features._column import NULL_STRING, Column, Fill
 from serrate.features._staging import Ends, Staging
@@ -217,4 +218,4 @@ def _numbers(arrays: list[pa.Array], fill: Any) -> tuple[Tensor, ...]:
 
 def _tensor(array: pa.Array) -> Tensor:
     """It shares the memory of an array without nulls, and so must only be read."""
-    return torch.from_dlpack(array)
+    return from_dlpack(array)

@@ -80,6 +80,10 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(ServedTables):
         "_cache",
         "_faults",
     )
+    bounds_check_warning: Tensor
+    cache_miss_counter: Tensor
+    table_wise_cache_miss: Tensor
+    uvm_cache_stats: Tensor
 
     def __init__(
         self,
@@ -192,7 +196,8 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(ServedTables):
                 offsets.to(device, non_blocking=is_async),
             )
             per_sample_weights = move_optional(per_sample_weights, device)
-        if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips only such a plain test.
+        # TorchScript skips only such a plain test.
+        if not torch.jit.is_scripting():  # type: ignore[attr-defined]  # noqa: SIM102
             if isinstance(indices, Tensor) and not is_making_a_program():
                 return self._look_up_in_python(indices, offsets, per_sample_weights)
         if self._has_cache:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from operator import index
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -58,7 +58,11 @@ def check_places(specs: Sequence[TableSpec], device: torch.device) -> None:
 class ServedTables(nn.Module):
     """Its `state_dict` has no rows, since TorchRec saves and loads those through the views."""
 
-    __jit_ignored_attributes__ = ("embedding_specs",)
+    __jit_ignored_attributes__: ClassVar[tuple[str, ...]] = ("embedding_specs",)
+    rows_per_table: Tensor
+    original_rows_per_table: Tensor
+    index_remappings_array: Tensor
+    index_remapping_hash_table: Tensor
 
     def __init__(
         self,

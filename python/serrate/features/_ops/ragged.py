@@ -143,7 +143,8 @@ def fused_ragged_cutoff_2D(
         ([tensor([3, 4, 5])], [tensor([0, 2, 3])], [tensor([2, 0])], [tensor([0, 1])])
     """
     results = _cutoff_2d(values, offsets, keep_lengths, drop_sides, pad_sides)
-    return *_in_groups(results, len(values)), drop_sides, pad_sides
+    kept, kept_offsets, dropped, lacking = _in_groups(results, len(values))
+    return kept, kept_offsets, dropped, lacking, drop_sides, pad_sides
 
 
 @public.composite(_CUTOFF_2D, _RECIS)

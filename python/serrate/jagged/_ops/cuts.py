@@ -8,6 +8,7 @@ from torch import Tensor
 from serrate._core import public
 from serrate._core.autograd import ReverseOnly, differentiable_op, gradient_op
 from serrate._core.registry import Kernel, size_or_unknown
+from serrate._core.torch_internals import skip_gradients_of_integers
 
 __all__ = [
     "jagged_1d_to_truncated_values",
@@ -46,7 +47,7 @@ class _Cut(ReverseOnly):
     """Its `forward` saves the offsets and the skips of the input, and then those of the output."""
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor, *_: None) -> tuple[Tensor | None, ...]:
         sides = ctx.saved_tensors
         return None, None, splice(grad, *sides[2:], *sides[:2], ctx.max_length, ctx.shape[0])
 
@@ -65,6 +66,7 @@ class Truncate(_Cut):
         kept, offsets, skips = kernel(values, *constants)
         ctx.save_for_backward(constants[0], skips, offsets, None)
         ctx.max_length, ctx.shape = None, values.shape
+        skip_gradients_of_integers(ctx)
         return kept, offsets
 
 
@@ -74,6 +76,7 @@ class Slice(_Cut):
         kept, lengths, source_offsets, offsets = kernel(values, *constants)
         ctx.save_for_backward(source_offsets, constants[1], offsets, None)
         ctx.max_length, ctx.shape = None, values.shape
+        skip_gradients_of_integers(ctx)
         return kept, lengths
 
 
@@ -95,10 +98,11 @@ class MaskedSelect(ReverseOnly):
     def forward(ctx: Any, kernel: Kernel, constants: tuple[Any, ...], values: Tensor) -> Any:
         kept, lengths, ranks = kernel(values, *constants)
         ctx.save_for_backward(ranks)
+        skip_gradients_of_integers(ctx)
         return kept, lengths
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor, _: None) -> tuple[Tensor | None, ...]:
         return None, None, _ops.jagged_reduce(grad, *ctx.saved_tensors, "sum")
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from serrate._core import public
 from serrate._core.autograd import ReverseOnly, differentiable_op
 from serrate._core.registry import Kernel, size_or_unknown
+from serrate._core.torch_internals import skip_gradients_of_integers
 from serrate.jagged._ops.convert import JaggedToPaddedDense, fake_to_dense
 from serrate.jagged._ops.picks import RECIS
 
@@ -35,10 +36,11 @@ class DenseToRagged(ReverseOnly):
         values, offsets = kernel(data, *constants)
         ctx.save_for_backward(offsets)
         ctx.shape = data.shape
+        skip_gradients_of_integers(ctx)
         return values, offsets
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor, _: None) -> tuple[Tensor | None, ...]:
         pad = torch.ops.serrate.jagged_to_padded_dense
         return None, None, pad(grad, ctx.saved_tensors, ctx.shape[1:])
 

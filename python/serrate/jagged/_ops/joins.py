@@ -9,6 +9,7 @@ from torch import Tensor
 from serrate._core import public
 from serrate._core.autograd import ReverseOnly, differentiable_list_op, differentiable_op
 from serrate._core.registry import Kernel
+from serrate._core.torch_internals import skip_gradients_of_integers
 from serrate.jagged._ops.cuts import rows_like
 
 __all__ = ["jagged_concat", "jagged_split"]
@@ -25,7 +26,8 @@ def _fake_concat(
 
 
 def _fake_split(values: Tensor, offsets: list[Tensor], num_rows: list[int] | None) -> list[Tensor]:
-    return [rows_like(values, count) for count in num_rows or [None] * len(offsets)]
+    counts: Sequence[int | None] = num_rows if num_rows else [None for _ in offsets]
+    return [rows_like(values, count) for count in counts]
 
 
 class Concat(ReverseOnly):
@@ -34,10 +36,11 @@ class Concat(ReverseOnly):
         results = kernel(*values, *constants)
         ctx.save_for_backward(*constants[0])
         ctx.shapes = [each.shape for each in values]
+        skip_gradients_of_integers(ctx)
         return results
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor, _: None) -> tuple[Tensor | None, ...]:
         sizes = [shape[0] for shape in ctx.shapes]
         return None, None, *_ops.jagged_split(grad, ctx.saved_tensors, sizes)
 

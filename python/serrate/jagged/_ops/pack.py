@@ -10,6 +10,7 @@ from torch import Tensor
 from serrate._core import public
 from serrate._core.autograd import ReverseOnly, differentiable_op
 from serrate._core.registry import Kernel
+from serrate._core.torch_internals import skip_gradients_of_integers
 from serrate.jagged._ops.convert import take
 from serrate.jagged._ops.cuts import splice
 
@@ -81,6 +82,7 @@ class PadKeys(ReverseOnly):
         results = kernel(values, *constants)
         ctx.save_for_backward(results[-1])
         ctx.key_offsets, ctx.shape = constants[1], values.shape
+        skip_gradients_of_integers(ctx)
         return tuple(results)
 
     @staticmethod
@@ -192,7 +194,7 @@ def stacked_jagged_2d_to_dense_forward(
         [tensor([0, 1]), tensor([0, 2])]
     """
     *dense, offsets = _pad_keys(values, lengths, offset_per_key, max_lengths_per_key, padding_value)
-    return dense, list(torch.unbind_copy(offsets))
+    return dense, torch.ops.aten.unbind_copy(offsets)
 
 
 @public.composite(

@@ -12,6 +12,7 @@ from torch import Tensor
 from serrate._core import public
 from serrate._core.autograd import ReverseOnly, differentiable_op, gradient_op
 from serrate._core.registry import Kernel, size_or_unknown, traceable_op
+from serrate._core.torch_internals import skip_gradients_of_integers
 from serrate.jagged._ops.cuts import rows_like
 from serrate.jagged._ops.reduce import shared_among
 
@@ -79,7 +80,8 @@ class _Weighted(ReverseOnly):
 class Pool(_Weighted):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        table, weights, *lists = ctx.saved_tensors
+        table, weights, picks, offsets = ctx.saved_tensors
+        lists = picks, offsets
         for_table = _ops.segment_reduce_backward(grad, weights, *lists, ctx.shape[0], ctx.mode)
         return (
             None,
@@ -92,7 +94,8 @@ class Pool(_Weighted):
 class PoolGradient(_Weighted):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        pooled, weights, *lists = ctx.saved_tensors
+        pooled, weights, picks, offsets = ctx.saved_tensors
+        lists = picks, offsets
         for_pooled = _ops.segment_reduce_forward(grad, weights, *lists, ctx.mode)
         return (
             None,
@@ -138,7 +141,7 @@ class _Picking(ReverseOnly):
     """Its `forward` saves the picks, and the shape of the table."""
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor, *_: None) -> tuple[Tensor | None, ...]:
         (picks,) = ctx.saved_tensors
         return None, None, _segment_sum(grad, None, None, picks.flatten(), ctx.shape[0])
 
@@ -157,6 +160,7 @@ class Tile(_Picking):
         rows, features, picks = kernel(table, *constants)
         ctx.save_for_backward(picks)
         ctx.shape = table.shape
+        skip_gradients_of_integers(ctx)
         return rows, features
 
 

@@ -62,7 +62,8 @@ class QuantizedEmbeddingTables(QuantizedRows):
     """What `quantize` makes of an `EmbeddingTables`."""
 
     def __init__(self, original: EmbeddingTables, **options: Any) -> None:
-        tables, contents, weights = [], [], original._weights()
+        tables, weights = [], original._weights()
+        contents: list[tuple[Tensor, Tensor | None]] = []
         for name, weight in zip(original._names, weights, strict=True):
             spec, prefix = original[name].table, f"{name}."
             if isinstance(original[name], KeyedWeight):
@@ -70,7 +71,7 @@ class QuantizedEmbeddingTables(QuantizedRows):
                 tables.append(Stored(prefix, len(ids), spec.dim, False, True, spec.padding_id))
                 contents.append((weight[: len(ids)], ids))
             else:
-                tables.append(Stored(prefix, *weight.shape, spec.place != "device"))
+                tables.append(Stored(prefix, len(weight), spec.dim, spec.place != "device"))
                 contents.append((weight, None))
         dims, dtype = original._widths_and_dtype(weights)
         check_dtype("the dtype of the results", dtype)

@@ -43,6 +43,7 @@ class QuantizedRows(nn.Module):
 
     weights: Tensor
     host_weights: Tensor
+    _like: Tensor
 
     def __init__(
         self,
@@ -58,7 +59,8 @@ class QuantizedRows(nn.Module):
         super().__init__()
         self.bits, self._padding, self._checks_programs = bits, padding, checks_programs
         # A pickle then names no private class.
-        self._table_fields, self._reader_fields = [*map(tuple, tables)], [*map(tuple, readers)]
+        self._table_fields: list[tuple[Any, ...]] = [*map(tuple, tables)]
+        self._reader_fields: list[tuple[Any, ...]] = [*map(tuple, readers)]
         self.register_buffer("_like", like.new_empty(0), persistent=False)
         groups: dict[int, list[int]] = {}
         for number, reader in enumerate(readers):
@@ -180,6 +182,7 @@ class QuantizedRows(nn.Module):
             [Reader(*self._reader_fields[each]) for each in self._groups[number]],
         )
         is_program = torch.compiler.is_compiling() or is_making_a_program()
+        report: tuple[bool, Tensor | None, Tensor]
         if is_program:
             are_unsound = self._like.new_zeros(1, dtype=torch.int64)
             # Inductor fails on an op that may write, and is given nothing to write to.

@@ -94,4 +94,7 @@ def sum_reduce_to_one(input_tensors: Sequence[Tensor], target_device: torch.devi
     """
     _check_alike("sum_reduce_to_one", input_tensors, None)
     first, *others = _moved(input_tensors, target_device)
-    return sum(others, first) if others else first.clone()
+    try:
+        return sum(others, first) if others else first.clone()
+    except NotImplementedError:
+        raise RuntimeError(f"sum_reduce_to_one: PyTorch cannot add {first.dtype}") from None
