@@ -42,7 +42,7 @@ MANYLINUX := $(CURDIR)/target/manylinux
 RELEASE_ARCHITECTURES := $(shell cat build/architectures.txt)
 
 .PHONY: demo test build-tests test-newest-torch install-newest-torch test-newest-peers \
-	install-newest-peers sanitize soak bench lint format tables release test-installs check-sdist
+	install-newest-peers sanitize soak bench lint docs format tables release test-installs check-sdist
 
 demo: .venv/.serrate
 	$(BIN)/python -m serrate
@@ -90,7 +90,7 @@ bench: .venv/.serrate .venv/.fbgemm .venv/.torchrec
 	$(BIN)/python -m benches.cache --require $(REQUIRE)
 
 # With doc-only, clippy does not compile tch's C++.
-lint: .venv/.group-demo .venv/.group-lint .venv/.group-nvcc
+lint: .venv/.group-demo .venv/.group-docs .venv/.group-lint .venv/.group-nvcc
 	cargo fmt --check
 	$(CARGO) clippy --locked --all-targets --all-features --features tch/doc-only -- --deny warnings
 	RUSTDOCFLAGS='--deny warnings' $(CARGO) doc --locked --no-deps --features tch,tch/doc-only
@@ -98,6 +98,10 @@ lint: .venv/.group-demo .venv/.group-lint .venv/.group-nvcc
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
+
+# It reads the docstrings from the source, so it needs no build.
+docs: .venv/.group-docs
+	$(BIN)/mkdocs build --strict
 
 format: .venv/.group-lint
 	cargo fmt

@@ -25,13 +25,16 @@ COLOURS = {
 }
 TITLES = {
     "jagged": "Jagged ops",
-    "fp8": "fused_cat_fp8",
+    "sequences": "Ops on sequences",
+    "fp8": "FP8 and FP4 rows",
     "features": "Feature ops",
+    "ragged": "Ragged ops",
     "embedding": "Lookups",
     "embedding_utilities": "Index utilities",
     "training": "Training steps",
     "nn": "Steps of serrate.nn",
     "keyed": "Keyed tables and hashing",
+    "served": "Quantised tables",
     "sparse": "Sparse ops",
 }
 #: Dots beyond these sit on the edge.

@@ -1,4 +1,4 @@
-"""Rewrites the table of ops in `docs/migration.md` from what each op declares that it replaces."""
+"""Rewrites the migration page's table of ops from what each op declares that it replaces."""
 
 import re
 from collections import defaultdict
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from serrate._core.public import REPLACED
 
-PAGE = Path(__file__).parents[1] / "docs" / "migration.md"
+PAGE = Path(__file__).parents[1] / "docs" / "guide" / "migration.md"
 _HEADER = "| Ops | How they differ |\n| --- | --- |\n"
 
 
@@ -17,7 +17,8 @@ def with_current_table(page: str) -> str:
     table = _HEADER
     for row in sorted(names, key=lambda replaces: replaces.namespace):
         prefix = "" if row.namespace == "fbgemm" else f"`torch.ops.{row.namespace}`: "
-        table += f"| {prefix}{', '.join(names[row])} | {row.differences} |\n"
+        differences = row.differences.replace("](", "](../reference/")
+        table += f"| {prefix}{', '.join(names[row])} | {differences} |\n"
     before, after = re.split(rf"{re.escape(_HEADER)}(?:\|.*\n)*", page)
     return before + table + after
 

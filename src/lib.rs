@@ -21,11 +21,11 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
-//! A search for an op's name in Python finds its function. `docs/rust.md` has the set-up, and the
-//! differences from Python.
+//! A search for an op's name in Python finds its function. `docs/reference/rust.md` has the set-up,
+//! and the differences from Python.
 //!
 //! Inside, each op is a schema beside a safe function that checks its arguments, allocates its
-//! outputs and runs a CPU kernel or a CUDA launcher. `docs/architecture.md` is the tour.
+//! outputs and runs a CPU kernel or a CUDA launcher. `docs/internals/architecture.md` is the tour.
 
 // The modules that may use `unsafe` say so: those that speak to PyTorch or the driver, and each
 // `cuda.rs`, which launches kernels.
@@ -58,7 +58,7 @@ pub mod sparse;
 pub use torch::tch::{Error, cuda_if_available};
 
 #[cfg(all(doctest, feature = "tch"))]
-#[doc = include_str!("../docs/rust.md")]
+#[doc = include_str!("../docs/reference/rust.md")]
 struct Guide;
 
 fn ops() -> impl Iterator<Item = &'static torch::Op> {

@@ -44,7 +44,7 @@ def test_the_soak(device):
     ops = "^jagged_to_padded_dense|^fused_hash|^_embedding_backward__update"
     output = run_training("-m", "benches.soak", "--tiny", "--device", device, "--ops", ops)
     assert int(re.search(r"(\d+) calls of", output)[1]) >= 5000
-    assert output.count("|   10x |") == 5
+    assert output.count("|   10x |") == 6
     assert "122,880 new ids through 4,096 rows" in output
 
 
@@ -86,7 +86,7 @@ def test_benchmarks_write_a_table_and_json(tmp_path, device):
     assert_succeeds(process)
     cases = json.loads((tmp_path / "benchmarks.json").read_text())["cases"]
     table = (tmp_path / "benchmarks.md").read_text()
-    assert len(cases) == 6
+    assert len(cases) == 7
     for name, case in cases.items():
         assert name in table
         assert "PyTorch" in case["times"] or name.endswith("step")

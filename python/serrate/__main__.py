@@ -1,4 +1,4 @@
-"""Without a command, runs each family on generated data, and checks it against plain PyTorch."""
+"""Without a command, checks the install, and compares each family of ops with plain PyTorch."""
 
 import argparse
 import signal

@@ -3,12 +3,14 @@
 import statistics
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn.functional import embedding_bag
 
 import serrate
-from serrate import _native, _reference
+from serrate import _diagnosis, _native, _reference, nn, optim
 
 _ops = torch.ops.serrate
 
@@ -38,6 +40,25 @@ def _jagged(device: torch.device, batch_size: int) -> Iterator[_Comparison]:
         "dense_to_jagged",
         lambda: _ops.dense_to_jagged(dense, offsets, num_rows)[0],
         lambda: _reference.dense_to_jagged(dense, offsets, num_rows),
+    )
+
+
+def _sequences(device: torch.device, batch_size: int) -> Iterator[_Comparison]:
+    offsets = _reference.complete_cumsum(torch.randint(1, 101, (batch_size,), device=device))
+    values = torch.randn(int(offsets[-1]), 64, device=device)
+
+    def padded_softmax() -> torch.Tensor:
+        dense = _reference.jagged_to_padded_dense(values, [offsets], [100], -torch.inf)
+        return _reference.dense_to_jagged(dense.softmax(1), [offsets], len(values))
+
+    yield _Comparison(
+        "jagged_softmax", lambda: _ops.jagged_softmax(values, offsets, 100)[0], padded_softmax
+    )
+    picks = torch.randint(len(values), (len(values),), device=device)
+    yield _Comparison(
+        "segment_reduce_forward",
+        lambda: _ops.segment_reduce_forward(values, None, picks, offsets, "mean"),
+        lambda: embedding_bag(picks, values, offsets, include_last_offset=True),
     )
 
 
@@ -84,6 +105,43 @@ def _embedding(device: torch.device, batch_size: int) -> Iterator[_Comparison]:
     )
 
 
+def _tables(device: torch.device, batch_size: int) -> Iterator[_Comparison]:
+    ids = torch.randint(100_000, (batch_size, 10), device=device)
+    ours = nn.EmbeddingBag(100_000, 64, device=device)
+    plain = torch.nn.EmbeddingBag(100_000, 64, sparse=True, device=device)
+    plain.load_state_dict(ours.state_dict())
+
+    def step(table: torch.nn.Module, optimizer: torch.optim.Optimizer) -> torch.Tensor:
+        optimizer.zero_grad()
+        table(ids).square().sum().backward()
+        optimizer.step()
+        return table(ids).detach()
+
+    yield _Comparison(
+        "a step of nn.EmbeddingBag",
+        partial(step, ours, optim.SGD(ours.parameters(), lr=0.1)),
+        partial(step, plain, torch.optim.SGD(plain.parameters(), lr=0.1)),
+    )
+    served = nn.quantize(ours, bits=8)
+    coded = _ops.FloatToFusedNBitRowwiseQuantizedSBHalf(ours.weight.detach(), 8)
+    decoded = _ops.FusedNBitRowwiseQuantizedSBHalfToFloat(coded, 8)
+    yield _Comparison(
+        "lookup of INT8 rows", lambda: served(ids), lambda: embedding_bag(ids, decoded)
+    )
+
+    keyed = nn.EmbeddingTables({"item": nn.KeyedTable(64)}, device=device)
+    hashes = ids * 2**40
+    keyed({"item": hashes})  # It gives each hash a row.
+    keyed.eval().requires_grad_(False)
+    keys, rows = keyed.ids("item").to(device).sort()
+    weight = keyed["item"].weight.detach()
+    yield _Comparison(
+        "lookup by raw ids",
+        lambda: keyed({"item": hashes}).pooled,
+        lambda: embedding_bag(rows[torch.searchsorted(keys, hashes)], weight, mode="sum"),
+    )
+
+
 def _fp8(device: torch.device, batch_size: int) -> Iterator[_Comparison]:
     pe, nope = torch.randn(batch_size, 64, 128, dtype=torch.bfloat16, device=device).chunk(2, -1)
     yield _Comparison(
@@ -110,11 +168,17 @@ def run(device: torch.device) -> int:
     build = f"CUDA {_native.CUDA_VERSION}, {_native.CUDA_ARCHITECTURES}"
     hardware = torch.cuda.get_device_name() if on_gpu else f"CPU, {torch.get_num_threads()} threads"
     print(f"serrate {serrate.__version__} ({build}), torch {torch.__version__}, {hardware}\n")
+    gpu_failures = [*_diagnosis.gpu_failures()] if on_gpu else []
+    no_gpu = None if torch.cuda.is_available() else _diagnosis.why_there_is_no_gpu()
+    for finding in filter(None, (no_gpu, *gpu_failures, _diagnosis.fbgemm_failure())):
+        print(finding, end="\n\n")
+    if gpu_failures:
+        return 1
     print(f"{'':30}{'answers':>8}{'serrate':>12}{'plain PyTorch':>16}")
 
     torch.manual_seed(0)
     num_wrong = 0
-    for family in (_jagged, _sparse, _features, _embedding, _fp8):
+    for family in (_jagged, _sequences, _sparse, _features, _embedding, _tables, _fp8):
         for name, ours, plain in family(device, 8192 if on_gpu else 512):
             try:
                 torch.testing.assert_close(ours(), plain())

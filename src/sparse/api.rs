@@ -99,7 +99,8 @@ expose! {
     ///
     /// Returns the lengths rank by rank, and the ids and the weights in the same order. With
     /// `bucketize_pos`, the fourth output has each id's old position in its bag. With `sequence`,
-    /// the fifth has each old id's new index. `docs/sparse.md` has the rules for ranks and new ids.
+    /// the fifth has each old id's new index. `docs/reference/sparse.md` has the rules for ranks
+    /// and new ids.
     fn block_bucketize_sparse_features(
         lengths: &Tensor,
         indices: &Tensor,

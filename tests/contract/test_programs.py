@@ -22,7 +22,7 @@ pytestmark = pytest.mark.unsanitized
 def test_demo(device):
     process = run_python("-m", "serrate", "--device", device)
     assert_succeeds(process)
-    assert process.stdout.count(" agree ") == 8
+    assert process.stdout.count(" agree ") == 13
     assert f"torch {torch.__version__}" in process.stdout
 
 
@@ -84,9 +84,16 @@ def examples_in(page):
 
 @pytest.mark.parametrize("page", REFERENCE_PAGES)
 def test_the_examples_in_the_op_reference_hold(page):
-    examples = examples_in(page)
+    examples = examples_in(f"reference/{page}")
     assert len(examples) >= 2
     exec("\n".join(examples), {"torch": torch})
+
+
+@pytest.mark.parametrize("page", ["../README.md", "guide/concepts.md"])
+def test_the_introduction_runs(page):
+    examples = examples_in(page)
+    assert len(examples) >= 2
+    assert_succeeds(run_python("-c", "\n".join(examples)))
 
 
 def test_the_guide_runs(device, tmp_path, monkeypatch):

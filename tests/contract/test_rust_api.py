@@ -18,7 +18,9 @@ ALIASES = found(r'#\[doc\(alias = "(\w+)"\)\]', *API, "src/*/api/tch/served.rs")
 
 
 def test_every_public_op_has_a_function_or_a_reason_for_none():
-    section = (ROOT / "docs" / "rust.md").read_text().partition("## Ops without a function")[2]
+    section = (
+        (ROOT / "docs/reference/rust.md").read_text().partition("## Ops without a function")[2]
+    )
     first_cells = "".join(re.findall(r"^\|[^|]*", section, re.MULTILINE))
     exempt = set(re.findall(r"`(\w+)`", first_cells))
     public = {name for name in OPS if not name.startswith("_")}

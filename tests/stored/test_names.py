@@ -138,7 +138,7 @@ def test_the_exported_ops():
 
 
 def test_the_exported_calls_that_take_a_private_op(monkeypatch):
-    monkeypatch.setattr(features, "_assert_device", lambda tensors, kind: None)
+    monkeypatch.setattr(features._fused, "_assert_device", lambda tensors, kind: None)
     ids, offsets = [torch.arange(3)], [torch.tensor([0, 3])]
     stored = schemas_in_calls(
         [
@@ -154,7 +154,7 @@ def test_the_exported_calls_that_take_a_private_op(monkeypatch):
 
 
 def test_a_private_global_is_found():
-    assert globals_in([features._assert]) == {"serrate.features._assert"}
+    assert globals_in([features._fused._assert_cuda]) == {"serrate.features._fused._assert_cuda"}
 
 
 def test_the_hyperparameters_in_a_program_keep_their_order():

@@ -11,6 +11,7 @@ import sys, torch, serrate
 serrate.install()
 from harness.samples import DIFFERENTIABLE, SAMPLES, gradients, with_gradients
 from harness.support import assert_same_bits
+from serrate._core.public import REPLACED
 
 class Model(torch.nn.Module):
     def forward(self, *args):
@@ -21,7 +22,7 @@ class Unsized(torch.nn.Module):
         return getattr(torch.ops.fbgemm, name)(*args[:-1])
 
 for name in [*DIFFERENTIABLE, "jagged_unique_indices", "asynchronous_complete_cumsum"]:
-    if name.endswith("_elementwise"):
+    if name not in REPLACED or REPLACED[name].namespace != "fbgemm":
         continue
     is_sized = name in ("dense_to_jagged", "jagged_index_select", "permute_2D_sparse_data")
     for model in [Model(), *[Unsized()] * is_sized]:

@@ -129,7 +129,7 @@ def test_libraries_absent(run):
         from fbgemm_gpu.split_table_batched_embeddings_ops_training import RESParams
         stored = pickle.dumps(RESParams(res_server_port=7))
         assert b"serrate" not in stored and pickle.loads(stored).res_server_port == 7
-        assert "hashing" in route("torch.ops.fbgemm.create_zch_buffer")
+        assert "pruning" in route("torch.ops.fbgemm.prune_embedding_tables")
         assert "SSD" in route("fbgemm_gpu.tbe.ssd.SSDTableBatchedEmbeddingBags")
     """
     # A folder that is no package does not count as the library.
@@ -193,11 +193,14 @@ def test_the_command_lists_the_names_under_their_routes():
     groups = re.findall(r"^(\S.*)((?:\n +\S+)+)", process.stdout, re.MULTILINE)
     heading_of = {name: heading for heading, names in groups for name in names.split()}
     training = "fbgemm_gpu.split_table_batched_embeddings_ops_training"
-    for name in ("torch.ops.fbgemm.offsets_range", f"{training}.DoesNotHavePrefix"):
+    for name in (
+        "torch.ops.fbgemm.offsets_range",
+        "torch.ops.fbgemm.create_zch_buffer",
+        f"{training}.DoesNotHavePrefix",
+    ):
         assert heading_of[name] == "serrate"
     for name in (
         "torch.ops.fbgemm.histogram_binning_calibration",
-        "torch.ops.fbgemm.create_zch_buffer",
         "fbgemm_gpu.tbe.ssd.ASSOC",
         f"{training}.PoolingMode",
     ):

@@ -193,6 +193,6 @@ def test_the_migration_page_names_all_that_the_switch_takes_or_refuses():
         for path, attributes in (*upstream.modules.items(), *upstream.substitutes.items()):
             names.update(attributes, [path.partition(".")[2]])
         names.update(path.partition(".")[2] for path in upstream.moved)
-    page = (ROOT / "docs" / "migration.md").read_text()
+    page = (ROOT / "docs" / "guide" / "migration.md").read_text()
     # The package's own path is empty.
     assert names - set(re.findall(r"`([\w.]+)`", page)) == {""}

@@ -89,7 +89,8 @@ fn per_sample_weights(device: Device) -> Result<(), Error> {
     Ok(())
 }
 
-/// The formulas of `docs/training.md`, for step `k` of all rows `w`, with the states `m` and `v`.
+/// The formulas of `docs/reference/training.md`, for step `k` of all rows `w`, with the
+/// states `m` and `v`.
 fn updated(
     optimizer: OptimType,
     h: Hyperparameters,

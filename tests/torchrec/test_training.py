@@ -84,6 +84,9 @@ def tolerance_of(scenario):
         return 2**-9  # A sum that differs in its last bit may round to the next float16.
     if scenario.optimizer == ADAM:
         return 1e-4  # In float32, 1 - beta2^step has only four good digits.
+    if scenario.message_type == "INT8":
+        # FBGEMM's CPU codec adds 1e-8 to a range, which moves some small gradients by one code.
+        return 1e-4
     return 1e-5
 
 

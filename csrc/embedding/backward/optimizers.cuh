@@ -150,7 +150,7 @@ struct Lars : WithStates<Extent::kPerColumn> {
   }
 };
 
-// A fused optimizer. `docs/training.md` has the formulas.
+// A fused optimizer. `docs/reference/training.md` has the formulas.
 enum class OptimType : uint8_t {  // [rust: non_exhaustive]
   kKeepGradient,        // It makes no update, and leaves the gradient to another optimizer.
   kSgd,                 // It has no state.

@@ -23,7 +23,7 @@ class Replaces:
 
     #: Upstream's namespace under `torch.ops`.
     namespace: str
-    #: How our op differs, in Markdown, with links relative to `docs/`.
+    #: How our op differs, in Markdown, with links relative to `docs/reference/`.
     differences: str
     #: Whether upstream keeps the op if it is installed with CUDA kernels.
     is_kept_by_gpu_build: bool = False

@@ -210,13 +210,14 @@ def python_op(schema: str, fake: Kernel) -> Callable[[KernelT], KernelT]:
 
 def _naming_none(schema: str, function: Kernel) -> Kernel:
     """PyTorch lets None pass for a tensor. Looking for it only after a failure costs no time."""
+    # PyTorch keeps the type of an optional list for good, each time that it parses one.
+    parsed = torch.parse_schema(schema)
 
     @never_compiled
     def kernel(*args: Any) -> Any:
         try:
             return function(*args)
         except (AttributeError, RuntimeError):
-            parsed = torch.parse_schema(schema)
             for argument, value in zip(parsed.arguments, args, strict=False):
                 if value is None and isinstance(argument.type, torch.TensorType):
                     message = f"{parsed.name}: {argument.name} must be a tensor, got None"

@@ -142,7 +142,7 @@ class RecordCacheMetrics(NamedTuple):
 
 
 class EmbOptimType(_SharedEnum):
-    """FBGEMM's fused optimizers. `docs/training.md` has the formulas of those we offer."""
+    """FBGEMM's fused optimizers. `docs/reference/training.md` has the formulas of ours."""
 
     SGD = "sgd"
     EXACT_SGD = "exact_sgd"

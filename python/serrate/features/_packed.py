@@ -1,7 +1,7 @@
 """The feature ops as modules, for columns that are packed into one tensor.
 
-The buffers' names and contents are a stored format, which `docs/features.md` describes. All are
-integers, so that no mixed-precision wrapper can round a boundary or a mask.
+The buffers' names and contents are a stored format, which `docs/reference/features.md` describes.
+All are integers, so that no mixed-precision wrapper can round a boundary or a mask.
 """
 
 import math

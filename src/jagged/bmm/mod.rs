@@ -1,6 +1,5 @@
 //! A matrix product for each segment. The gradients of either form are the two forms again.
 
-#[allow(unsafe_code)]
 mod cpu;
 #[allow(unsafe_code)]
 mod cuda;

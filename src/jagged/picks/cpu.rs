@@ -2,8 +2,7 @@
 
 use std::ops::Div;
 
-use super::Entries;
-use super::tile::Tiles;
+use super::{Entries, Tiles};
 use crate::common::by_position::fill_by_position;
 use crate::common::number::{BLOCK_LEN, Wide, blocks};
 use crate::common::offsets::SegmentPosition;

@@ -1,7 +1,6 @@
 //! Launches `csrc/jagged/picks.cu`, and the picked sum of `reduce.cu`.
 
-use super::Entries;
-use super::tile::Tiles;
+use super::{Entries, Tiles};
 use crate::cuda::{self, Indices, MutableIndices};
 use crate::error::Result;
 use crate::jagged::cuda::{JaggedOutput, StridedMatrix};

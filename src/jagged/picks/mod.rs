@@ -21,6 +21,15 @@ use crate::cuda::upload;
 use crate::error::Result;
 use crate::torch::{DType, Device, MaybeCopied, Op, Tensor, op};
 
+/// Each feature has its next segments, and one length for all of them.
+struct Tiles<'a> {
+    /// Three zeros, and for each feature the segments and rows up to its end, and its length.
+    features: &'a Tensor,
+    pads_left: Option<MaybeCopied<'a>>,
+    indices: &'a Tensor,
+    offsets: &'a Tensor,
+}
+
 /// The rows that a list of entries stands for.
 #[derive(Clone, Copy)]
 struct Entries<'a> {

@@ -1,21 +1,12 @@
 //! Gives each segment a fixed number of rows: those that its first entries pick, and zeros.
 
-use super::{Entries, check_picks, cpu, cuda};
+use super::{Entries, Tiles, check_picks, cpu, cuda};
 use crate::common::check::{self, Item};
 use crate::cuda::upload;
 use crate::error::{Result, ensure};
 use crate::jagged::gather::Gather;
 use crate::jagged::shape;
-use crate::torch::{DType, Device, MaybeCopied, Op, Tensor, op};
-
-/// Each feature has its next segments, and one length for all of them.
-pub(super) struct Tiles<'a> {
-    /// Three zeros, and for each feature the segments and rows up to its end, and its length.
-    pub features: &'a Tensor,
-    pub pads_left: Option<MaybeCopied<'a>>,
-    pub indices: &'a Tensor,
-    pub offsets: &'a Tensor,
-}
+use crate::torch::{DType, Device, Op, Tensor, op};
 
 impl<'a> Tiles<'a> {
     fn new(

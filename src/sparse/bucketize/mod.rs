@@ -1,4 +1,4 @@
-//! Splits every bag among the ranks that hold its rows. `docs/sparse.md` has the rules.
+//! Splits every bag among the ranks that hold its rows. `docs/reference/sparse.md` has the rules.
 
 mod cpu;
 #[allow(unsafe_code)]

@@ -58,7 +58,8 @@ class SplitTableBatchedEmbeddingBagsCodegen(EmbeddingModule):
     """Many embedding tables with a fused optimizer: `backward` updates them, and leaves no `.grad`.
 
     The weights and the states start at zero. The arguments are FBGEMM's, and these are the main
-    ones. `docs/training.md` explains the optimizers', and `docs/cache.md` the row cache's.
+    ones. `docs/reference/training.md` explains the optimizers', and `docs/reference/cache.md` the
+    row cache's.
 
     Args:
         embedding_specs: The `(rows, dim, EmbeddingLocation, ComputeDevice)` of each table.

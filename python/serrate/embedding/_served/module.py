@@ -49,7 +49,8 @@ def move_optional(tensor: Tensor | None, device: torch.device) -> Tensor | None:
 class IntNBitTableBatchedEmbeddingBagsCodegen(ServedTables):
     """Looks up many features in quantised tables, in one launch. Many threads may call it at once.
 
-    It has FBGEMM's arguments, byte layout and `state_dict`. `docs/quantized.md` explains them.
+    It has FBGEMM's arguments, byte layout and `state_dict`. `docs/reference/quantized.md` explains
+    them.
 
     Args:
         embedding_specs: Each table's name, rows, width, `SparseType` and `EmbeddingLocation`.
@@ -196,8 +197,8 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(ServedTables):
                 offsets.to(device, non_blocking=is_async),
             )
             per_sample_weights = move_optional(per_sample_weights, device)
-        # TorchScript skips only such a plain test.
-        if not torch.jit.is_scripting():  # type: ignore[attr-defined]  # noqa: SIM102
+        # TorchScript skips a branch only under such a plain test.
+        if not torch.jit.is_scripting():  # type: ignore[attr-defined]
             if isinstance(indices, Tensor) and not is_making_a_program():
                 return self._look_up_in_python(indices, offsets, per_sample_weights)
         if self._has_cache:

@@ -73,7 +73,8 @@ def block_bucketize_sparse_features(
     """Splits every bag among the ranks of a row-wise sharded table, and keeps the order within it.
 
     With a block size `S`, an id `x` below `S * W` goes to rank `x // S` as `x % S`. Any other, read
-    as unsigned, goes to rank `x % W` as `x // W`. `docs/sparse.md` has the rules for the options.
+    as unsigned, goes to rank `x % W` as `x // W`. `docs/reference/sparse.md` has the rules for the
+    options.
 
     Args:
         lengths: `[T * B]`, the number of ids in each bag, feature by feature.
