@@ -9,6 +9,7 @@ theme:
   navigation_depth: 2
 
 markdown_extensions:
+  - pymdownx.superfences
   - toc: {permalink: true}
 
 plugins:

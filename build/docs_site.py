@@ -34,9 +34,22 @@ def on_files(files: Files, config: MkDocsConfig) -> Files:
     return Files([*of_theme, *published, *generated])
 
 
-class ExamplesAsCode(griffe.Extension):
-    """Griffe takes a section for code only if its title is in the plural."""
+def is_public_op(member: griffe.Object | griffe.Alias) -> bool:
+    try:
+        decorators = getattr(member, "decorators", [])
+    except griffe.AliasResolutionError:  # It comes from another package.
+        return False
+    return any(str(each.value).startswith("public.") for each in decorators)
+
+
+class Docstrings(griffe.Extension):
+    def on_package(self, *, pkg: griffe.Module, **_: Any) -> None:
+        """`serrate.ops` computes its `__all__`, which griffe cannot follow."""
+        for name, member in list(pkg["ops"].members.items()):
+            if not is_public_op(member):
+                del pkg["ops"].members[name]
 
     def on_instance(self, *, obj: griffe.Object, **_: Any) -> None:
+        """Griffe takes a section for code only if its title is in the plural."""
         if obj.docstring:
             obj.docstring.value = obj.docstring.value.replace("\nExample:\n", "\nExamples:\n")

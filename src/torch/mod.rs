@@ -1,6 +1,7 @@
 //! A safe layer over PyTorch's stable C ABI. No other module speaks that ABI.
 
 mod abi;
+mod aten;
 mod boxed;
 mod device;
 mod dim;

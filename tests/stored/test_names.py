@@ -138,7 +138,7 @@ def test_the_exported_ops():
 
 
 def test_the_exported_calls_that_take_a_private_op(monkeypatch):
-    monkeypatch.setattr(features._fused, "_assert_device", lambda tensors, kind: None)
+    monkeypatch.setattr(features._fused, "_assert_device", lambda *_: None)
     ids, offsets = [torch.arange(3)], [torch.tensor([0, 3])]
     stored = schemas_in_calls(
         [

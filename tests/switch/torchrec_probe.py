@@ -139,7 +139,7 @@ def assert_unoffered_features_raise():
     assert not isinstance(ids, kernels.PartiallyMaterializedTensor)
 
     if HAS_TORCHSCRIPT:
-        source = "def prune(ids):\n    torch.ops.fbgemm.init_address_lookup(ids, ids, ids)\n"
+        source = "def prune(x):\n  return torch.ops.fbgemm.prune_embedding_tables(1, 1, x, x, x, x)"
         scripted = torch.jit.CompilationUnit(source)
         with raises("serrate does not offer pruning in training"):
             scripted.prune(ids)

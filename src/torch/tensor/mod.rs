@@ -1,6 +1,5 @@
 //! An owned reference to an `at::Tensor`.
 
-mod aten;
 mod copy;
 mod create;
 mod host;

@@ -1,9 +1,8 @@
 //! PyTorch's own ops, where they are faster than ours.
 
-use super::Tensor;
+use super::boxed::{FromWord, IntoWord};
+use super::{Tensor, abi};
 use crate::error::Result;
-use crate::torch::abi;
-use crate::torch::boxed::{FromWord, IntoWord};
 
 impl Tensor {
     /// Multiplies the rows before each of the int32 `ends` by their own matrix. The rows after the
