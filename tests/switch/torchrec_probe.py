@@ -139,7 +139,9 @@ def assert_unoffered_features_raise():
     assert not isinstance(ids, kernels.PartiallyMaterializedTensor)
 
     if HAS_TORCHSCRIPT:
-        source = "def prune(x):\n  return torch.ops.fbgemm.prune_embedding_tables(1, 1, x, x, x, x)"
+        source = (
+            "def prune(x):\n  return torch.ops.fbgemm.prune_embedding_tables(1, 1, x, x, x, x)\n"
+        )
         scripted = torch.jit.CompilationUnit(source)
         with raises("serrate does not offer pruning in training"):
             scripted.prune(ids)
