@@ -100,7 +100,7 @@ impl Tensor {
     /// The result lies inside `self`. It is not written while another tensor reads or writes the
     /// same elements.
     #[inline]
-    pub(super) unsafe fn alias(
+    pub(in crate::torch) unsafe fn alias(
         &self,
         sizes: &[usize],
         strides: &[usize],
