@@ -59,7 +59,7 @@ build-tests: .venv/.fbgemm .venv/.torchrec .venv/.group-test .venv/.group-nvcc
 test-newest-torch: dist/.built install-newest-torch
 	$(NEWEST)/pip install --quiet --force-reinstall --no-deps dist/*.whl
 	$(NEWEST)/python -m serrate
-	$(call PYTEST,$(NEWEST)) --require torchrec
+	$(call PYTEST,$(NEWEST)) --require torchrec $(TESTS)
 
 install-newest-torch:
 	$(PYTHON) -m venv .venv-newest
@@ -70,7 +70,7 @@ install-newest-torch:
 # The very same wheel again, in the tests that compare it with FBGEMM and TorchRec or switch them.
 test-newest-peers: dist/.built install-newest-peers
 	$(PEERS)/pip install --quiet --force-reinstall --no-deps dist/*.whl
-	$(call PYTEST,$(PEERS)) --require $(REQUIRE) -k 'peer or switch'
+	$(call PYTEST,$(PEERS)) --require $(REQUIRE) -k 'peer or switch' $(TESTS)
 
 install-newest-peers:
 	$(PYTHON) -m venv .venv-peers
