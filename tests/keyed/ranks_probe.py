@@ -21,7 +21,7 @@ serrate.install()
 
 import torchrec
 from torchrec.distributed import DistributedModelParallel, mc_embeddingbag, sharding_plan
-from torchrec.modules import hash_mc_evictions, hash_mc_modules, mc_embedding_modules, mc_modules
+from torchrec.modules import mc_embedding_modules, mc_modules
 
 from serrate.nn.sharding import EmbeddingTablesSharder
 
@@ -152,6 +152,8 @@ def ddp_refuses_unless_frozen():
 
 
 def managed_collisions_train():
+    from torchrec.modules import hash_mc_evictions, hash_mc_modules
+
     """Each id must learn a target of its own, which no shared row could."""
     config = torchrec.EmbeddingBagConfig(
         name="t", embedding_dim=4, num_embeddings=240, feature_names=["f"]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness.support import assert_ranks_succeed
+from harness.support import HAS_TORCHSCRIPT, assert_ranks_succeed
 
 pytestmark = [pytest.mark.unsanitized, pytest.mark.peer("torchrec")]
 
@@ -13,8 +13,8 @@ def run(size, device, folder, *probes):
 
 
 def test_two_ranks_train_and_their_checkpoint_loads_into_one_and_three(device, tmp_path):
-    # With two ranks, TorchRec's managed collisions need two GPUs.
-    hashing = ["managed_collisions_train"]
+    # With two ranks, TorchRec's managed collisions need two GPUs. To import, they need TorchScript.
+    hashing = ["managed_collisions_train"] * HAS_TORCHSCRIPT
     probes = "trains_as_one_rank", "ddp_refuses_unless_frozen", "saves"
     run(2, device, tmp_path, *probes, *hashing * (device == "cpu"))
     run(1, device, tmp_path, "trains_as_one_rank", "loads", *hashing)

@@ -11,7 +11,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
-from harness.support import assert_same_bits, raises
+from harness.support import HAS_TORCHSCRIPT, assert_same_bits, raises
 from serrate import optim
 from serrate.nn import EmbeddingTables, KeyedTable
 from tests.keyed.support import Model, all_state, batch_on, one_table, rows_by_id, seeded
@@ -148,7 +148,7 @@ def test_an_exported_program_has_its_ids(device):
 
 
 @pytest.mark.unsanitized
-@pytest.mark.parametrize("is_traced", [False, True])
+@pytest.mark.parametrize("is_traced", [False, *[True] * HAS_TORCHSCRIPT])
 def test_a_program_keeps_ids_and_rows_together_while_training_goes_on(device, is_traced):
     class Pooled(torch.nn.Module):
         def __init__(self):
