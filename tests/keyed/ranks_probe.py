@@ -152,9 +152,9 @@ def ddp_refuses_unless_frozen():
 
 
 def managed_collisions_train():
+    """Each id must learn a target of its own, which no shared row could."""
     from torchrec.modules import hash_mc_evictions, hash_mc_modules
 
-    """Each id must learn a target of its own, which no shared row could."""
     config = torchrec.EmbeddingBagConfig(
         name="t", embedding_dim=4, num_embeddings=240, feature_names=["f"]
     )
